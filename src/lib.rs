@@ -1,0 +1,1 @@
+//! A mixed-precision compiler for training programs.
