@@ -1,0 +1,55 @@
+//! Devices that run schedules of kernels. They know nothing of ops or passes.
+
+pub(crate) mod reference;
+
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::kernel::Step;
+
+/// One allocation on a device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct RegionId(pub usize);
+
+/// A place in device memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub region: RegionId,
+    /// In bytes; a multiple of the size of the elements there.
+    pub offset: usize,
+}
+
+/// A schedule that a device has compiled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ScheduleId(pub usize);
+
+/// Writes, runs and reads take effect in the order of the calls. Only `read` and `profile` wait for the device.
+pub(crate) trait Device: Send {
+    /// `cpu` or `cuda`.
+    fn name(&self) -> &'static str;
+
+    /// How much more could be allocated, if that is known.
+    fn free_bytes(&self) -> Option<u64>;
+
+    /// Uninitialised memory, aligned to 256 bytes. The size may be 0.
+    fn alloc(&mut self, bytes: usize) -> Result<RegionId>;
+
+    /// No loaded schedule may use the region any more.
+    fn free(&mut self, region: RegionId);
+
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Fills every slice, waiting for the device once.
+    fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()>;
+
+    /// Compiles steps whose buffer `i` lies at `buffers[i]`, and allocates all the workspace that they need.
+    fn load(&mut self, steps: &[Step], buffers: &[Address]) -> Result<ScheduleId>;
+
+    fn unload(&mut self, schedule: ScheduleId);
+
+    /// Runs a schedule once, allocating nothing.
+    fn run(&mut self, schedule: ScheduleId) -> Result<()>;
+
+    /// Runs a schedule once and returns the time of each step.
+    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>>;
+}

@@ -1,0 +1,33 @@
+//! Programs, blocks, variables and ops. Nothing here knows an op by name.
+
+mod attr;
+mod block;
+mod display;
+mod dtype;
+pub(crate) mod graph;
+mod op;
+mod program;
+mod tensor;
+mod var;
+
+pub use attr::{Attr, Attrs, Number};
+pub use block::Block;
+pub use dtype::{DType, TensorType};
+pub use op::{Op, Role, Slots};
+pub(crate) use program::Names;
+pub use program::Program;
+pub use tensor::Tensor;
+pub use var::{Var, VarKind};
+
+/// What a foreign format stores beyond this IR. Only that format's reader and writer look inside.
+pub(crate) type Opaque = Option<std::sync::Arc<serde_json::Value>>;
+
+/// Stands for "no variable" at one position of a slot that holds a list.
+pub(crate) const EMPTY: &str = "@EMPTY@";
+
+/// Ends the name of a gradient variable or slot.
+pub(crate) const GRAD: &str = "@GRAD";
+
+pub(crate) fn grad_name(name: &str) -> String {
+    format!("{name}{GRAD}")
+}

@@ -1,0 +1,75 @@
+//! A whole training program.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{Block, Opaque, Role, Tensor, Var, VarKind};
+
+/// A main program that runs once a step, and a startup program that initialises its state.
+///
+/// Its `Display` is a stable listing, meant for people and for snapshot tests.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Program {
+    /// One step.
+    pub main: Block,
+    /// Runs once, first. It also sees main's persistable variables.
+    pub startup: Block,
+    /// The variable to minimise.
+    pub loss: Option<String>,
+    /// The results of a forward pass, in order.
+    pub outputs: Vec<String>,
+    /// Values for persistable variables, loaded after startup has run.
+    pub weights: BTreeMap<String, Tensor>,
+    pub(crate) paddle: Opaque,
+}
+
+impl Program {
+    /// The variables that each step is fed.
+    pub fn data(&self) -> impl Iterator<Item = &Var> {
+        self.main.vars().filter(|var| var.kind == VarKind::Data)
+    }
+
+    /// The parameters, trainable or not.
+    pub fn params(&self) -> impl Iterator<Item = &Var> {
+        self.main.vars().filter(|var| var.kind == VarKind::Param)
+    }
+
+    /// Whether any op of the main program has this role.
+    pub fn has_role(&self, role: Role) -> bool {
+        self.main.nested_ops().any(|op| op.role == role)
+    }
+}
+
+/// Hands out names that nothing in a program uses yet.
+#[derive(Debug, Default)]
+pub(crate) struct Names {
+    taken: HashSet<String>,
+    /// The last suffix tried for a stem, so that asking often stays linear.
+    suffixes: HashMap<String, usize>,
+}
+
+impl Names {
+    pub fn of(program: &Program) -> Self {
+        let mut taken = HashSet::new();
+        for block in program.main.nested_blocks().chain(program.startup.nested_blocks()) {
+            let written = block.ops.iter().flat_map(|op| op.outputs.names());
+            for name in block.vars().map(|var| var.name.as_str()).chain(written) {
+                if !taken.contains(name) {
+                    taken.insert(name.to_owned());
+                }
+            }
+        }
+        Self { taken, suffixes: HashMap::new() }
+    }
+
+    /// `stem` if it is free, else the first free one of `stem_1`, `stem_2` and so on.
+    pub fn fresh(&mut self, stem: &str) -> String {
+        let mut name = stem.to_owned();
+        while !self.taken.insert(name.clone()) {
+            let suffix = self.suffixes.entry(stem.to_owned()).or_default();
+            *suffix += 1;
+            name = format!("{stem}_{suffix}");
+        }
+        name
+    }
+}

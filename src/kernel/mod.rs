@@ -1,0 +1,110 @@
+//! Device-neutral kernels: what ops lower to, and what back ends run.
+//!
+//! There are few kinds. A [`Loop`] covers everything elementwise, copies, lookups, reductions, norms and
+//! optimizer updates, so most ops need no back-end code and every back end gets the same fusion.
+//! All kernels compute in fp32 (fp64 for fp64 data) and round what they store to nearest even.
+//! No kernel is ever empty: each writes at least one element and reads at least one.
+
+mod emit;
+mod expr;
+mod loops;
+pub(crate) mod scalar;
+mod view;
+mod window;
+
+pub(crate) use emit::{Emitter, RangeCheck};
+pub(crate) use expr::Expr;
+pub(crate) use loops::{Access, Affine, Binary, Loop, Node, NodeId, Reduce, Store, Unary};
+pub(crate) use scalar::{Scalar, Ty};
+pub(crate) use view::{Buffer, BufferId, View};
+pub(crate) use window::{Conv, ConvTarget, Pool, PoolAxis, PoolKind};
+
+/// A kernel in a schedule.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Step {
+    pub kernel: Kernel,
+    /// A buffer of one bool. When it holds false the kernel writes nothing; the host never looks.
+    /// Only `Loop` and `Group` steps have one.
+    pub guard: Option<BufferId>,
+    /// Names the step in profiles and errors.
+    pub label: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Kernel {
+    Loop(Loop),
+    /// Loops that touch nothing that another of them writes, run as one launch.
+    Group(Vec<Loop>),
+    Matmul(Matmul),
+    Conv(Conv),
+    Pool(Pool),
+    ScatterAdd(ScatterAdd),
+}
+
+/// `out[i] = a[i] x b[i]` for each `i` of a batch.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Matmul {
+    /// `[batch, m, k]`. One of the last two strides is 1 and the other at least that axis's size, as BLAS wants.
+    /// The batch stride may be 0.
+    pub a: View,
+    /// `[batch, k, n]`, with `a`'s dtype and the same rules on strides.
+    pub b: View,
+    /// Dense `[batch, m, n]`, of `a`'s dtype or, beside half inputs, fp32. It overlaps neither input.
+    pub out: View,
+    /// Runs after the product, as a separate step would. Its shape is `[batch * m, n]`, it reduces nothing,
+    /// writes neither input, and touches `out` only at its own element, so it may run tile by tile.
+    pub epilogue: Option<Loop>,
+}
+
+/// `out[o, r, i]` is the sum of `updates[o, c, i]` over all `c` with `index[c] == r`, in order of `c`.
+///
+/// Rows that no index names become zero, and indices out of range are ignored.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct ScatterAdd {
+    /// Dense int64 `[count]`.
+    pub index: View,
+    /// Dense floating `[outer, count, inner]`.
+    pub updates: View,
+    /// Dense `[outer, rows, inner]`, of the dtype of `updates`.
+    pub out: View,
+}
+
+impl Kernel {
+    /// The loops inside, a matmul's epilogue included.
+    pub fn loops(&self) -> &[Loop] {
+        match self {
+            Self::Loop(body) => std::slice::from_ref(body),
+            Self::Group(bodies) => bodies,
+            Self::Matmul(matmul) => matmul.epilogue.as_slice(),
+            Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) => &[],
+        }
+    }
+
+    /// The views read and the view written outside of [`Self::loops`].
+    pub fn operands(&self) -> (Vec<&View>, Option<&View>) {
+        match self {
+            Self::Loop(_) | Self::Group(_) => (Vec::new(), None),
+            Self::Matmul(Matmul { a, b, out, .. }) => (vec![a, b], Some(out)),
+            Self::Conv(Conv { target, x, filter, y, .. }) => match target {
+                ConvTarget::Output => (vec![x, filter], Some(y)),
+                ConvTarget::Input => (vec![y, filter], Some(x)),
+                ConvTarget::Filter => (vec![x, y], Some(filter)),
+            },
+            Self::Pool(Pool { x, y, x_grad: None, .. }) => (vec![x], Some(y)),
+            Self::Pool(Pool { x, y, x_grad: Some(x_grad), .. }) => (vec![x, y], Some(x_grad)),
+            Self::ScatterAdd(ScatterAdd { index, updates, out }) => (vec![index, updates], Some(out)),
+        }
+    }
+
+    /// The buffers that it reads, with repeats.
+    pub fn reads(&self) -> impl Iterator<Item = BufferId> {
+        let loads = self.loops().iter().flat_map(Loop::loads).map(|access| access.buffer);
+        self.operands().0.into_iter().map(|view| view.buffer).chain(loads)
+    }
+
+    /// The buffers that it writes, with repeats.
+    pub fn writes(&self) -> impl Iterator<Item = BufferId> {
+        let stores = self.loops().iter().flat_map(|body| &body.stores).map(|store| store.to.buffer);
+        self.operands().1.map(|view| view.buffer).into_iter().chain(stores)
+    }
+}

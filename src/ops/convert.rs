@@ -1,0 +1,86 @@
+//! Ops that copy, convert or rescale one tensor.
+
+use super::{Gradient, Holds, OpDef, Slot};
+use crate::ir::DType;
+use crate::kernel::Expr;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    vec![assign(), cast(), scale()]
+}
+
+fn assign() -> OpDef {
+    OpDef::new("assign", "Copies a tensor.")
+        .input("X")
+        .output("Out")
+        .lowering(|cx| cx.input("X").map(|x| cx.set("Out", x)))
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| Ok(vec![cx.chain("assign")])))
+}
+
+fn cast() -> OpDef {
+    OpDef::new("cast", "Converts to `out_dtype`: floats round to nearest even, and integers truncate.")
+        .input("X")
+        .output("Out")
+        .attr("in_dtype", DType::Fp32)
+        .attr("out_dtype", DType::Fp32)
+        .shape_rule(|cx| {
+            let x = cx.input("X")?;
+            if cx.op.attrs.get("in_dtype").is_some() && cx.optional_dtype("in_dtype") != Some(x.dtype) {
+                return Err(format!("`in_dtype` differs from {}; set it to {}", cx.describe("X"), x.dtype));
+            }
+            cx.set("Out", x.with_dtype(cx.dtype("out_dtype")?));
+            Ok(())
+        })
+        .lowering(|cx| {
+            let x = cx.input("X")?;
+            let out = cx.output_like("Out", &x)?;
+            cx.emit.map(&out, &x);
+            Ok(())
+        })
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| {
+            let x = cx.op.inputs.first("X").and_then(cx.types).ok_or("`X` has no type")?;
+            Ok(vec![cx.chain("cast").attr("in_dtype", cx.dtype("out_dtype")?).attr("out_dtype", x.dtype)])
+        }))
+}
+
+fn scale() -> OpDef {
+    OpDef::new("scale", "`x * scale + bias`, or `(x + bias) * scale`. `ScaleTensor` replaces `scale`.")
+        .input("X")
+        .input(Slot::new("ScaleTensor").holds(Holds::Wide).optional())
+        .output("Out")
+        .attr("scale", 1.0f32)
+        .attr("bias", 0.0f32)
+        .attr("bias_after_scale", true)
+        .constants(|cx| vec![cx.float("scale"), cx.float("bias")])
+        .shape_rule(|cx| {
+            if cx.optional("ScaleTensor").is_some_and(|factor| factor.elements_given(1) != 1) {
+                return Err(format!("{} must hold one number", cx.describe("ScaleTensor")));
+            }
+            cx.set("Out", cx.input("X")?.clone());
+            Ok(())
+        })
+        .lowering(|cx| {
+            let x = cx.input("X")?;
+            let factor = match cx.optional("ScaleTensor") {
+                Some(factor) => Expr::load(&cx.emit.reshape(&factor, &[])),
+                None => cx.float("scale").into(),
+            };
+            let value = match (cx.float("bias"), cx.flag("bias_after_scale")) {
+                (0.0, _) => Expr::load(&x) * factor,
+                (bias, true) => Expr::load(&x) * factor + bias,
+                (bias, false) => (Expr::load(&x) + bias) * factor,
+            };
+            let out = cx.output_like("Out", &x)?;
+            cx.emit.map(&out, value);
+            Ok(())
+        })
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| {
+            let op = cx.chain("scale").attr("scale", cx.float("scale") as f32);
+            Ok(vec![
+                cx.op
+                    .inputs
+                    .first("ScaleTensor")
+                    .into_iter()
+                    .fold(op, |op, factor| op.input("ScaleTensor", factor)),
+            ])
+        }))
+}

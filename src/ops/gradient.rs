@@ -1,0 +1,223 @@
+//! How an op is differentiated: by a `_grad` op that follows from its definition, or by other ops.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::def::{Lowering, ShapeRule};
+use super::infer::Types;
+use super::{Call, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use crate::ir::{GRAD, Names, Op, Role, Slots, TensorType, grad_name};
+
+type Recipe = Arc<dyn Fn(&mut Grads) -> OpResult<Vec<Op>> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Gradient {
+    /// The output slots whose gradients it needs.
+    pub from: Vec<String>,
+    /// The input slots that it gives gradients.
+    pub to: Vec<String>,
+    /// The forward op's slots that its `_grad` op reads.
+    pub reads: Vec<String>,
+    lowering: Option<Lowering>,
+    shape_rule: Option<ShapeRule>,
+    recipe: Option<Recipe>,
+}
+
+fn owned(slots: &[&str]) -> Vec<String> {
+    slots.iter().map(|slot| (*slot).to_owned()).collect()
+}
+
+impl Gradient {
+    /// The op `TYPE_grad`, with Paddle's slots: `reads` as they are, and `from` and `to` ending in `@GRAD`.
+    pub fn op(reads: &[&str], from: &[&str], to: &[&str]) -> Self {
+        Self {
+            from: owned(from),
+            to: owned(to),
+            reads: owned(reads),
+            lowering: None,
+            shape_rule: None,
+            recipe: None,
+        }
+    }
+
+    /// Other ops compute the gradient, as for `scale` or `cast`.
+    pub fn recipe(
+        from: &[&str],
+        to: &[&str],
+        recipe: impl Fn(&mut Grads) -> OpResult<Vec<Op>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { recipe: Some(Arc::new(recipe)), ..Self::op(&[], from, to) }
+    }
+
+    /// The lowering of the `_grad` op.
+    pub fn lowering(self, lowering: impl Fn(&mut Lower) -> OpResult + Send + Sync + 'static) -> Self {
+        Self { lowering: Some(Arc::new(lowering)), ..self }
+    }
+
+    /// Replaces the usual rule of the `_grad` op, for one that reads nothing of its result's shape.
+    pub fn shape_rule(self, rule: impl Fn(&mut Infer) -> OpResult + Send + Sync + 'static) -> Self {
+        Self { shape_rule: Some(Arc::new(rule)), ..self }
+    }
+
+    /// The backward ops for one forward op, whose slots in `reads` are filled.
+    pub fn ops(&self, grads: &mut Grads) -> OpResult<Vec<Op>> {
+        let mut ops = match &self.recipe {
+            Some(recipe) => recipe(grads)?,
+            None => vec![self.grad_op(grads)],
+        };
+        for op in &mut ops {
+            (op.role, op.node) = (Role::Backward, grads.op.node.clone());
+        }
+        Ok(ops)
+    }
+
+    fn grad_op(&self, grads: &Grads) -> Op {
+        let forward = grads.op;
+        let mut op = Op { attrs: forward.attrs.clone(), ..Op::new(format!("{}_grad", forward.kind)) };
+        for slot in &self.reads {
+            let side = if grads.def.input_slot(slot).is_some() { &forward.inputs } else { &forward.outputs };
+            if !side.get(slot).is_empty() {
+                op.inputs.set(slot, side.get(slot));
+            }
+        }
+        for (slot, names) in grads.of_outputs.iter() {
+            op.inputs.set(&grad_name(slot), names);
+        }
+        for (slot, names) in grads.of_inputs.iter() {
+            op.outputs.set(&grad_name(slot), names);
+        }
+        op
+    }
+}
+
+/// What the backward pass asks of one forward op.
+pub(crate) struct Grads<'a> {
+    pub call: Call<'a>,
+    /// By forward output slot: the gradient of each variable there.
+    pub of_outputs: Slots,
+    /// By forward input slot: where each variable's gradient goes. A slot that needs none is absent,
+    /// and within a list such a position holds `@EMPTY@`.
+    pub of_inputs: Slots,
+    pub types: Types<'a>,
+    /// For a recipe's own temporaries.
+    pub names: &'a mut Names,
+}
+
+impl<'a> Deref for Grads<'a> {
+    type Target = Call<'a>;
+
+    fn deref(&self) -> &Call<'a> {
+        &self.call
+    }
+}
+
+impl Grads<'_> {
+    /// An op of type `kind` from the gradient of `Out`, in its slot `X`, to the gradient of `X`, in its slot `Out`.
+    pub fn chain(&self, kind: &str) -> Op {
+        let mut op = Op::new(kind);
+        op.inputs.set("X", self.of_outputs.get("Out"));
+        op.outputs.set("Out", self.of_inputs.get("X"));
+        op
+    }
+}
+
+impl OpDef {
+    /// This definition, followed by that of its `_grad` op if it has one.
+    pub(super) fn with_grad_op(self) -> Vec<Self> {
+        let Some(gradient) = self.gradient.as_ref().filter(|gradient| gradient.recipe.is_none()) else {
+            return vec![self];
+        };
+        let slots = |names: &[String]| -> Vec<Slot> {
+            names
+                .iter()
+                .filter_map(|name| self.input_slot(name).or_else(|| self.output_slot(name)))
+                .cloned()
+                .collect()
+        };
+        let graded = |slot: Slot| Slot { name: grad_name(&slot.name), ..slot };
+        // What the forward op may leave out stays optional, unless it is a result that the gradient needs.
+        let read = |slot: Slot| Slot {
+            optional: slot.optional && (!slot.side || slot.name == "ReserveSpace"),
+            side: false,
+            ..slot
+        };
+        let grad = Self {
+            name: format!("{}_grad", self.name),
+            summary: format!("The gradient of `{}`.", self.name),
+            inputs: slots(&gradient.reads)
+                .into_iter()
+                .map(read)
+                .chain(slots(&gradient.from).into_iter().map(graded))
+                .collect(),
+            outputs: slots(&gradient.to).into_iter().map(|slot| graded(slot).optional()).collect(),
+            shape_rule: gradient.shape_rule.clone().unwrap_or_else(|| usual_rule(&self)),
+            lowering: gradient.lowering.clone(),
+            gradient: None,
+            forward: Some(self.name.clone()),
+            random: false,
+            flops: None,
+            ..self.clone()
+        };
+        vec![self, grad]
+    }
+}
+
+/// A gradient has the type of its variable, known from the variable itself, from `XShape`, or from `Out@GRAD`.
+fn usual_rule(forward: &OpDef) -> ShapeRule {
+    let forward = forward.clone();
+    Arc::new(move |cx| {
+        check_against_forward(&forward, cx)?;
+        for slot in &cx.def.outputs {
+            let source = slot.name.trim_end_matches(GRAD);
+            if cx.def.input_slot(source).is_some() {
+                if cx.wants(&slot.name) && !cx.has_input(source) {
+                    return Err(format!("`{}` needs the input slot `{source}` too", slot.name));
+                }
+                cx.set_all(&slot.name, cx.inputs(source).into_iter().cloned());
+                continue;
+            }
+            let grad = cx.input("Out@GRAD")?;
+            let shape = cx.optional("XShape").map_or(Some(&grad.shape[..]), |x_shape| x_shape.shape.get(1..));
+            cx.set(
+                &slot.name,
+                TensorType::new(grad.dtype, shape.ok_or("`XShape` must be the forward op's output")?),
+            );
+        }
+        Ok(())
+    })
+}
+
+/// Runs the forward rule on what the `_grad` op reads, so that its lowering can trust shapes and attributes.
+fn check_against_forward(forward: &OpDef, cx: &Infer) -> OpResult {
+    let mut op = Op { attrs: cx.op.attrs.clone(), ..Op::new(&forward.name) };
+    let mut types: Vec<(String, TensorType)> = Vec::new();
+    for slot in &forward.inputs {
+        op.inputs.set(&slot.name, cx.op.inputs.get(&slot.name));
+        types.extend(
+            cx.op.inputs.get(&slot.name).iter().cloned().zip(cx.inputs(&slot.name).into_iter().cloned()),
+        );
+    }
+    if let (false, Some(grad)) =
+        (cx.has_input("X") || forward.input_slot("X").is_none(), cx.optional("Out@GRAD"))
+    {
+        let x_shape = cx.optional("XShape").and_then(|x_shape| x_shape.shape.get(1..));
+        op.inputs.set("X", ["X"]);
+        types.push(("X".to_owned(), TensorType::new(grad.dtype, x_shape.unwrap_or(&grad.shape))));
+    }
+    if forward.inputs.iter().any(|slot| !slot.optional && op.inputs.get(&slot.name).is_empty()) {
+        return Ok(());
+    }
+    // Each forward output is named after the slot that it is compared with.
+    for slot in forward.outputs.iter().filter(|slot| slot.holds != Holds::Nothing && !slot.list) {
+        op.outputs.set(&slot.name, [&slot.name]);
+    }
+    let lookup = |name: &str| types.iter().find(|(key, _)| key == name).map(|(_, ty)| ty);
+    for (slot, expected) in Infer::new(Call { op: &op, def: forward }, &lookup).run()? {
+        for slot in [slot.to_owned(), grad_name(slot)] {
+            if cx.optional(&slot).is_some_and(|given| !given.shape_agrees(&expected)) {
+                return Err(format!("{} should have the shape {:?}", cx.describe(&slot), expected.shape));
+            }
+        }
+    }
+    Ok(())
+}

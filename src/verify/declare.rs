@@ -1,0 +1,44 @@
+//! Writes inferred types into a program, so that passes can look every variable up.
+
+use std::collections::HashMap;
+
+use super::walk::Write;
+use crate::error::Result;
+use crate::ir::{Block, Names, Program, TensorType, Var, VarKind};
+
+/// Verifies the program and declares every temporary in the top block of its program.
+///
+/// An undeclared temporary may be written with several types. Each earlier type then gets a name of its own,
+/// so that the last write keeps the name that users fetch.
+pub(crate) fn declare_temporaries(program: &mut Program) -> Result<()> {
+    let analysis = super::analyse(program)?;
+    if analysis.startup.is_empty() && analysis.main.is_empty() {
+        return Ok(());
+    }
+    let mut names = Names::of(program);
+    declare(&mut program.startup, analysis.startup, &mut names);
+    declare(&mut program.main, analysis.main, &mut names);
+    Ok(())
+}
+
+fn declare(block: &mut Block, writes: Vec<Write>, names: &mut Names) {
+    let last: HashMap<&str, &TensorType> =
+        writes.iter().map(|write| (write.name.as_str(), &write.ty)).collect();
+    let mut current: HashMap<String, String> = HashMap::new();
+    let mut pending = writes.iter().peekable();
+    for index in 0..block.ops.len() {
+        block.ops[index].inputs.apply(&current);
+        while let Some(Write { name, ty, .. }) = pending.next_if(|write| write.op == index) {
+            let alias = if last[name.as_str()] == ty { name.clone() } else { names.fresh(name) };
+            block.declare(Var::new(&alias, VarKind::Temp, ty.clone()));
+            if alias == *name {
+                current.remove(name);
+            } else {
+                current.insert(name.clone(), alias);
+            }
+        }
+        let op = &mut block.ops[index];
+        op.outputs.apply(&current);
+        op.blocks.iter_mut().flat_map(|inner| &mut inner.ops).for_each(|inner| inner.rename_all(&current));
+    }
+}

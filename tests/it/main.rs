@@ -1,0 +1,1 @@
+//! Tests of the library and the command line, in one binary because linking is slow.
