@@ -1,5 +1,6 @@
 //! Devices that run schedules of kernels. They know nothing of ops or passes.
 
+pub(crate) mod cpu;
 pub(crate) mod reference;
 
 use std::time::Duration;
