@@ -1,1 +1,20 @@
-//! A stand-in CUDA driver.
+//! A stand-in for the CUDA driver and cuBLAS that interprets PTX and checks every memory access.
+//!
+//! A module goes from `cubin` through `ptx` (syntax) and `decode` (lowering) to `exec`. `api` holds the
+//! exported C functions, which queue work on a `stream`.
+
+mod api;
+mod context;
+mod cubin;
+mod decode;
+mod exec;
+mod float;
+mod gemm;
+mod memory;
+mod module;
+mod ptx;
+mod settings;
+mod stats;
+mod status;
+mod stream;
+mod work;

@@ -1,0 +1,97 @@
+//! Planted faults. Each must fail the next sync and name the kernel, the thread and the instruction.
+
+use cudarc::nvrtc::Ptx;
+
+use crate::support::{Gpu, isolated, shape, status};
+
+/// Runs the body on two blocks of 64 threads, with 126 floats in `x` and 128 unwritten ones in `y`.
+fn run(body: &str, expected_status: u32) {
+    let gpu = Gpu::new();
+    let kernel = gpu.kernel(&format!(
+        r#"extern "C" __global__ void k(float* x, float* y) {{
+            __shared__ float s[64], after[64];
+            int t = threadIdx.x, i = blockIdx.x * 64 + t;
+            {body}
+        }}"#
+    ));
+    let (x, y) = (gpu.upload(&[1f32; 126]), gpu.unwritten(128));
+    gpu.launch(&kernel, shape(2, 64), &[&x, &y]).unwrap();
+    assert_eq!(status(gpu.stream.synchronize()), expected_status);
+    assert_eq!(status(gpu.stream.alloc_zeros::<u8>(1)), expected_status, "a fault should be sticky");
+}
+
+fn assert_mentions(report: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(report.contains(part), "no `{part}` in: {report}");
+    }
+}
+
+macro_rules! faults {
+    ($($name:ident: $body:literal, $status:literal, $parts:expr;)*) => {$(
+        #[test]
+        #[ignore = "needs CUDA"]
+        fn $name() {
+            let report = isolated(&[], || run($body, $status));
+            assert_mentions(&report, &["kernel `k`"]);
+            assert_mentions(&report, &$parts);
+        }
+    )*};
+}
+
+faults! {
+    out_of_bounds_write: "x[i] = 2;", 700,
+        ["block (1,0,0), thread (62,0,0)", "st.global", "out-of-bounds", "offset 504 of an allocation of 504"];
+    vector_over_read: "if (i < 32) ((float4*)y)[i] = ((float4*)x)[i];", 700,
+        ["thread (31,0,0)", "ld.global.v4", "out-of-bounds access of 16 bytes"];
+    misaligned_vector_load: "if (i == 5) *(float4*)y = *(float4*)(x + 2);", 716,
+        ["thread (5,0,0)", "ld.global.v4", "misaligned"];
+    uninitialised_read: "if (t != 9) y[i] = 0; __syncthreads(); x[t] = y[i ^ 1];", 719,
+        ["thread (8,0,0)", "ld.global", "uninitialised read at offset 36"];
+    missing_barrier_before_a_read: "s[t] = t; y[i] = s[t % 32];", 719,
+        ["thread (32,0,0)", "ld.shared", "data race in shared memory: thread 0 wrote"];
+    shuffle_from_an_exited_lane: "if (t >= 20) return; y[i] = __shfl_down_sync(~0u, x[t], 4);", 719,
+        ["thread (16,0,0)", "shfl.sync.down", "lane 20, which has exited"];
+    missing_barrier_before_a_write: "s[t] = t; __syncthreads(); y[i] = s[0]; if (t == 63) s[0] = 7;
+        __syncthreads(); y[i] += s[t];", 719,
+        ["thread (63,0,0)", "st.shared", "data race in shared memory"];
+    missing_warp_barrier: "s[t] = t; y[i] = s[t ^ 1];", 719, ["thread (0,0,0)", "ld.shared", "thread 1 wrote"];
+    shared_memory_of_the_last_block: "if (blockIdx.x == 0) s[t] = t; __syncthreads(); y[i] = s[t];", 719,
+        ["block (1,0,0)", "ld.shared", "uninitialised"];
+    overrun_into_the_next_shared_array: "s[t] = after[t] = t; __syncthreads(); y[i] = s[t + 1] + after[t];", 700,
+        ["thread (63,0,0)", "ld.shared", "out-of-bounds"];
+    race_between_blocks: "y[i] = x[0]; if (i == 127) x[0] = 3;", 719,
+        ["block (1,0,0), thread (63,0,0)", "st.global", "data race in global memory", "another block"];
+    shift_in_place: "if (i < 32) x[i] = x[i + 1] + t;", 719, ["st.global", "data race in global memory"];
+    shuffle_that_others_skip: "if (t < 8) y[i] = __shfl_sync(~0u, x[t], 0); __syncthreads(); x[t] = 1;", 719,
+        ["thread (0,0,0)", "shfl.sync", "deadlock"];
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn copies_carry_unwritten_bytes_along_until_the_host_reads_them() {
+    let report = isolated(&[], || {
+        let gpu = Gpu::new();
+        let (mut source, mut copy) = (gpu.unwritten::<u8>(9), gpu.upload(&[0u8; 10]));
+        gpu.stream.memcpy_htod(&[7u8; 6], &mut source.slice_mut(..6)).unwrap();
+        gpu.stream.memcpy_dtod(&source, &mut copy.slice_mut(1..)).unwrap();
+        assert_eq!(gpu.stream.clone_dtoh(&copy.slice(..7)).unwrap(), [0, 7, 7, 7, 7, 7, 7]);
+        assert_eq!(status(gpu.stream.clone_dtoh(&copy)), 719);
+    });
+    assert_mentions(&report, &["d2h: uninitialised read at offset 7"]);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn unknown_instructions_are_refused_at_load() {
+    let report = isolated(&[], || {
+        let gpu = Gpu::new();
+        for instruction in ["frob.b32 r, r", "add.shiny.s32 r, r, r", "add.s32 r, r", "mov.b32 r, %clock"] {
+            let ptx = format!(".version 9.0 .target sm_75 .entry k() {{ .reg .b32 r; {instruction}; }}");
+            assert_eq!(status(gpu.context.load_module(Ptx::from_src(ptx))), 218);
+        }
+    });
+    assert_mentions(
+        &report,
+        &["`frob.b32 r, r`: unsupported", "modifier `.shiny`", "3 operands", "`%clock`"],
+    );
+}

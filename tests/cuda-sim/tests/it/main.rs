@@ -1,0 +1,8 @@
+//! Tests of the stand-in, through the real cudarc and NVRTC. Run them under `scripts/cuda-sim`.
+
+mod arithmetic;
+mod driver;
+mod faults;
+mod gemm;
+mod kernels;
+mod support;
