@@ -191,3 +191,43 @@ impl Format {
         self.encode(self.round(Exact(value, 0.0), Rounding::Nearest))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use half::{bf16, f16};
+
+    use super::*;
+
+    #[test]
+    fn every_half_and_every_tie_between_two_matches_the_half_crate() {
+        type Widen = fn(u16) -> f64;
+        let formats: [(Format, Widen); 2] = [
+            (Format::F16, |bits| f16::from_bits(bits).into()),
+            (Format::Bf16, |bits| bf16::from_bits(bits).into()),
+        ];
+        for (format, widen) in formats {
+            for bits in (0..u16::MAX).filter(|&bits| widen(bits + 1).is_finite() && widen(bits).is_finite()) {
+                let (inner, outer) = (widen(bits), widen(bits + 1));
+                assert_eq!(format.decode(bits.into()).to_bits(), inner.to_bits());
+                assert_eq!(format.nearest_bits(inner), bits.into());
+                let tie = (inner + outer) / 2.0;
+                assert_eq!(format.nearest_bits(tie), bits.next_multiple_of(2).into());
+                assert_eq!(format.round(Exact(tie, tie), Rounding::Nearest), outer);
+                assert_eq!(format.round(Exact(tie, 0.0), Rounding::Zero), inner);
+                assert_eq!(format.round(Exact(tie, 0.0), Rounding::Up), inner.max(outer));
+            }
+        }
+    }
+
+    #[test]
+    fn directed_rounding_sees_what_an_f64_cannot_hold() {
+        let bounds = |exact| [Rounding::Down, Rounding::Up].map(|mode| Format::F64.round(exact, mode));
+        assert_eq!(bounds(Exact::sum(1.0, 1e-30)), [1.0, 1f64.next_up()]);
+        assert_eq!(bounds(Exact::fused(1e-20, 1e-20, -1.0)), [-1.0, (-1f64).next_up()]);
+        assert_eq!(bounds(Exact::product(1.5, 2.0)), [3.0, 3.0]);
+        // The nearest f64 lies below a third, and above the root of two.
+        assert_eq!(bounds(Exact::quotient(1.0, 3.0)), [1.0 / 3.0, (1f64 / 3.0).next_up()]);
+        assert_eq!(bounds(Exact::root(2.0)), [2f64.sqrt().next_down(), 2f64.sqrt()]);
+        assert_eq!(bounds(Exact::integer((1 << 53) + 1)), [2f64.powi(53), 2f64.powi(53) + 2.0]);
+    }
+}

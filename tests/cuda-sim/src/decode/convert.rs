@@ -49,6 +49,9 @@ fn between_floats(to: Format, from: Format, modifiers: &mut Modifiers) -> LaneOp
     let whole = modifiers.integer_rounding();
     let mut finish = Finish::take(to, modifiers);
     match (to, from) {
+        (F32, F32) if whole.is_none() && finish.only_saturates() => {
+            return vector(|a: f32, _, _| if a > 0.0 { a.min(1.0) } else { 0.0 });
+        }
         _ if whole.is_some() || !finish.is_plain() => {}
         (F32, F16) => return vector(|a, _, _| F16.decode(a) as f32),
         (F32, Bf16) => return vector(|a: u32, _, _| a << 16),

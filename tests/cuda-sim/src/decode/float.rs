@@ -1,7 +1,7 @@
 //! Floating-point arithmetic.
 
 use super::{Decoder, Modifiers, Result, unsupported};
-use crate::exec::lanes::{LaneOp, scalar, vector};
+use crate::exec::lanes::{Lane, LaneOp, scalar, vector};
 use crate::float::{Exact, Format, Rounding};
 use crate::ptx::{Operand, Type};
 
@@ -41,6 +41,10 @@ impl Finish {
 
     pub fn is_plain(self) -> bool {
         self == Self::plain(self.format)
+    }
+
+    pub fn only_saturates(self) -> bool {
+        self == Self { saturate: true, ..Self::plain(self.format) }
     }
 
     #[inline(always)]
@@ -207,7 +211,12 @@ fn approximate(name: &str, ty: Type, finish: Finish) -> Result<LaneOp> {
     };
     let upper_word = |value: f64| f64::from_bits(value.to_bits() & !0xffff_ffff);
     Ok(match finish.format {
-        Format::F32 => general(ty, finish, move |a, b, _| Exact(misrounded(function(a, b)).into(), 0.0)),
+        Format::F32 => {
+            let flush =
+                move |value: f32| if finish.flush && value.is_subnormal() { value * 0.0 } else { value };
+            let read = move |bits| flush(f32::read(bits)).into();
+            scalar(move |a, b, _| flush(misrounded(function(read(a), read(b)))).bits())
+        }
         Format::F64 if finish.flush => {
             general(ty, finish, move |a, b, _| Exact(upper_word(function(upper_word(a), b)), 0.0))
         }

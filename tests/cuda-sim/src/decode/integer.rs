@@ -1,5 +1,6 @@
 //! Integer arithmetic, logic and bit manipulation.
 
+use super::control::reduction;
 use super::{Decoder, Modifiers, Result, unsupported};
 use crate::exec::lanes::{Lane, LaneOp, scalar, vector};
 use crate::exec::program::{CARRY, Op, ZERO};
@@ -47,6 +48,19 @@ impl<'a> Decoder<'a> {
             },
         };
         self.simple(operands, count, ty, op)
+    }
+
+    /// Two 16-bit integers in one register.
+    pub(super) fn integer_pair(
+        &mut self,
+        name: &str,
+        modifiers: &mut Modifiers,
+        operands: &[Operand<'a>],
+    ) -> Result {
+        let ty = modifiers.choose(&[("u16x2", Type::Unsigned(16)), ("s16x2", Type::Signed(16))]);
+        let (Some(ty), Some(combine)) = (ty, reduction(name)) else { return unsupported() };
+        let half = move |a, b| combine(ty.integer(a), ty.integer(b)) as u64 & 0xffff;
+        self.simple(operands, 2, ty, scalar(move |a, b, _| half(a >> 16, b >> 16) << 16 | half(a, b)))
     }
 
     fn insert_field(&mut self, ty: Type, operands: &[Operand<'a>]) -> Result {

@@ -173,6 +173,11 @@ impl<'a> Decoder<'a> {
                 self.kernel.has_fence = true;
                 Ok(())
             }
+            "add" | "min" | "max"
+                if instruction.opcode.ends_with("16x2") && !instruction.opcode.ends_with("f16x2") =>
+            {
+                self.integer_pair(name, modifiers, operands)
+            }
             _ => match modifiers.ty()? {
                 ty if ty.is_float() => self.float(name, ty, modifiers, operands),
                 ty => self.integer(name, ty, modifiers, operands),

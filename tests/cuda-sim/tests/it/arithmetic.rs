@@ -123,7 +123,7 @@ fn check(cases: impl Iterator<Item = Case>, inputs: &[[u64; 3]]) {
 
 #[test]
 #[ignore = "needs CUDA"]
-#[allow(clippy::unnecessary_cast, reason = "one table serves every type")]
+#[allow(clippy::unnecessary_cast, clippy::manual_checked_ops, reason = "one table serves every type")]
 fn integer_operators_match_rust() {
     on_each_architecture(|| {
         let all = cases!([u8, i8, u16, i16, u32, i32, u64, i64] 0 (a, b, c) {
@@ -161,6 +161,7 @@ fn integer_intrinsics_match_rust() {
             "__popc(a)" => a.count_ones(),
             "__brev(a)" => a.reverse_bits(),
             "abs((i32)a)" => (a as i32).wrapping_abs(),
+            "__vadd2(a, b)" => a.wrapping_add(b) & 0xffff | ((a >> 16) + (b >> 16)) << 16,
             "__usad(a, b, c)" => a.abs_diff(b).wrapping_add(c),
             "__umul24(a, b)" => (a & 0xff_ffff).wrapping_mul(b & 0xff_ffff),
             "__funnelshift_l(a, a, b)" => a.rotate_left(b),
