@@ -9,6 +9,10 @@ mod error;
 mod ir;
 mod kernel;
 mod ops;
+#[cfg(feature = "run")]
+mod plan;
+#[cfg(feature = "run")]
+mod train;
 mod verify;
 
 pub use error::{Error, ErrorKind, Fault, Result};

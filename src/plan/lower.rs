@@ -1,0 +1,375 @@
+//! Turns a block into kernels, one op at a time, optimising nothing.
+//!
+//! Ops never write state: each variable is bound to the view that holds its latest value, and copies at the
+//! end bring the last values home. The ops of a `conditional_block` run whatever the condition is. Only the
+//! variables that outlive the block depend on it, through a guard on their copy or through a selection.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::checks::{IndexCheck, Source};
+use super::runnable::{CONDITIONAL, check_runnable};
+use super::state::{State, sized};
+use super::work::{Storage, Task, Work};
+use crate::error::{Error, Result, suggest};
+use crate::ir::{Block, DType, Op, Role, TensorType, VarKind};
+use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, View};
+use crate::ops::{self, Call, Holds, Lower, OpResult, RandomStream};
+
+/// Lowers `block` for the given data, keeping the variables in `fetch` for the host.
+pub(crate) fn lower(
+    state: &State,
+    block: &Block,
+    feed: &BTreeMap<String, TensorType>,
+    fetch: &[String],
+) -> Result<Work> {
+    check_runnable(block)?;
+    let mut lowering = Lowering::new(state, block);
+    for (name, ty) in feed {
+        lowering.feed(name, ty)?;
+    }
+    for (index, op) in block.ops.iter().enumerate() {
+        lowering.op(op).map_err(|message| Error::program(format!("op {index} {message}")))?;
+    }
+    lowering.finish(fetch)
+}
+
+/// What a variable holds.
+#[derive(Debug, Clone)]
+enum Value {
+    Plain(View),
+    /// `yes` if the block with this index ran, else `no`. It is computed only if something reads it.
+    Either {
+        scope: usize,
+        yes: Box<Value>,
+        no: Box<Value>,
+    },
+}
+
+/// A `conditional_block`.
+struct Scope {
+    parent: Option<usize>,
+    /// One bool: its condition and those of the blocks around it.
+    runs: View,
+}
+
+struct Lowering<'a> {
+    state: &'a State,
+    block: &'a Block,
+    emit: Emitter,
+    work: Work,
+    key: View,
+    random_ops: u32,
+    /// For each home, its value before the step.
+    old: Vec<View>,
+    read_homes: IndexSet<usize>,
+    values: HashMap<&'a str, Value>,
+    /// The op that last wrote each variable.
+    writers: HashMap<&'a str, &'a Op>,
+    scopes: Vec<Scope>,
+    /// The open blocks, each with what the variables that it has written held before it.
+    open: Vec<(usize, IndexMap<&'a str, Option<Value>>)>,
+    /// Buffers that hold a data variable, or a cast of one, element for element.
+    sources: HashMap<BufferId, Source>,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(state: &'a State, block: &'a Block) -> Self {
+        let mut emit = Emitter::default();
+        let old: Vec<View> = state.homes.values().map(|home| emit.alloc(home.dtype, &home.shape)).collect();
+        let names = state.homes.keys().map(String::as_str);
+        let values = names.zip(old.iter().cloned().map(Value::Plain)).collect();
+        let key = emit.alloc(DType::Int64, &[]);
+        let storage = (0..old.len()).map(Storage::Old).collect();
+        Self {
+            state,
+            block,
+            emit,
+            work: Work { storage, key: Some(key.buffer), ..Work::default() },
+            key,
+            random_ops: 0,
+            old,
+            read_homes: IndexSet::new(),
+            values,
+            writers: HashMap::new(),
+            scopes: Vec::new(),
+            open: Vec::new(),
+            sources: HashMap::new(),
+        }
+    }
+
+    fn feed(&mut self, name: &'a str, ty: &TensorType) -> Result<()> {
+        let view = self.emit.alloc(ty.dtype, &sized(name, ty)?);
+        let (feed, row_len) = (self.work.feeds.len(), view.shape.iter().skip(1).product());
+        let source = Source { feed, name: name.to_owned(), dtype: ty.dtype, row_len, view: view.clone() };
+        self.sources.insert(view.buffer, source);
+        self.work.feeds.push(view.buffer);
+        self.values.insert(name, Value::Plain(view));
+        Ok(())
+    }
+
+    fn op(&mut self, op: &'a Op) -> OpResult {
+        let done = if op.kind == CONDITIONAL { self.conditional(op) } else { self.plain_op(op) };
+        done.map_err(|message| match &op.node {
+            Some(node) => format!("({}, node {node}): {message}", op.kind),
+            None => format!("({}): {message}", op.kind),
+        })
+    }
+
+    fn plain_op(&mut self, op: &'a Op) -> OpResult {
+        let call = Call { op, def: ops::find(&op.kind).ok_or("it is unknown")? };
+        let mut inputs: HashMap<&str, View> = HashMap::new();
+        for (slot, name) in op.inputs.entries() {
+            let needed = call.def.input_slot(slot).is_some_and(|slot| slot.holds != Holds::Nothing);
+            if needed || self.values.contains_key(name) {
+                inputs.insert(name, self.read(name)?);
+            }
+        }
+        let random = RandomStream { key: self.key.clone(), index: self.random_ops };
+        self.random_ops += u32::from(call.def.random);
+        let views = |name: &str| inputs.get(name).cloned();
+        let outputs = Lower::run(call, &mut self.emit, &views, random)?;
+        let outputs: HashMap<String, View> =
+            outputs.into_iter().map(|(name, view)| (name.to_owned(), view)).collect();
+        for check in std::mem::take(&mut self.emit.checks) {
+            let indices = inputs.get(check.variable.as_str());
+            self.add_check(check, indices);
+        }
+        self.collect(op, op.outputs.names().next().unwrap_or_default(), None);
+        for (name, view) in op.outputs.names().filter_map(|name| Some((name, outputs.get(name)?))) {
+            let same_places = |x: &&View| op.kind == "cast" && x.offset == 0 && x.strides == view.strides;
+            let cast_from = inputs.values().find(same_places);
+            if let Some(source) = cast_from.and_then(|x| self.sources.get(&x.buffer)) {
+                self.sources.insert(view.buffer, source.clone());
+            }
+            self.write(name, Some(Value::Plain(view.clone())));
+            self.writers.insert(name, op);
+        }
+        Ok(())
+    }
+
+    /// Turns the kernels emitted since the last call into tasks.
+    fn collect(&mut self, op: &Op, variable: &str, guard: Option<BufferId>) {
+        // The overflow check opens the update, whichever role it is given.
+        let role = if op.kind == "check_finite_and_unscale" { Role::Optimize } else { op.role };
+        self.work.tasks.extend(self.emit.kernels.drain(..).map(|kernel| Task {
+            kernel,
+            guard,
+            ops: vec![op.kind.clone()],
+            variable: variable.to_owned(),
+            role,
+        }));
+    }
+
+    /// As [`Self::collect`], for kernels that only move a variable's value.
+    fn collect_moves(&mut self, name: &str, guard: Option<BufferId>) {
+        match self.writers.get(name) {
+            Some(writer) => self.collect(writer, name, guard),
+            None => self.collect(&Op::new("assign"), name, guard),
+        }
+    }
+
+    fn add_check(&mut self, check: RangeCheck, indices: Option<&View>) {
+        let RangeCheck { mut first_bad, variable, shape, limit } = check;
+        if let Some(&(scope, _)) = self.open.last() {
+            let (found, masked) =
+                (View::dense(first_bad, DType::Int64, &[]), self.emit.alloc(DType::Int64, &[]));
+            self.emit.map(&masked, Expr::load(&self.scopes[scope].runs).select(&found, i64::MAX));
+            first_bad = masked.buffer;
+        }
+        let indices = indices.filter(|view| view.len() == shape.iter().product::<usize>());
+        let source = indices
+            .and_then(|view| Some(Source { view: view.clone(), ..self.sources.get(&view.buffer)?.clone() }));
+        self.work.checks.push(IndexCheck { first_bad, variable, shape, limit, source });
+    }
+
+    fn write(&mut self, name: &'a str, value: Option<Value>) {
+        let before = match value {
+            Some(value) => self.values.insert(name, value),
+            None => self.values.remove(name),
+        };
+        if let Some((_, written)) = self.open.last_mut() {
+            written.entry(name).or_insert(before);
+        }
+    }
+
+    fn read(&mut self, name: &str) -> OpResult<View> {
+        let Some((&name, value)) = self.values.get_key_value(name) else {
+            let is_data = self.block.var(name).is_some_and(|var| var.kind == VarKind::Data);
+            let fix = if is_data { "give data for it" } else { "no earlier op writes it" };
+            return Err(format!("`{name}` has no value: {fix}"));
+        };
+        let value = value.clone();
+        self.note_reads(&value);
+        let view = self.resolve(name, &value)?;
+        self.collect_moves(name, None);
+        self.values.insert(name, Value::Plain(view.clone()));
+        Ok(view)
+    }
+
+    fn note_reads(&mut self, value: &Value) {
+        match value {
+            Value::Plain(view) => self.read_homes.extend(self.home_of(view)),
+            Value::Either { yes, no, .. } => [yes, no].into_iter().for_each(|side| self.note_reads(side)),
+        }
+    }
+
+    fn home_of(&self, view: &View) -> Option<usize> {
+        Some(view.buffer.0).filter(|&index| index < self.old.len())
+    }
+
+    /// Emits the selections that `value` stands for.
+    fn resolve(&mut self, name: &str, value: &Value) -> OpResult<View> {
+        let (scope, yes, no) = match value {
+            Value::Plain(view) => return Ok(view.clone()),
+            Value::Either { scope, yes, no } => (*scope, self.resolve(name, yes)?, self.resolve(name, no)?),
+        };
+        if yes.len() != no.len() {
+            return Err(format!(
+                "a `{CONDITIONAL}` changes the shape of `{name}`; write to another variable"
+            ));
+        }
+        let no = self.emit.reshape(&no, &yes.shape);
+        let chosen = self.emit.alloc_like(yes.dtype, &yes.shape, &yes);
+        self.emit.map(&chosen, Expr::load(&self.scopes[scope].runs).select(&yes, &no));
+        Ok(chosen)
+    }
+
+    fn conditional(&mut self, op: &'a Op) -> OpResult {
+        let name = op.inputs.first("Cond").ok_or("the input slot `Cond` needs a variable")?;
+        let condition = self.read(name)?;
+        if condition.len() != 1 || condition.dtype != DType::Bool {
+            return Err(format!("the condition `{name}` must be one bool"));
+        }
+        let parent = self.open.last().map(|(scope, _)| *scope);
+        let condition = Expr::load(&self.emit.reshape(&condition, &[]));
+        let runs = self.emit.alloc(DType::Bool, &[]);
+        self.emit
+            .map(&runs, parent.into_iter().fold(condition, |own, outer| own.and(&self.scopes[outer].runs)));
+        self.collect(op, name, None);
+        let (scope, body) = (self.scopes.len(), &op.blocks[0]);
+        self.scopes.push(Scope { parent, runs });
+        self.open.push((scope, IndexMap::new()));
+        for (index, inner) in body.ops.iter().enumerate() {
+            self.op(inner).map_err(|message| format!("op {index} {message}"))?;
+        }
+        let written = self.open.pop().map(|(_, written)| written).unwrap_or_default();
+        for (name, before) in written {
+            let inside = match before.clone() {
+                Some(before) => self.values.insert(name, before),
+                None => self.values.remove(name),
+            };
+            let is_local = body.var(name).is_some_and(|var| !var.is_persistable());
+            let after = match (inside, before) {
+                // With no earlier value to hide or keep, the block's stays, so that it can be fetched.
+                (inside, None) => inside,
+                (Some(yes), Some(no)) if !is_local => {
+                    Some(Value::Either { scope, yes: Box::new(yes), no: Box::new(no) })
+                }
+                _ => continue,
+            };
+            self.write(name, after);
+        }
+        Ok(())
+    }
+
+    fn finish(mut self, fetch: &[String]) -> Result<Work> {
+        let changed =
+            |home: &usize| !matches!(self.last_value(*home), Value::Plain(view) if *view == self.old[*home]);
+        let changed: IndexSet<usize> = (0..self.old.len()).filter(changed).collect();
+        let mut fetches = Vec::new();
+        for name in fetch {
+            let home = self.state.homes.get_index_of(name).filter(|home| changed.contains(home));
+            fetches.push(match home {
+                Some(home) => Err(home),
+                None => Ok(self.fetch(name, &changed)?),
+            });
+        }
+        let new = self.bring_home(&changed).map_err(Error::program)?;
+        self.work.fetches =
+            fetches.into_iter().map(|view| view.unwrap_or_else(|home| new[&home].clone())).collect();
+        let mut work = self.work;
+        work.buffers = self.emit.buffers;
+        let rest = work.buffers[work.storage.len()..].iter();
+        work.storage.extend(
+            rest.map(|buffer| if buffer.constant.is_some() { Storage::Constant } else { Storage::Scratch }),
+        );
+        new.iter().for_each(|(&home, view)| work.storage[view.buffer.0] = Storage::New(home));
+        work.reads_state = self.read_homes.into_iter().collect();
+        Ok(work)
+    }
+
+    fn home_name(&self, home: usize) -> &'a str {
+        self.state.homes.get_index(home).map_or("", |(name, _)| name)
+    }
+
+    fn last_value(&self, home: usize) -> &Value {
+        &self.values[self.home_name(home)]
+    }
+
+    fn fetch(&mut self, name: &str, changed: &IndexSet<usize>) -> Result<View> {
+        if !self.values.contains_key(name) {
+            let hint = suggest(name, self.values.keys().copied());
+            return Err(Error::setting(format!("cannot fetch `{name}`: the step does not compute it{hint}")));
+        }
+        let view = self.read(name).map_err(Error::program)?;
+        let view = self.emit.dense(&view);
+        let view = self.apart_from(changed, view);
+        self.collect_moves(name, None);
+        Ok(view)
+    }
+
+    /// `view`, or a copy of it if it lies in a home that the step overwrites.
+    fn apart_from(&mut self, changed: &IndexSet<usize>, view: View) -> View {
+        if !self.home_of(&view).is_some_and(|home| changed.contains(&home)) {
+            return view;
+        }
+        let copy = self.emit.alloc(view.dtype, &view.shape);
+        self.emit.map(&copy, &view);
+        copy
+    }
+
+    /// Copies the last value of each changed variable to its home, and returns the views written.
+    fn bring_home(&mut self, changed: &IndexSet<usize>) -> OpResult<HashMap<usize, View>> {
+        // Only innermost blocks guard: what an outer one writes is selected, and so can share a launch with
+        // unconditional work. The same goes for single numbers.
+        let outer: HashSet<usize> = self.scopes.iter().filter_map(|scope| scope.parent).collect();
+        let mut copies = Vec::new();
+        for &home in changed {
+            let (name, old) = (self.home_name(home), self.old[home].clone());
+            let whole = self.last_value(home).clone();
+            if matches!(whole, Value::Either { .. }) {
+                self.work.may_keep_state.push(home);
+            }
+            let (mut value, mut scope) = (&whole, None);
+            while let Value::Either { scope: inner, yes, no } = value
+                && matches!(&**no, Value::Plain(view) if *view == old)
+            {
+                (value, scope) = (yes, Some(*inner));
+            }
+            let scope = scope.filter(|scope| old.len() > 1 && !outer.contains(scope));
+            let view = self.resolve(name, if scope.is_some() { value } else { &whole })?;
+            if view.len() != old.len()
+                || (view.dtype != old.dtype && !(view.dtype.is_float() && old.dtype.is_float()))
+            {
+                let (kept, given) =
+                    (format!("{}{:?}", old.dtype, old.shape), format!("{}{:?}", view.dtype, view.shape));
+                return Err(format!(
+                    "`{name}` is declared {kept}, but is given {given}; correct the declaration"
+                ));
+            }
+            let view = self.apart_from(changed, view);
+            self.collect_moves(name, None);
+            copies.push((home, view, scope.map(|scope| self.scopes[scope].runs.buffer)));
+        }
+        let mut new = HashMap::new();
+        for (home, view, guard) in copies {
+            let to = self.emit.alloc(self.old[home].dtype, &self.old[home].shape);
+            self.emit.map(&View::dense(to.buffer, to.dtype, &view.shape), &view);
+            self.collect_moves(self.home_name(home), guard);
+            new.insert(home, to);
+        }
+        Ok(new)
+    }
+}

@@ -1,0 +1,63 @@
+//! Turns a block and the shapes of its data into kernels in an order, with a place for every buffer.
+//!
+//! [`lower`] gives the kernels of each op as they are; [`Plan::new`] optimises them. Nothing here knows a device.
+
+mod checks;
+mod lower;
+mod memory;
+mod prune;
+mod runnable;
+mod state;
+mod work;
+
+pub(crate) use checks::{BadIndex, IndexCheck};
+pub(crate) use lower::lower;
+pub(crate) use memory::{Memory, Place};
+pub(crate) use runnable::check_runnable;
+pub(crate) use state::State;
+pub(crate) use work::{Storage, Task, Work};
+
+use crate::kernel::Step;
+
+/// How to plan. No choice changes a result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Options {
+    pub fusion: bool,
+    /// Every buffer gets an allocation of its own and of its exact size, so that a stray access shows.
+    pub exact_allocations: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { fusion: true, exact_allocations: false }
+    }
+}
+
+/// One step of a program, ready for a device.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    /// Its tasks are in the order they run.
+    pub work: Work,
+    pub memory: Memory,
+}
+
+impl Plan {
+    pub fn new(mut work: Work, options: Options) -> Self {
+        prune::prune(&mut work);
+        let memory = Memory::plan(&work, !options.exact_allocations);
+        Self { work, memory }
+    }
+
+    pub fn steps(&self) -> Vec<Step> {
+        let step = |task: &Task| Step { kernel: task.kernel.clone(), guard: task.guard, label: task.label() };
+        self.work.tasks.iter().map(step).collect()
+    }
+
+    /// The homes that a step may write.
+    pub fn written_state(&self) -> impl Iterator<Item = usize> {
+        self.work.storage.iter().filter_map(|storage| match storage {
+            Storage::New(home) => Some(*home),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! Removes the kernels, stores and nodes whose results nothing needs.
+
+use super::work::Work;
+use crate::kernel::{Kernel, Loop};
+
+pub(super) fn prune(work: &mut Work) {
+    let mut needed = work.results();
+    work.tasks.reverse();
+    work.tasks.retain_mut(|task| {
+        if let Kernel::Loop(body) = &mut task.kernel {
+            body.stores.retain(|store| needed[store.to.buffer.0]);
+            drop_unused_nodes(body);
+        }
+        let is_needed = task.kernel.writes().any(|buffer| needed[buffer.0]);
+        if is_needed {
+            task.reads().for_each(|buffer| needed[buffer.0] = true);
+        }
+        is_needed
+    });
+    work.tasks.reverse();
+}
+
+pub(super) fn drop_unused_nodes(body: &mut Loop) {
+    let mut used = vec![false; body.nodes.len()];
+    body.stores.iter().for_each(|store| used[store.value] = true);
+    for (id, node) in body.nodes.iter().enumerate().rev() {
+        if used[id] {
+            node.operands().for_each(|operand| used[operand] = true);
+        }
+    }
+    let mut new_ids = Vec::with_capacity(used.len());
+    for (mut node, used) in std::mem::take(&mut body.nodes).into_iter().zip(used) {
+        new_ids.push(body.nodes.len());
+        if used {
+            node.renumber(|operand| new_ids[operand]);
+            body.nodes.push(node);
+        }
+    }
+    body.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
+}

@@ -1,0 +1,414 @@
+//! Holds a program's state on a device, and runs plans over it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::backend::{Address, Device, RegionId, ScheduleId};
+use crate::error::{Error, Result, suggest};
+use crate::ir::{Block, Program, Role, Tensor, TensorType};
+use crate::kernel::BufferId;
+pub(crate) use crate::plan::Options as EngineOptions;
+use crate::plan::{self, BadIndex, Place, Plan, State, Work};
+
+/// A plan that an engine has compiled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PlanId(usize);
+
+/// The size of a plan.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stats {
+    pub kernels: usize,
+    pub ops: usize,
+    /// Persistable variables, which all plans share.
+    pub state_bytes: usize,
+    /// The plan's arena and constants.
+    pub scratch_bytes: usize,
+}
+
+/// The time of one kernel.
+#[derive(Debug, Clone)]
+pub(crate) struct StepTime {
+    pub label: String,
+    pub role: Role,
+    pub time: Duration,
+}
+
+/// Nothing is allocated before the first plan is compiled or variable set, so compiling the largest plan first
+/// refuses a program that is too big before it takes any memory.
+pub(crate) struct Engine {
+    device: Box<dyn Device>,
+    options: EngineOptions,
+    state: State,
+    /// For each home, once they are allocated.
+    homes: Option<Vec<Address>>,
+    initialised: Vec<bool>,
+    /// Plans never run at once, so they share it.
+    arena: Option<(RegionId, usize)>,
+    plans: Vec<Option<Loaded>>,
+    bad_index: Option<BadIndex>,
+}
+
+struct Loaded {
+    plan: Plan,
+    ops: usize,
+    /// `None` when the arena has moved since it was loaded.
+    schedule: Option<ScheduleId>,
+    addresses: Vec<Address>,
+    /// The allocations that only this plan uses.
+    regions: Vec<RegionId>,
+    fetch_types: Vec<TensorType>,
+    /// What the host read after the last run: each fetch, then each range check.
+    results: Vec<Vec<u8>>,
+    /// The empty list that reads are gathered in, kept for its capacity.
+    reads: Vec<(Address, &'static mut [u8])>,
+    has_run: bool,
+}
+
+impl Engine {
+    pub fn new(device: Box<dyn Device>, program: &Program, options: EngineOptions) -> Result<Self> {
+        let state = State::of(program)?;
+        let initialised = state.homes.values().map(|home| home.bytes == 0).collect();
+        Ok(Self {
+            device,
+            options,
+            state,
+            homes: None,
+            initialised,
+            arena: None,
+            plans: Vec::new(),
+            bad_index: None,
+        })
+    }
+
+    /// `cpu` or `cuda`.
+    pub fn device_name(&self) -> &'static str {
+        self.device.name()
+    }
+
+    /// The layout of the persistable variables.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Plans any block over the program's state, for data of the given types.
+    pub fn compile(
+        &mut self,
+        block: &Block,
+        feed: &BTreeMap<String, TensorType>,
+        fetch: &[String],
+    ) -> Result<PlanId> {
+        let work = plan::lower(&self.state, block, feed, fetch)?;
+        self.compile_work(work, block.nested_ops().count())
+    }
+
+    /// As [`Self::compile`], for the kernels of `ops` ops that the caller has lowered, and perhaps added to.
+    pub fn compile_work(&mut self, work: Work, ops: usize) -> Result<PlanId> {
+        let plan = Plan::new(work, self.options);
+        let shared = self.arena.map_or(0, |(_, bytes)| bytes);
+        let growth =
+            plan.memory.arena_bytes.saturating_sub(shared).saturating_add(plan.memory.constant_bytes);
+        self.reserve(scratch_bytes(&plan), growth)?;
+        if !self.options.exact_allocations && (self.arena.is_none() || plan.memory.arena_bytes > shared) {
+            self.free_arena();
+            self.arena = Some((self.device.alloc(plan.memory.arena_bytes)?, plan.memory.arena_bytes));
+        }
+        let fetches = &plan.work.fetches;
+        let sizes = fetches.iter().map(|view| view.len() * view.dtype.size());
+        let results: Vec<_> = sizes
+            .chain(plan.work.checks.iter().map(|_| size_of::<i64>()))
+            .map(|bytes| vec![0; bytes])
+            .collect();
+        let fetch_types = fetches
+            .iter()
+            .map(|view| {
+                TensorType::new(view.dtype, Vec::from_iter(view.shape.iter().map(|&size| size as i64)))
+            })
+            .collect();
+        let (reads, addresses, regions) = (Vec::with_capacity(results.len()), Vec::new(), Vec::new());
+        self.plans.push(Some(Loaded {
+            plan,
+            ops,
+            schedule: None,
+            addresses,
+            regions,
+            fetch_types,
+            results,
+            reads,
+            has_run: false,
+        }));
+        let id = PlanId(self.plans.len() - 1);
+        self.load(id).inspect_err(|_| self.unload(id))?;
+        Ok(id)
+    }
+
+    /// Checks that `growth` more bytes fit beside the state, and allocates the state if that is still to do.
+    fn reserve(&mut self, scratch: usize, growth: usize) -> Result<()> {
+        let more = growth.saturating_add(if self.homes.is_some() { 0 } else { self.state.bytes });
+        let free = self.device.free_bytes();
+        if more as u64 > free.unwrap_or(isize::MAX as u64) {
+            let (state, device) = (self.state.bytes, self.device.name());
+            let total = state.saturating_add(scratch);
+            let room = free.map_or("more than any machine has".to_owned(), |free| {
+                let available = free.saturating_add(total.saturating_sub(more) as u64);
+                format!("but the {device} has room for {available} bytes ({})", gigabytes(available))
+            });
+            return Err(Error::device(format!(
+                "the program needs {total} bytes of memory ({}: {state} for its state and {scratch} for a step), \
+                 {room}; use a smaller batch or model, or a larger device",
+                gigabytes(total as u64)
+            )));
+        }
+        if self.homes.is_none() {
+            let homes = self.state.homes.values();
+            self.homes = Some(if self.options.exact_allocations {
+                let own = homes.map(|home| Ok(Address { region: self.device.alloc(home.bytes)?, offset: 0 }));
+                own.collect::<Result<_>>()?
+            } else {
+                let region = self.device.alloc(self.state.bytes)?;
+                homes.map(|home| Address { region, offset: home.offset }).collect()
+            });
+        }
+        Ok(())
+    }
+
+    fn free_arena(&mut self) {
+        if let Some((region, _)) = self.arena.take() {
+            let schedules = self.plans.iter_mut().flatten().filter_map(|loaded| loaded.schedule.take());
+            schedules.for_each(|schedule| self.device.unload(schedule));
+            self.device.free(region);
+        }
+    }
+
+    /// Hands a plan to the device, unless the device has it.
+    fn load(&mut self, id: PlanId) -> Result<ScheduleId> {
+        let loaded = self.plans[id.0].as_mut().ok_or_else(unloaded)?;
+        if let Some(schedule) = loaded.schedule {
+            return Ok(schedule);
+        }
+        let (Plan { work, memory }, exact) = (&loaded.plan, self.options.exact_allocations);
+        if !exact && self.arena.is_none_or(|(_, bytes)| bytes < memory.arena_bytes) {
+            return Err(Error::device("the plan's memory was lost when a larger plan did not fit"));
+        }
+        loaded.regions.drain(..).for_each(|region| self.device.free(region));
+        let constants = self.device.alloc(if exact { 0 } else { memory.constant_bytes })?;
+        loaded.regions.push(constants);
+        loaded.addresses.clear();
+        for (index, place) in memory.places.iter().enumerate() {
+            let address = match (*place, &self.homes, self.arena) {
+                (Place::State(home), Some(homes), _) => homes[home],
+                (Place::Arena(_) | Place::Constant(_), ..) if exact => {
+                    let region = self.device.alloc(work.bytes(BufferId(index)))?;
+                    loaded.regions.push(region);
+                    Address { region, offset: 0 }
+                }
+                (Place::Arena(offset), _, Some((region, _))) => Address { region, offset },
+                (Place::Constant(offset), ..) => Address { region: constants, offset },
+                _ => Address { region: constants, offset: 0 },
+            };
+            if let (Place::Constant(_), Some(bytes)) = (place, &work.buffers[index].constant) {
+                self.device.write(address, bytes)?;
+            }
+            loaded.addresses.push(address);
+        }
+        let schedule = self.device.load(&loaded.plan.steps(), &loaded.addresses)?;
+        loaded.schedule = Some(schedule);
+        Ok(schedule)
+    }
+
+    /// Frees a plan, and the arena with the last of them.
+    pub fn unload(&mut self, id: PlanId) {
+        if let Some(loaded) = self.plans[id.0].take() {
+            loaded.schedule.into_iter().for_each(|schedule| self.device.unload(schedule));
+            loaded.regions.into_iter().for_each(|region| self.device.free(region));
+        }
+        if self.plans.iter().all(Option::is_none) {
+            self.free_arena();
+        }
+    }
+
+    /// Runs one step, allocating nothing and waiting for the device at most once.
+    ///
+    /// `feed` has the bytes of each data variable, in the order of the map that the plan was compiled with.
+    pub fn run(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<()> {
+        let schedule = self.begin(id, key, feed)?;
+        self.device.run(schedule)?;
+        self.end(id, feed)
+    }
+
+    /// As [`Self::run`], timing each kernel.
+    pub fn profile(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<Vec<StepTime>> {
+        let schedule = self.begin(id, key, feed)?;
+        let times = self.device.profile(schedule)?;
+        self.end(id, feed)?;
+        let tasks = self.plan(id).work.tasks.iter().zip(times);
+        Ok(tasks.map(|(task, time)| StepTime { label: task.label(), role: task.role, time }).collect())
+    }
+
+    fn begin(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<ScheduleId> {
+        self.bad_index = None;
+        let schedule = self.load(id)?;
+        if !self.loaded(id).has_run {
+            self.prepare_state(id)?;
+        }
+        let Loaded { plan, addresses, .. } = self.plans[id.0].as_ref().ok_or_else(unloaded)?;
+        let sizes = plan.work.feeds.iter().map(|&buffer| plan.work.bytes(buffer));
+        if !sizes.eq(feed.iter().map(|bytes| bytes.len())) {
+            return Err(Error::data("the batch does not have the sizes that the step was planned for"));
+        }
+        let key = key.to_le_bytes();
+        let inputs =
+            plan.work.key.iter().zip([&key[..]]).chain(plan.work.feeds.iter().zip(feed.iter().copied()));
+        for (buffer, bytes) in inputs.filter(|(buffer, _)| plan.memory.places[buffer.0] != Place::Nowhere) {
+            self.device.write(addresses[buffer.0], bytes)?;
+        }
+        Ok(schedule)
+    }
+
+    /// Checks, before a plan's first run, that the state that it reads has values.
+    fn prepare_state(&mut self, id: PlanId) -> Result<()> {
+        const MOST_NAMES: usize = 20;
+        let Loaded { plan, has_run, .. } = self.plans[id.0].as_mut().ok_or_else(unloaded)?;
+        let missing = plan.work.reads_state.iter().filter(|&&home| !self.initialised[home]);
+        let mut names: Vec<String> =
+            missing.map(|&home| format!("`{}`", self.state.homes.keys()[home])).collect();
+        if names.len() > MOST_NAMES {
+            let more = format!("{} more", names.len() - MOST_NAMES);
+            names.splice(MOST_NAMES.., [more]);
+        }
+        if !names.is_empty() {
+            return Err(Error::program(format!(
+                "nothing initialises {}; give a startup program or weights that do",
+                names.join(", ")
+            )));
+        }
+        // A variable whose only write is skipped must still hold something definite.
+        for &home in &plan.work.may_keep_state {
+            if let (false, Some(homes)) = (self.initialised[home], &self.homes) {
+                self.device.write(homes[home], &vec![0; self.state.homes[home].bytes])?;
+            }
+        }
+        plan.written_state().for_each(|home| self.initialised[home] = true);
+        *has_run = true;
+        Ok(())
+    }
+
+    fn end(&mut self, id: PlanId, feed: &[&[u8]]) -> Result<()> {
+        let loaded = self.plans[id.0].as_mut().ok_or_else(unloaded)?;
+        let Work { fetches, checks, .. } = &loaded.plan.work;
+        let fetched = fetches.iter().map(|view| (view.buffer, view.offset * view.dtype.size()));
+        let places = fetched.chain(checks.iter().map(|check| (check.first_bad, 0))).map(|(buffer, skip)| {
+            let Address { region, offset } = loaded.addresses[buffer.0];
+            Address { region, offset: offset + skip }
+        });
+        let mut reads = emptied(std::mem::take(&mut loaded.reads));
+        reads.extend(
+            places.zip(loaded.results.iter_mut().map(Vec::as_mut_slice)).filter(|(_, to)| !to.is_empty()),
+        );
+        let read = if reads.is_empty() { Ok(()) } else { self.device.read(&mut reads) };
+        loaded.reads = emptied(reads);
+        read?;
+        self.bad_index = checks
+            .iter()
+            .zip(&loaded.results[fetches.len()..])
+            .find_map(|(check, bytes)| check.failure(i64::from_le_bytes(*bytes.first_chunk()?), feed));
+        self.bad_index.as_ref().map_or(Ok(()), |bad| Err(Error::data(bad.to_string())))
+    }
+
+    /// Why the last run failed, if an index was out of range. Its `Display` is the error's message.
+    pub fn bad_index(&self) -> Option<&BadIndex> {
+        self.bad_index.as_ref()
+    }
+
+    /// The row-major value that the plan's last run gave one of its fetches.
+    pub fn fetched(&self, id: PlanId, index: usize) -> (&TensorType, &[u8]) {
+        let loaded = self.loaded(id);
+        (&loaded.fetch_types[index], &loaded.results[index])
+    }
+
+    /// A copy of [`Self::fetched`].
+    pub fn fetched_tensor(&self, id: PlanId, index: usize) -> Result<Tensor> {
+        let view = &self.plan(id).work.fetches[index];
+        Tensor::from_bytes(view.dtype, &view.shape, self.fetched(id, index).1.to_vec())
+    }
+
+    pub fn plan(&self, id: PlanId) -> &Plan {
+        &self.loaded(id).plan
+    }
+
+    pub fn stats(&self, id: PlanId) -> Stats {
+        let Loaded { plan, ops, .. } = self.loaded(id);
+        Stats {
+            kernels: plan.work.tasks.len(),
+            ops: *ops,
+            state_bytes: self.state.bytes,
+            scratch_bytes: scratch_bytes(plan),
+        }
+    }
+
+    fn loaded(&self, id: PlanId) -> &Loaded {
+        self.plans[id.0].as_ref().expect("a plan is not used after it is unloaded")
+    }
+
+    pub fn is_initialised(&self, name: &str) -> bool {
+        self.state.homes.get_index_of(name).is_some_and(|home| self.initialised[home])
+    }
+
+    /// Reads a persistable variable.
+    pub fn get(&mut self, name: &str) -> Result<Tensor> {
+        let index = self.home(name)?;
+        if !self.initialised[index] {
+            return Err(Error::program(format!("nothing has initialised `{name}`")));
+        }
+        let home = &self.state.homes[index];
+        let mut bytes = vec![0; home.bytes];
+        if let Some(homes) = &self.homes {
+            self.device.read(&mut [(homes[index], &mut bytes)])?;
+        }
+        Tensor::from_bytes(home.dtype, &home.shape, bytes)
+    }
+
+    /// Writes a persistable variable, converting between floating dtypes or between integer ones.
+    pub fn set(&mut self, name: &str, value: &Tensor) -> Result<()> {
+        let index = self.home(name)?;
+        self.reserve(0, 0)?;
+        let home = &self.state.homes[index];
+        let both_single = value.len() == 1 && home.bytes == home.dtype.size();
+        if (value.shape() != home.shape && !both_single) || value.dtype().is_float() != home.dtype.is_float()
+        {
+            let (dtype, shape) = (home.dtype, &home.shape);
+            return Err(Error::data(format!(
+                "`{name}` is {dtype}{shape:?}, so it cannot take a value of {}",
+                value.ty()
+            )));
+        }
+        if let Some(homes) = &self.homes {
+            self.device.write(homes[index], value.cast(home.dtype).bytes())?;
+        }
+        self.initialised[index] = true;
+        Ok(())
+    }
+
+    fn home(&self, name: &str) -> Result<usize> {
+        self.state.homes.get_index_of(name).ok_or_else(|| {
+            let hint = suggest(name, self.state.homes.keys().map(String::as_str));
+            Error::data(format!("`{name}` is not a persistable variable of the program{hint}"))
+        })
+    }
+}
+
+fn scratch_bytes(plan: &Plan) -> usize {
+    plan.memory.arena_bytes.saturating_add(plan.memory.constant_bytes)
+}
+
+fn gigabytes(bytes: u64) -> String {
+    format!("{:.2} GB", bytes as f64 / 1e9)
+}
+
+fn unloaded() -> Error {
+    Error::device("the plan has been unloaded")
+}
+
+/// Drops a list's borrows and keeps its allocation, which collecting in place reuses.
+fn emptied<'a>(reads: Vec<(Address, &mut [u8])>) -> Vec<(Address, &'a mut [u8])> {
+    reads.into_iter().filter_map(|_| None).collect()
+}

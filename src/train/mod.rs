@@ -1,0 +1,3 @@
+//! Runs programs: sessions, batches, checkpoints and benchmarks.
+
+mod engine;
