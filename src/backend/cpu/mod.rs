@@ -1,6 +1,8 @@
 //! The CPU device.
 
+mod conv;
 mod isa;
+mod matmul;
 mod threads;
 
 pub(crate) use isa::Isa;

@@ -1,0 +1,154 @@
+//! The kernels for one instruction set and dtype, behind function pointers, so that drivers are compiled once.
+
+use super::pack::{self, Panels, Rounding, Source};
+use super::panel::{self, Product};
+use super::simd::{PortableDouble, PortableSingle, Simd};
+#[cfg(target_arch = "x86_64")]
+use super::x86::{Avx2Double, Avx2Single, Avx512Double, Avx512Single};
+use crate::backend::cpu::isa::Isa;
+use crate::ir::DType;
+
+/// Its functions need the CPU to have the instruction set, and valid pointers in their arguments.
+pub(crate) struct Engine {
+    pub lanes: usize,
+    /// The bytes in a word: one lane of a vector.
+    pub word: usize,
+    /// The inputs in a word: two for `vdpbf16ps`, else one.
+    pub per_word: usize,
+    /// For panels of one vector, of two, and so on.
+    products: &'static [unsafe fn(&Product)],
+    /// A product of one vector of columns that each have an A of their own.
+    lanewise: unsafe fn(&Product),
+    pub copy: unsafe fn(&Source, &Panels),
+    pub transpose: unsafe fn(&Source, &Panels),
+    pub round: unsafe fn(&Rounding),
+}
+
+/// Compiles the kernels for some vectors, with the tiles (height, short height, vectors) that fill the registers.
+macro_rules! engine {
+    ($simd:ty, #[$features:meta], $(($height:literal, $short:literal, $vectors:literal)),*) => {{
+        #[$features]
+        unsafe fn multiply<const HEIGHT: usize, const SHORT: usize, const VECTORS: usize, const LANEWISE: bool>(
+            product: &Product,
+        ) {
+            // SAFETY: the caller's contract is the kernel's.
+            unsafe { panel::multiply::<$simd, HEIGHT, SHORT, VECTORS, LANEWISE>(product) }
+        }
+        #[$features]
+        unsafe fn copy(from: &Source, to: &Panels) {
+            // SAFETY: as above.
+            unsafe { pack::copy::<$simd>(from, to) }
+        }
+        #[$features]
+        unsafe fn transpose(from: &Source, to: &Panels) {
+            // SAFETY: as above.
+            unsafe { pack::transpose::<$simd>(from, to) }
+        }
+        #[$features]
+        unsafe fn round(job: &Rounding) {
+            // SAFETY: as above.
+            unsafe { pack::round::<$simd>(job) }
+        }
+        Engine {
+            lanes: <$simd>::LANES,
+            word: size_of::<<$simd as Simd>::Word>(),
+            per_word: if <$simd>::PAIRED { 2 } else { 1 },
+            products: &[$(multiply::<$height, $short, $vectors, false>),*],
+            lanewise: multiply::<9, 4, 1, true>,
+            copy,
+            transpose,
+            round,
+        }
+    }};
+}
+
+static PORTABLE: [Engine; 2] = [
+    engine!(PortableSingle, #[inline(never)], (8, 2, 1), (4, 1, 2)),
+    engine!(PortableDouble, #[inline(never)], (8, 2, 1), (4, 1, 2)),
+];
+
+#[cfg(target_arch = "x86_64")]
+static AVX2: [Engine; 2] = [
+    engine!(Avx2Single, #[target_feature(enable = "avx2,fma,f16c")], (12, 4, 1), (6, 2, 2)),
+    engine!(Avx2Double, #[target_feature(enable = "avx2,fma")], (12, 4, 1), (6, 2, 2)),
+];
+
+#[cfg(target_arch = "x86_64")]
+static AVX512: [Engine; 2] = [
+    engine!(
+        Avx512Single<false>,
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")],
+        (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)
+    ),
+    engine!(Avx512Double, #[target_feature(enable = "avx512f")], (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)),
+];
+
+#[cfg(target_arch = "x86_64")]
+static AVX512_BF16: Engine = engine!(
+    Avx512Single<true>,
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")],
+    (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)
+);
+
+impl Engine {
+    /// The fastest engine for inputs of `dtype`.
+    pub fn new(isa: Isa, dtype: DType) -> &'static Self {
+        #[cfg(target_arch = "x86_64")]
+        if isa == Isa::Avx512Bf16 && dtype == DType::Bf16 {
+            return &AVX512_BF16;
+        }
+        Self::widening(isa, dtype)
+    }
+
+    /// An engine with one input in each word.
+    pub fn widening(isa: Isa, dtype: DType) -> &'static Self {
+        let engines = match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 | Isa::Avx512Bf16 => &AVX512,
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => &AVX2,
+            _ => &PORTABLE,
+        };
+        &engines[usize::from(dtype == DType::Fp64)]
+    }
+
+    pub fn vector_bytes(&self) -> usize {
+        self.lanes * self.word
+    }
+
+    /// The width of the panels that `columns` are cut into, in whole vectors' worth of columns.
+    pub fn panel_width(&self, columns: usize) -> usize {
+        even_share(columns.div_ceil(self.lanes), self.products.len()) * self.lanes
+    }
+
+    /// Whether elements of `dtype` that lie side by side are words as they stand.
+    pub fn reads_in_place(&self, dtype: DType) -> bool {
+        dtype.size() * self.per_word == self.word
+    }
+
+    pub unsafe fn multiply(&self, product: &Product) {
+        // SAFETY: the caller's contract is the kernel's.
+        unsafe { self.products[product.columns.div_ceil(self.lanes) - 1](product) }
+    }
+
+    /// A product whose columns each have an A of their own. These lie side by side, in whole vectors.
+    pub unsafe fn multiply_lanewise(&self, product: &Product) {
+        for first in (0..product.columns).step_by(self.lanes) {
+            let vector = Product {
+                a: product.a.wrapping_add(first * self.word),
+                b: product.b.wrapping_add(first * self.word),
+                sums: product.sums.wrapping_add(first * self.word),
+                out: product.out.map(|(out, dtype)| (out.wrapping_add(first * dtype.size()), dtype)),
+                columns: self.lanes.min(product.columns - first),
+                ..*product
+            };
+            // SAFETY: these are some of the columns that the caller vouches for.
+            unsafe { (self.lanewise)(&vector) };
+        }
+    }
+}
+
+/// The size of the pieces when `total` is cut evenly into the fewest pieces of at most `limit`.
+pub(crate) fn even_share(total: usize, limit: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit.max(1)).max(1)).max(1)
+}
