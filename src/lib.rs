@@ -9,6 +9,7 @@ mod error;
 mod ir;
 mod kernel;
 mod ops;
+mod passes;
 #[cfg(feature = "run")]
 mod plan;
 #[cfg(feature = "run")]
@@ -18,4 +19,10 @@ mod verify;
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
 pub use ops::Precision;
+pub use passes::{
+    AddLoss, Amp, AmpReport, Decision, DynamicScale, Level, LossKind, LossScale, Minimize, Optimizer,
+    OptimizerKind, ParamGrad, Pass, PassManager, Policy, Reason, Schedule, UpdateRule, append_backward,
+    append_cast_op, append_optimizer, copy_to_master_param, create_master_params_grads,
+    master_param_to_train_param,
+};
 pub use verify::verify;

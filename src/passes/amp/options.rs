@@ -1,0 +1,198 @@
+//! The settings of the rewrite, their defaults and their limits.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Policy;
+use crate::error::{Error, Result};
+use crate::ir::{DType, Program};
+use crate::passes::{is_positive, require};
+
+/// The pass that rewrites a program to mixed precision. Start from [`Amp::new`] and set fields.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Amp {
+    /// fp16 or bf16; fp32 widens the program instead. By default the program's own half type, else fp16.
+    pub dtype: Option<DType>,
+    /// How weights are kept.
+    pub level: Level,
+    /// By default dynamic for fp16, and none otherwise.
+    pub loss_scale: Option<LossScale>,
+    /// Whether a step with a non-finite gradient is skipped. On by default; plain fp32 has no check.
+    pub overflow_check: bool,
+    /// Precisions chosen for single ops, usually read from a file.
+    pub policy: Policy,
+    /// More such choices, which beat `policy`.
+    pub keep: Policy,
+}
+
+/// How weights are kept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Level {
+    /// In fp32, cast where they are used.
+    O1,
+    /// In half precision, with fp32 masters.
+    #[default]
+    O2,
+    /// In half precision alone; the master is a temporary, so small updates are lost.
+    O3,
+}
+
+/// What the loss's gradient is multiplied by, to keep small gradients from vanishing.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum LossScale {
+    /// Nothing.
+    None,
+    /// One number.
+    Static(f64),
+    /// A number that falls on overflow and rises after a run of clean steps.
+    Dynamic(DynamicScale),
+}
+
+/// The settings of a dynamic loss scale. A limit left unset makes room for the values that are set.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct DynamicScale {
+    /// The first scale. Default 2^15.
+    pub init: Option<f64>,
+    /// The number of clean steps in a row after which the scale grows. Default 2000.
+    pub window: u32,
+    /// What the scale is multiplied by to grow, and divided by to back off. Default 2.
+    pub factor: f64,
+    /// The floor. Default 2^-14.
+    pub min: Option<f64>,
+    /// The cap. Default 2^24.
+    pub max: Option<f64>,
+    /// The number of overflows in a row after which the scale backs off. Default 1; Paddle uses 2.
+    pub backoff_after: u32,
+}
+
+impl Default for DynamicScale {
+    fn default() -> Self {
+        Self { init: None, window: 2000, factor: 2.0, min: None, max: None, backoff_after: 1 }
+    }
+}
+
+impl DynamicScale {
+    /// The floor, the first scale and the cap.
+    pub(crate) fn range(&self) -> [f64; 3] {
+        let usual = 2f64.powi(15).min(self.max.unwrap_or(f64::INFINITY)).max(self.min.unwrap_or(0.0));
+        let init = self.init.unwrap_or(usual);
+        let max = self.max.unwrap_or(init.max(2f64.powi(24))).min(f32::MAX.into());
+        [self.min.unwrap_or(init.min(2f64.powi(-14))), init, max]
+    }
+
+    fn check(&self) -> Result<()> {
+        for (name, value) in [("init-scale", self.init), ("min-scale", self.min)] {
+            value.map_or(Ok(()), |value| require(is_positive(value), name, value, POSITIVE))?;
+        }
+        self.max.map_or(Ok(()), |max| require(max as f32 > 0.0, "max-scale", max, "above 0"))?;
+        let counts = 1..=i32::MAX.cast_unsigned();
+        require(counts.contains(&self.window), "scale-window", self.window, "from 1 to 2147483647")?;
+        require(
+            counts.contains(&self.backoff_after),
+            "backoff_after",
+            self.backoff_after,
+            "from 1 to 2147483647",
+        )?;
+        require(
+            self.factor as f32 > 1.0 && is_positive(self.factor),
+            "scale-factor",
+            self.factor,
+            "a finite number above 1",
+        )?;
+        let [min, init, max] = self.range();
+        require(min <= max, "min-scale", min, &format!("at most max-scale ({max})"))?;
+        require(init <= max, "init-scale", init, &format!("at most max-scale ({max})"))?;
+        require(init >= min, "init-scale", init, &format!("at least min-scale ({min})"))
+    }
+}
+
+const POSITIVE: &str = "a finite number above 0";
+
+/// [`Amp`] with every default filled in.
+pub(super) struct Settings {
+    pub dtype: DType,
+    pub level: Level,
+    pub loss_scale: LossScale,
+    pub overflow_check: bool,
+}
+
+impl Default for Amp {
+    fn default() -> Self {
+        let (policy, keep) = Default::default();
+        Self { dtype: None, level: Level::O2, loss_scale: None, overflow_check: true, policy, keep }
+    }
+}
+
+impl Amp {
+    /// The rewrite to `dtype`, at level o2 and with that dtype's usual loss scale.
+    pub fn new(dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..Self::default() }
+    }
+
+    pub(super) fn settle(&self, program: &Program) -> Result<Settings> {
+        let own = || {
+            program
+                .params()
+                .chain(program.main.vars())
+                .filter_map(|var| var.dtype())
+                .find(|dtype| dtype.is_half())
+        };
+        let dtype = self.dtype.or_else(own).unwrap_or(DType::Fp16);
+        require(dtype.is_half() || dtype == DType::Fp32, "dtype", dtype, "fp16, bf16 or fp32")?;
+        let usual =
+            if dtype == DType::Fp16 { LossScale::Dynamic(DynamicScale::default()) } else { LossScale::None };
+        let loss_scale = self.loss_scale.unwrap_or(usual);
+        match loss_scale {
+            LossScale::None => {}
+            LossScale::Static(scale) => require(is_positive(scale), "loss-scale", scale, POSITIVE)?,
+            LossScale::Dynamic(_) if !self.overflow_check => {
+                let fix = "drop --no-overflow-check, or give --loss-scale a number or none";
+                return Err(Error::setting(format!("a dynamic loss scale needs the overflow check; {fix}")));
+            }
+            LossScale::Dynamic(dynamic) => dynamic.check()?,
+        }
+        let overflow_check = self.overflow_check && (dtype.is_half() || self.loss_scale.is_some());
+        Ok(Settings { dtype, level: self.level, loss_scale, overflow_check })
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::O1 => "o1",
+            Self::O2 => "o2",
+            Self::O3 => "o3",
+        })
+    }
+}
+
+impl FromStr for Level {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = [Self::O1, Self::O2, Self::O3]
+            .into_iter()
+            .find(|level| level.to_string().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| Error::setting(format!("unknown level `{text}`: use o1, o2 or o3")))
+    }
+}
+
+impl FromStr for LossScale {
+    type Err = Error;
+
+    /// Reads a number, `dynamic` or `none`.
+    fn from_str(text: &str) -> Result<Self> {
+        match (text.to_ascii_lowercase().as_str(), text.parse()) {
+            ("none", _) => Ok(Self::None),
+            ("dynamic", _) => Ok(Self::Dynamic(DynamicScale::default())),
+            (_, Ok(scale)) if is_positive(scale) => Ok(Self::Static(scale)),
+            _ => Err(Error::setting(format!(
+                "loss-scale is `{text}`, but must be {POSITIVE}, dynamic or none"
+            ))),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Precisions that the user chooses for single ops.
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::ir::Op;
+
+const VERSION: u64 = 1;
+
+/// Patterns of ops to keep in one precision. `*` and `?` are wildcards.
+///
+/// A pattern is matched against an op's type, its outputs' names and its ONNX node's name.
+/// An op's gradient follows the op, and fp32 beats half.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Policy {
+    /// Ops that stay in fp32.
+    pub fp32: Vec<String>,
+    /// Ops that run in half precision.
+    pub half: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Stored {
+    #[serde(rename = "$schema", default, skip_serializing)]
+    _schema: Option<String>,
+    version: u64,
+    #[serde(default)]
+    fp32: Vec<String>,
+    #[serde(default)]
+    half: Vec<String>,
+}
+
+impl Policy {
+    /// Reads `{"version": 1, "fp32": [...], "half": [...]}`.
+    ///
+    /// # Errors
+    /// If the text is anything else.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let bad = |message: String| Error::new(ErrorKind::File, message);
+        let example = r#"a policy looks like {"version": 1, "fp32": ["softmax"], "half": []}"#;
+        let value: serde_json::Value =
+            serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
+        match value.get("version").and_then(serde_json::Value::as_u64) {
+            Some(VERSION) => {}
+            Some(other) => {
+                return Err(bad(format!(
+                    "the policy has version {other}, but this release reads only {VERSION}"
+                )));
+            }
+            None => return Err(bad(format!("the key `version` must be {VERSION}; {example}"))),
+        }
+        let stored: Stored =
+            serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
+        Ok(Self { fp32: stored.fp32, half: stored.half })
+    }
+
+    /// The text that [`Self::from_json`] reads, with one pattern a line.
+    pub fn to_json(&self) -> String {
+        let stored =
+            Stored { _schema: None, version: VERSION, fp32: self.fp32.clone(), half: self.half.clone() };
+        serde_json::to_string_pretty(&stored).unwrap_or_default() + "\n"
+    }
+}
+
+/// What a pattern can match in an op.
+pub(super) fn labels(op: &Op) -> impl Iterator<Item = &str> {
+    std::iter::once(op.kind.as_str()).chain(op.outputs.names()).chain(op.node.as_deref())
+}
+
+pub(super) fn matcher(pattern: &str) -> impl Fn(&Op) -> bool {
+    let glob = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
+    move |op| labels(op).any(|label| glob.as_ref().map_or(label == pattern, |glob| glob.matches(label)))
+}

@@ -1,0 +1,309 @@
+//! What the rewrite did, as data. The summary and the JSON are two views of it.
+
+use std::fmt::{self, Display, Formatter};
+
+use indexmap::IndexMap;
+use serde::{Serialize, Serializer};
+
+use super::Level;
+use super::casts::Model;
+use super::flow::{ASSUMED_SIZE, Flow, Site};
+use super::options::Settings;
+use super::rules::Verdict;
+use super::storage::Storage;
+use crate::ir::{DType, Program, Role};
+use crate::ops::Infer;
+use crate::passes::Landmarks;
+
+/// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
+///
+/// Bytes and FLOPs count an axis that the data decides as 32.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct AmpReport {
+    /// The half type.
+    #[serde(serialize_with = "as_text")]
+    pub dtype: DType,
+    /// How weights are kept.
+    #[serde(serialize_with = "as_text")]
+    pub level: Level,
+    /// The variable that holds the loss, unscaled.
+    pub loss: Option<String>,
+    /// The variable that holds the learning rate.
+    pub learning_rate: Option<String>,
+    /// The variable that holds the loss scale.
+    pub loss_scale: Option<String>,
+    /// Each half weight that is trained, with its master.
+    pub masters: Vec<(String, String)>,
+    /// The casts inserted, apart from each weight's own gradient and sync casts.
+    pub casts: usize,
+    /// The bytes that those casts read and write in a step.
+    pub cast_bytes: u64,
+    /// The share, from 0 to 1, of matmul and convolution FLOPs that run in half precision.
+    pub half_flops: f64,
+    /// The size of all parameters and state before the rewrite.
+    pub state_bytes_before: u64,
+    /// The same afterwards.
+    pub state_bytes_after: u64,
+    /// One for each forward and backward op of the original, in order.
+    pub decisions: Vec<Decision>,
+}
+
+/// The precision of one op, and the reason for it.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Decision {
+    /// The op's type.
+    pub op: String,
+    /// Its main output, by its name in the original.
+    pub output: String,
+    /// The ONNX node that it comes from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// Forward or backward.
+    #[serde(serialize_with = "role_name")]
+    pub role: Role,
+    /// What it computes in; `None` if it has no floating data.
+    #[serde(serialize_with = "dtype_name")]
+    pub precision: Option<DType>,
+    /// Why.
+    #[serde(flatten)]
+    pub reason: Reason,
+}
+
+/// Why an op has its precision. `Display` gives the words.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "reason", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// It is a matmul or a convolution.
+    HalfClass,
+    /// Its type needs the range of fp32.
+    Fp32Class,
+    /// It is free, and this choice casts and stores the fewest bytes.
+    FewestBytes,
+    /// It holds a constant that half precision would flush to zero or overflow.
+    Constant {
+        /// That constant.
+        value: f64,
+    },
+    /// Such a constant reaches it with no half op between.
+    AfterConstant {
+        /// The variable where the constant enters.
+        source: String,
+    },
+    /// It lies between the last fp32 op and the loss, or seeds the loss's gradient.
+    LossPath,
+    /// It adds up or passes on a weight's gradient.
+    WeightGradient,
+    /// The user chose.
+    Policy {
+        /// The pattern that matched.
+        pattern: String,
+    },
+    /// It is the gradient of an op, and shares its precision.
+    Forward {
+        /// That op's main output.
+        of: String,
+    },
+    /// It is a cast that the program came with.
+    ExistingCast,
+    /// It is an unknown op or owns a sub-block, so it keeps its dtypes.
+    Unknown,
+    /// It reads no fp32 or half data.
+    Untouched,
+}
+
+impl Display for Reason {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::HalfClass => write!(f, "gains from half precision"),
+            Self::Fp32Class => write!(f, "needs the range of fp32"),
+            Self::FewestBytes => write!(f, "moves the fewest bytes this way"),
+            Self::Constant { value } => {
+                write!(f, "holds the constant {:e}, which half precision cannot", *value as f32)
+            }
+            Self::AfterConstant { source } => {
+                write!(f, "depends on a constant in `{source}` that half precision cannot hold")
+            }
+            Self::LossPath => write!(f, "is on the path of the loss"),
+            Self::WeightGradient => write!(f, "sums a weight's gradient"),
+            Self::Policy { pattern } => write!(f, "matches the pattern `{pattern}`"),
+            Self::Forward { of } => write!(f, "follows its forward op (`{of}`)"),
+            Self::ExistingCast => write!(f, "is the program's own cast"),
+            Self::Unknown => write!(f, "is unknown or has a sub-block, so it keeps its dtypes"),
+            Self::Untouched => write!(f, "reads no fp32 or half data"),
+        }
+    }
+}
+
+impl Display for Decision {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let precision = self.precision.map_or("-", DType::name);
+        write!(
+            f,
+            "{precision:<4}  {} -> {}: {}",
+            self.op,
+            self.node.as_ref().unwrap_or(&self.output),
+            self.reason
+        )
+    }
+}
+
+impl AmpReport {
+    pub(super) fn begin(
+        flow: &Flow,
+        verdicts: &[Verdict],
+        precisions: &[Option<DType>],
+        settings: &Settings,
+    ) -> Self {
+        let (mut half_flops, mut all_flops, mut decisions) = (0.0, 0.0, Vec::new());
+        for (index, site) in flow.sites.iter().enumerate() {
+            let floating = site
+                .writes
+                .iter()
+                .filter_map(|write| flow.ty(write.value))
+                .map(|ty| ty.dtype)
+                .find(|dtype| dtype.is_float());
+            let precision = precisions[index].or(floating);
+            let reason = if site.leader == index {
+                verdicts[index].reason.clone()
+            } else {
+                Reason::Forward { of: main_output(&flow.sites[site.leader]) }
+            };
+            let op = site.op;
+            decisions.push(Decision {
+                op: op.kind.clone(),
+                output: main_output(site),
+                node: op.node.clone(),
+                role: op.role,
+                precision,
+                reason,
+            });
+
+            let types = |name: &str| flow.program.main.ty(name);
+            let flops = site
+                .call
+                .and_then(|call| (call.def.flops?)(&Infer::new(call, &types), ASSUMED_SIZE).ok())
+                .unwrap_or(0.0);
+            all_flops += flops;
+            half_flops += if precision.is_some_and(DType::is_half) { flops } else { 0.0 };
+        }
+        let state_bytes = state_bytes(flow.program);
+        Self {
+            dtype: settings.dtype,
+            level: settings.level,
+            loss: flow.program.loss.clone(),
+            learning_rate: None,
+            loss_scale: None,
+            masters: Vec::new(),
+            casts: 0,
+            cast_bytes: 0,
+            half_flops: if all_flops > 0.0 { half_flops / all_flops } else { 0.0 },
+            state_bytes_before: state_bytes,
+            state_bytes_after: state_bytes,
+            decisions,
+        }
+    }
+
+    pub(super) fn count_casts(&mut self, model: &Model) {
+        (self.casts, self.cast_bytes) = (model.casts, model.cast_bytes);
+    }
+
+    pub(super) fn finish(&mut self, program: &Program, storage: &Storage) {
+        let landmarks = Landmarks::of(program);
+        (self.learning_rate, self.loss_scale) = (landmarks.learning_rate, landmarks.loss_scale);
+        self.masters = storage.masters.clone().into_iter().collect();
+        self.state_bytes_after = state_bytes(program);
+    }
+}
+
+/// The first output that is no side result.
+fn main_output(site: &Site) -> String {
+    let is_side =
+        |slot: &str| site.call.and_then(|call| call.def.output_slot(slot)).is_some_and(|slot| slot.side);
+    let main = site.op.outputs.entries().find(|(slot, _)| !is_side(slot)).map(|(_, name)| name);
+    main.or_else(|| site.op.outputs.names().next()).unwrap_or_default().to_owned()
+}
+
+fn state_bytes(program: &Program) -> u64 {
+    let types = program.main.vars().filter(|var| var.is_persistable()).filter_map(|var| var.ty.as_ref());
+    types
+        .map(|ty| ty.elements_given(ASSUMED_SIZE).saturating_mul(ty.dtype.size() as u64))
+        .fold(0, u64::saturating_add)
+}
+
+/// The summary names this many groups of fp32 ops, and this many op types in each.
+const SHOWN: usize = 6;
+
+impl Display for AmpReport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let half_ops =
+            self.decisions.iter().filter(|decision| decision.precision.is_some_and(DType::is_half)).count();
+        writeln!(
+            f,
+            "{} {}: {half_ops} of {} ops in half precision",
+            self.dtype,
+            self.level,
+            self.decisions.len()
+        )?;
+        writeln!(f, "  masters        {}", self.masters.len())?;
+        writeln!(f, "  casts          {}, moving {} a step", self.casts, Bytes(self.cast_bytes))?;
+        writeln!(f, "  half FLOPs     {:.1}% of matmul and convolution", self.half_flops * 100.0)?;
+        writeln!(
+            f,
+            "  state          {} before, {} after",
+            Bytes(self.state_bytes_before),
+            Bytes(self.state_bytes_after)
+        )?;
+        for (label, name) in
+            [("loss", &self.loss), ("learning rate", &self.learning_rate), ("loss scale", &self.loss_scale)]
+        {
+            name.iter().try_for_each(|name| writeln!(f, "  {label:<14} {name}"))?;
+        }
+        let mut kept: IndexMap<String, IndexMap<&str, usize>> = IndexMap::new();
+        for decision in
+            self.decisions.iter().filter(|decision| decision.role != Role::Backward && self.dtype.is_half())
+        {
+            if decision.precision == Some(DType::Fp32) && decision.reason != Reason::Untouched {
+                *kept.entry(decision.reason.to_string()).or_default().entry(&decision.op).or_default() += 1;
+            }
+        }
+        if !kept.is_empty() {
+            writeln!(f, "forward ops kept in fp32:")?;
+        }
+        for (reason, ops) in kept.iter().take(SHOWN) {
+            let mut shown: Vec<String> =
+                ops.iter().take(SHOWN).map(|(op, count)| format!("{count} {op}")).collect();
+            shown.extend((ops.len() > SHOWN).then(|| "and more".to_owned()));
+            writeln!(f, "  {}: {reason}", shown.join(", "))?;
+        }
+        if kept.len() > SHOWN {
+            writeln!(f, "  and others, for {} more reasons", kept.len() - SHOWN)?;
+        }
+        Ok(())
+    }
+}
+
+struct Bytes(u64);
+
+impl Display for Bytes {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")].into_iter().find(|(size, _)| self.0 as f64 >= *size) {
+            Some((size, unit)) => write!(f, "{:.1} {unit}", self.0 as f64 / size),
+            None => write!(f, "{} bytes", self.0),
+        }
+    }
+}
+
+fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}
+
+fn role_name<S: Serializer>(role: &Role, serializer: S) -> Result<S::Ok, S::Error> {
+    role.name().serialize(serializer)
+}
+
+fn dtype_name<S: Serializer>(dtype: &Option<DType>, serializer: S) -> Result<S::Ok, S::Error> {
+    dtype.map(DType::name).serialize(serializer)
+}

@@ -1,0 +1,195 @@
+//! Decides the dtype of each variable whose name must last, and which weights get a master.
+
+use std::collections::{HashMap, HashSet};
+
+use indexmap::IndexMap;
+
+use super::Level;
+use super::flow::{Flow, Need, is_movable};
+use super::options::Settings;
+use crate::error::{Error, Result};
+use crate::ir::graph::ValueId;
+use crate::ir::{DType, Names, Var, VarKind};
+
+pub(super) struct Storage {
+    /// Variables that have this dtype whatever the ops around them compute in.
+    pinned: HashMap<String, DType>,
+    /// Weights whose dtype follows from the precisions of their readers.
+    undecided: HashSet<String>,
+    /// Persistables that the update writes.
+    updated: HashSet<String>,
+    /// The master of each half weight that is updated, in the order of declaration.
+    pub masters: IndexMap<String, String>,
+    /// At o3 a master is a temporary.
+    pub masters_last: bool,
+    pub weights_may_be_half: bool,
+}
+
+impl Storage {
+    pub fn before_placement(flow: &Flow, settings: &Settings) -> Result<Self> {
+        let uses = Uses::of(flow);
+        let mut storage = Self {
+            pinned: HashMap::new(),
+            undecided: HashSet::new(),
+            updated: uses.updated.iter().map(|name| (*name).to_owned()).collect(),
+            masters: IndexMap::new(),
+            masters_last: settings.level != Level::O3,
+            weights_may_be_half: settings.level != Level::O1 && settings.dtype.is_half(),
+        };
+        let outputs: HashSet<&str> = flow.program.outputs.iter().map(String::as_str).collect();
+        for var in flow.program.main.vars() {
+            let name = var.name.as_str();
+            let Some(dtype) = var.dtype().filter(|&dtype| is_movable(dtype)) else { continue };
+            let is_loss = flow.program.loss.as_deref() == Some(name);
+            let pinned = match var.kind {
+                VarKind::State
+                    if dtype.is_half() && uses.bound.contains(name) && uses.updated.contains(name) =>
+                {
+                    let fix = "declare it fp32";
+                    return Err(Error::program(format!(
+                        "`{name}` is half state that a sub-block and the optimizer share; {fix}"
+                    )));
+                }
+                _ if uses.bound.contains(name) => dtype,
+                VarKind::Temp if is_loss => DType::Fp32,
+                VarKind::Temp if !outputs.contains(name) => continue,
+                VarKind::State
+                    if uses.updated.contains(name)
+                        || !uses.in_model.contains(name) && uses.in_update.contains(name) =>
+                {
+                    DType::Fp32
+                }
+                VarKind::Param if !outputs.contains(name) => {
+                    match storage.weight_dtype(var, dtype, &uses, settings) {
+                        Some(dtype) => dtype,
+                        None => continue,
+                    }
+                }
+                _ => dtype,
+            };
+            storage.pinned.insert(name.to_owned(), pinned);
+        }
+        Ok(storage)
+    }
+
+    /// A weight's dtype; or `None`, noting it as undecided.
+    fn weight_dtype(&mut self, var: &Var, dtype: DType, uses: &Uses, settings: &Settings) -> Option<DType> {
+        let name = var.name.as_str();
+        if uses.unknown.contains(name) && dtype.is_half() && self.weights_may_be_half {
+            Some(dtype)
+        } else if !self.weights_may_be_half || uses.unknown.contains(name) || uses.wide.contains(name) {
+            Some(DType::Fp32)
+        } else if dtype.is_half() {
+            self.undecided.insert(name.to_owned());
+            Some(settings.dtype)
+        } else {
+            self.undecided.insert(name.to_owned());
+            None
+        }
+    }
+
+    /// Makes every undecided weight half that an op reads in half, and names the masters.
+    pub fn settle_weights(
+        &mut self,
+        flow: &Flow,
+        precisions: &[Option<DType>],
+        settings: &Settings,
+        names: &mut Names,
+    ) {
+        for site in flow
+            .sites
+            .iter()
+            .zip(precisions)
+            .filter(|(_, precision)| precision.is_some_and(DType::is_half))
+            .map(|(site, _)| site)
+        {
+            for read in site.reads.iter().filter(|read| flow.read_need(read) == Need::Precision) {
+                let name = flow.graph.name(read.value);
+                if self.undecided.contains(name) {
+                    self.pinned.insert(name.to_owned(), settings.dtype);
+                }
+            }
+        }
+        for name in self.undecided.drain() {
+            self.pinned.entry(name).or_insert(DType::Fp32);
+        }
+        for var in flow.program.params() {
+            if self.updated.contains(&var.name) && self.pinned(&var.name).is_some_and(DType::is_half) {
+                self.masters.insert(var.name.clone(), names.fresh(&format!("{}.master", var.name)));
+            }
+        }
+    }
+
+    pub fn pinned(&self, name: &str) -> Option<DType> {
+        self.pinned.get(name).copied()
+    }
+
+    pub fn is_undecided(&self, name: &str) -> bool {
+        self.undecided.contains(name)
+    }
+
+    /// The master of a weight, if it holds a value between steps.
+    pub fn lasting_master(&self, name: &str) -> Option<&str> {
+        self.masters.get(name).filter(|_| self.masters_last).map(String::as_str)
+    }
+}
+
+/// The ways in which variables are used, by name.
+#[derive(Default)]
+struct Uses<'a> {
+    /// A sub-block uses it, or an unknown op changes it in place: no copy can stand in for it.
+    bound: HashSet<&'a str>,
+    /// An unknown op reads it.
+    unknown: HashSet<&'a str>,
+    /// A norm slot reads it, or the model writes it.
+    wide: HashSet<&'a str>,
+    in_model: HashSet<&'a str>,
+    in_update: HashSet<&'a str>,
+    updated: HashSet<&'a str>,
+}
+
+impl<'a> Uses<'a> {
+    fn of(flow: &Flow<'a>) -> Self {
+        let mut uses = Self::default();
+        let name = |value: ValueId| flow.graph.name(value);
+        let persistable = |value: ValueId| flow.var(value).is_some_and(Var::is_persistable);
+        for site in &flow.sites {
+            let touched = || site.reads.iter().chain(&site.writes).map(|used| used.value);
+            uses.in_model.extend(touched().filter(|&value| persistable(value)).map(name));
+            uses.wide.extend(
+                site.writes.iter().map(|write| write.value).filter(|&value| persistable(value)).map(name),
+            );
+            if !site.op.blocks.is_empty() {
+                uses.bound.extend(touched().map(name));
+            } else if site.call.is_none() {
+                let read: HashSet<&str> = site.op.inputs.names().collect();
+                uses.bound.extend(site.op.outputs.names().filter(|written| read.contains(written)));
+                uses.unknown.extend(read);
+            } else {
+                let wide =
+                    site.reads.iter().filter(|read| flow.read_need(read) == Need::Exactly(DType::Fp32));
+                uses.wide.extend(wide.map(|read| name(read.value)));
+            }
+            // An attribute that names a variable is not renamed with the slots.
+            for (_, attr) in site.op.attrs.iter() {
+                match attr {
+                    crate::ir::Attr::Var(name) => uses.bound.extend([name.as_str()]),
+                    crate::ir::Attr::Vars(names) => uses.bound.extend(names.iter().map(String::as_str)),
+                    _ => {}
+                }
+            }
+        }
+        for op in flow.update_ops() {
+            uses.in_update.extend(flow.graph.reads(op).iter().map(|read| name(read.value)));
+            uses.updated.extend(
+                flow.graph
+                    .writes(op)
+                    .iter()
+                    .map(|write| write.value)
+                    .filter(|&value| persistable(value))
+                    .map(name),
+            );
+        }
+        uses
+    }
+}

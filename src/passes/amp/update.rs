@@ -1,0 +1,103 @@
+//! Puts the step back together: the model, unscaling, and the update on masters, skipped as a whole on overflow.
+
+use std::collections::HashSet;
+
+use super::casts::Model;
+use super::options::Settings;
+use super::storage::Storage;
+use super::{LossScale, scaler};
+use crate::ir::{DType, Op, Role, Var, VarKind};
+use crate::passes::edit::{Editor, cast, retype, retype_attrs, unary};
+use crate::passes::guard::{defer_state_writes, list_outer_variables, make_conditional};
+
+pub(super) fn assemble(
+    editor: &mut Editor,
+    model: Model,
+    mut update: Vec<Op>,
+    storage: &Storage,
+    settings: &Settings,
+) {
+    let Model { ops, vars, seed, gradients, aliases, .. } = model;
+    editor.program.main.ops = ops;
+    vars.into_iter().for_each(|var| editor.program.main.declare(var));
+    for op in &mut update {
+        op.rename_all(&aliases);
+        op.visit_mut(&mut widen);
+    }
+
+    let initial = match settings.loss_scale {
+        LossScale::None => None,
+        LossScale::Static(scale) => Some(scale),
+        LossScale::Dynamic(dynamic) => Some(dynamic.range()[1]),
+    };
+    let loss_scale = seed
+        .zip(initial)
+        .filter(|_| !gradients.is_empty())
+        .map(|(seed, initial)| scaler::scale_seed(editor, seed, initial));
+    if !settings.overflow_check || gradients.is_empty() {
+        if let Some(loss_scale) = &loss_scale {
+            scaler::divide(
+                editor,
+                gradients.iter().filter(|gradient| gradient.scaled).map(|gradient| gradient.name.as_str()),
+                loss_scale,
+            );
+        }
+        return append_on_masters(editor, update, storage);
+    }
+
+    let model_ops = std::mem::take(&mut editor.program.main.ops);
+    let (model_ops, deferred) = defer_state_writes(editor, model_ops);
+    editor.program.main.ops = model_ops;
+    let found = scaler::check_and_divide(editor, &gradients, loss_scale.as_deref());
+    editor.role = Role::Optimize;
+    let clean = editor.apply("step_is_clean", unary("logical_not", &found));
+    let start = editor.program.main.ops.len();
+    deferred.iter().for_each(|(state, pending)| editor.copy(pending, state));
+    append_on_masters(editor, update, storage);
+    make_conditional(editor, start, &clean);
+    if let (LossScale::Dynamic(dynamic), Some(loss_scale)) = (&settings.loss_scale, &loss_scale) {
+        scaler::move_scale(editor, loss_scale, &found, dynamic);
+    }
+}
+
+/// Nothing in the update stays half.
+fn widen(op: &mut Op) {
+    retype_attrs(op, DType::is_half, DType::Fp32);
+    for block in &mut op.blocks {
+        let half: Vec<String> = block
+            .vars()
+            .filter(|var| var.dtype().is_some_and(DType::is_half))
+            .map(|var| var.name.clone())
+            .collect();
+        half.iter().for_each(|name| retype(block, name, DType::Fp32));
+    }
+}
+
+fn append_on_masters(editor: &mut Editor, mut update: Vec<Op>, storage: &Storage) {
+    editor.role = Role::Optimize;
+    let mut syncs = Vec::new();
+    for (param, master) in &storage.masters {
+        let ty = editor.ty(param);
+        if !storage.masters_last {
+            editor.program.main.declare(Var::new(master, VarKind::Temp, ty.with_dtype(DType::Fp32)));
+            editor.copy(param, master);
+        }
+        syncs.push((master.as_str(), cast(master, DType::Fp32, param, ty.dtype).with_role(Role::Optimize)));
+    }
+    append_syncs(&mut update, &syncs);
+    editor.program.main.ops.extend(update);
+}
+
+/// Ends each list of ops with the sync casts of the masters that it writes, so that an update which is not due costs none.
+fn append_syncs(ops: &mut Vec<Op>, syncs: &[(&str, Op)]) {
+    let mut written = HashSet::new();
+    for op in ops.iter_mut() {
+        if let ("conditional_block", [body]) = (op.kind.as_str(), &mut op.blocks[..]) {
+            append_syncs(&mut body.ops, syncs);
+            list_outer_variables(op);
+        } else {
+            written.extend(op.nested().flat_map(|op| op.outputs.names()).map(str::to_owned));
+        }
+    }
+    ops.extend(syncs.iter().filter(|(master, _)| written.contains(*master)).map(|(_, sync)| sync.clone()));
+}

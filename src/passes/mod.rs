@@ -1,0 +1,111 @@
+//! Passes: edits of a whole program. They know ops, but neither files nor devices.
+
+mod amp;
+mod backward;
+mod edit;
+mod evaluation;
+mod guard;
+mod landmarks;
+mod loss;
+mod minimize;
+mod optimizer;
+mod phases;
+mod schedule;
+mod update;
+
+pub use amp::{
+    Amp, AmpReport, Decision, DynamicScale, Level, LossScale, Policy, Reason, append_cast_op,
+    copy_to_master_param, create_master_params_grads, master_param_to_train_param,
+};
+pub use backward::{ParamGrad, append_backward};
+pub(crate) use evaluation::forward_only;
+pub(crate) use landmarks::Landmarks;
+pub use loss::{AddLoss, LossKind};
+pub use minimize::Minimize;
+pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
+pub use schedule::Schedule;
+pub use update::UpdateRule;
+
+use crate::error::{Error, Result};
+use crate::ir::Program;
+use crate::verify::verify;
+
+/// An edit of a program.
+pub trait Pass {
+    /// A short name for messages, such as `amp`.
+    fn name(&self) -> &str;
+
+    /// Edits a valid program into another valid program.
+    ///
+    /// # Errors
+    /// If the pass's settings are bad, or the program is unfit for it.
+    fn run(&mut self, program: &mut Program) -> Result<()>;
+}
+
+impl<P: Pass + ?Sized> Pass for &mut P {
+    fn name(&self) -> &str {
+        (**self).name()
+    }
+
+    fn run(&mut self, program: &mut Program) -> Result<()> {
+        (**self).run(program)
+    }
+}
+
+/// Runs passes in order, verifying the program before the first and after each.
+#[derive(Default)]
+pub struct PassManager<'a> {
+    passes: Vec<Box<dyn Pass + 'a>>,
+}
+
+impl<'a> PassManager<'a> {
+    /// A manager with no passes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a pass at the end. Lend it (`&mut pass`) to look at it afterwards.
+    #[must_use]
+    pub fn with(mut self, pass: impl Pass + 'a) -> Self {
+        self.passes.push(Box::new(pass));
+        self
+    }
+
+    /// Runs the passes.
+    ///
+    /// # Errors
+    /// Names the pass that failed or left an invalid program. `program` is then unchanged, so the run can be replayed.
+    pub fn run(&mut self, program: &mut Program) -> Result<()> {
+        self.run_observed(program, |_, _| {})
+    }
+
+    /// Runs the passes, showing `observe` each pass's name and result.
+    ///
+    /// # Errors
+    /// As for [`Self::run`].
+    pub fn run_observed(
+        &mut self,
+        program: &mut Program,
+        mut observe: impl FnMut(&str, &Program),
+    ) -> Result<()> {
+        verify(program)?;
+        let mut edited = program.clone();
+        for pass in &mut self.passes {
+            pass.run(&mut edited).map_err(|error| error.context(format_args!("pass `{}`", pass.name())))?;
+            verify(&edited).map_err(|error| error.context(format_args!("after pass `{}`", pass.name())))?;
+            observe(pass.name(), &edited);
+        }
+        *program = edited;
+        Ok(())
+    }
+}
+
+/// Refuses a setting, by name, unless it is `good`.
+fn require(good: bool, setting: &str, value: impl std::fmt::Display, expected: &str) -> Result<()> {
+    if good { Ok(()) } else { Err(Error::setting(format!("{setting} is {value}, but must be {expected}"))) }
+}
+
+/// Whether fp32 holds the number as something positive and finite.
+fn is_positive(value: f64) -> bool {
+    value as f32 > 0.0 && (value as f32).is_finite()
+}

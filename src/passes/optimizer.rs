@@ -1,0 +1,231 @@
+//! Appends the optimizer's ops and state.
+
+use std::str::FromStr;
+
+use wildmatch::WildMatch;
+
+use super::edit::{Editor, scale};
+use super::{ParamGrad, Schedule, require};
+use crate::error::{Error, Result};
+use crate::ir::{DType, Op, Program, Role, TensorType};
+use crate::verify::declare_temporaries;
+
+/// The update rule of an [`Optimizer`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OptimizerKind {
+    /// Plain gradient descent.
+    Sgd,
+    /// Gradient descent with a velocity.
+    Momentum,
+    /// Adam; weight decay is added to the gradient.
+    Adam,
+    /// Adam with weight decay applied to the parameter itself.
+    AdamW,
+}
+
+impl OptimizerKind {
+    /// The name used in flags, which is also the op type.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sgd => "sgd",
+            Self::Momentum => "momentum",
+            Self::Adam => "adam",
+            Self::AdamW => "adamw",
+        }
+    }
+}
+
+impl FromStr for OptimizerKind {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = [Self::Sgd, Self::Momentum, Self::Adam, Self::AdamW]
+            .into_iter()
+            .find(|kind| kind.name().eq_ignore_ascii_case(text));
+        known.ok_or_else(|| {
+            Error::setting(format!("unknown optimizer `{text}`: use sgd, momentum, adam or adamw"))
+        })
+    }
+}
+
+/// An optimizer and its settings. Start from [`Optimizer::new`] and set fields.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Optimizer {
+    /// The update rule.
+    pub kind: OptimizerKind,
+    /// The learning rate at its peak.
+    pub lr: f64,
+    /// For momentum: how much of the velocity is kept. Default 0.9.
+    pub momentum: f64,
+    /// For momentum: look ahead along the velocity.
+    pub nesterov: bool,
+    /// Default 0, and 0.01 for AdamW.
+    pub weight_decay: f64,
+    /// For Adam and AdamW. Default 0.9 and 0.999.
+    pub betas: (f64, f64),
+    /// For Adam and AdamW. Default 1e-8.
+    pub epsilon: f64,
+    /// The number of updates over which the rate rises to its peak.
+    pub warmup: u64,
+    /// How the rate falls after that.
+    pub schedule: Schedule,
+    /// Patterns of parameter names, each with a factor on their learning rate. The first match counts.
+    pub lr_factors: Vec<(String, f64)>,
+    /// Patterns of the names of parameters that get no weight decay.
+    pub no_decay: Vec<String>,
+}
+
+impl Optimizer {
+    /// An optimizer with a constant learning rate and default settings.
+    pub fn new(kind: OptimizerKind, lr: f64) -> Self {
+        Self {
+            kind,
+            lr,
+            momentum: 0.9,
+            nesterov: false,
+            weight_decay: if kind == OptimizerKind::AdamW { 0.01 } else { 0.0 },
+            betas: (0.9, 0.999),
+            epsilon: 1e-8,
+            warmup: 0,
+            schedule: Schedule::Constant,
+            lr_factors: Vec::new(),
+            no_decay: Vec::new(),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let factors = self.lr_factors.iter().map(|(_, factor)| ("an lr factor", *factor));
+        for (name, value) in [("lr", self.lr), ("weight-decay", self.weight_decay), ("epsilon", self.epsilon)]
+            .into_iter()
+            .chain(factors)
+        {
+            require(value >= 0.0 && (value as f32).is_finite(), name, value, "a finite number, 0 or more")?;
+        }
+        for (name, value) in [
+            ("momentum", self.momentum),
+            ("the first of betas", self.betas.0),
+            ("the second of betas", self.betas.1),
+        ] {
+            require((0.0..1.0).contains(&(value as f32)), name, value, "at least 0 and below 1")?;
+        }
+        let Some(end) = self.schedule.end() else { return Ok(()) };
+        require(
+            end > self.warmup,
+            "the length of lr-schedule",
+            end,
+            &format!("more than lr-warmup ({})", self.warmup),
+        )
+    }
+}
+
+/// Appends one update for each pair, with the optimizer's state and learning-rate schedule.
+///
+/// # Errors
+/// If a setting is out of range, a pattern matches no parameter, or a pair does not name a parameter and its gradient.
+pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &Optimizer) -> Result<()> {
+    optimizer.check()?;
+    declare_temporaries(program)?;
+    check_pairs(program, pairs)?;
+    for pattern in optimizer.lr_factors.iter().map(|(pattern, _)| pattern).chain(&optimizer.no_decay) {
+        if !pairs.iter().any(|pair| matches(pattern, &pair.param)) {
+            return Err(Error::setting(format!("the pattern `{pattern}` matches no trained parameter")));
+        }
+    }
+    let mut editor = Editor::new(program, Role::Lr);
+    let rate = editor.state("learning_rate_0", TensorType::new(DType::Fp32, []), optimizer.lr);
+    if optimizer.warmup > 0 || optimizer.schedule != Schedule::Constant {
+        optimizer.schedule.append(&mut editor, &rate, optimizer.lr, optimizer.warmup);
+    }
+    editor.role = Role::Optimize;
+    for pair in pairs {
+        append_update(&mut editor, pair, &rate, optimizer);
+    }
+    Ok(())
+}
+
+/// A pattern for a parameter also covers its master.
+fn matches(pattern: &str, param: &str) -> bool {
+    let pattern = WildMatch::new(pattern);
+    pattern.matches(param) || param.strip_suffix(".master").is_some_and(|param| pattern.matches(param))
+}
+
+pub(super) fn check_pairs(program: &Program, pairs: &[ParamGrad]) -> Result<()> {
+    if pairs.is_empty() {
+        return Err(Error::program("nothing to train: there is no parameter with a gradient"));
+    }
+    for ParamGrad { param, grad } in pairs {
+        let persistable = program.main.var(param).is_some_and(|var| var.is_persistable());
+        match (program.main.ty(param), program.main.ty(grad)) {
+            (Some(ours), Some(theirs))
+                if persistable && ours.dtype.is_float() && ours.shape_agrees(theirs) => {}
+            _ => {
+                return Err(Error::program(format!(
+                    "`{param}` and `{grad}` are not a floating parameter and its gradient"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn append_update(
+    editor: &mut Editor,
+    ParamGrad { param, grad }: &ParamGrad,
+    rate: &str,
+    optimizer: &Optimizer,
+) {
+    let ty = editor.ty(param);
+    let wide = ty.with_dtype(ty.dtype.widened());
+    let mut rate = editor.converted(rate, wide.dtype);
+    if let Some((_, factor)) = optimizer.lr_factors.iter().find(|(pattern, _)| matches(pattern, param)) {
+        rate = editor.apply(&format!("{param}.lr"), scale(&rate, *factor, 0.0));
+    }
+    let decay = if optimizer.no_decay.iter().any(|pattern| matches(pattern, param)) {
+        0.0
+    } else {
+        optimizer.weight_decay
+    };
+    let mut grad = grad.clone();
+    if decay != 0.0 && matches!(optimizer.kind, OptimizerKind::Sgd | OptimizerKind::Adam) {
+        let pull = editor.apply(&format!("{param}.decay"), scale(param, decay, 0.0));
+        grad = editor.apply(&format!("{grad}.decayed"), Op::new("sum").input("X", &grad).input("X", pull));
+    }
+
+    let mut op = Op::new(optimizer.kind.name())
+        .input("Param", param)
+        .input("Grad", grad)
+        .input("LearningRate", rate)
+        .output("ParamOut", param);
+    let (beta1, beta2) = optimizer.betas;
+    let power = TensorType::new(wide.dtype, [1]);
+    // The names are Paddle's, so that its saved optimizer state loads.
+    let state = match optimizer.kind {
+        OptimizerKind::Sgd => vec![],
+        OptimizerKind::Momentum => vec![("Velocity", "velocity", &wide, 0.0)],
+        OptimizerKind::Adam | OptimizerKind::AdamW => vec![
+            ("Moment1", "moment1", &wide, 0.0),
+            ("Moment2", "moment2", &wide, 0.0),
+            ("Beta1Pow", "beta1_pow_acc", &power, DType::Fp32.round(beta1)),
+            ("Beta2Pow", "beta2_pow_acc", &power, DType::Fp32.round(beta2)),
+        ],
+    };
+    for (slot, suffix, ty, initial) in state {
+        let name = editor.state(&format!("{param}_{suffix}_0"), ty.clone(), initial);
+        op = op.input(slot, &name).output(&format!("{slot}Out"), name);
+    }
+    let adam = |op: Op| {
+        op.attr("beta1", beta1 as f32).attr("beta2", beta2 as f32).attr("epsilon", optimizer.epsilon as f32)
+    };
+    let momentum = |op: Op| op.attr("mu", optimizer.momentum as f32).attr("use_nesterov", optimizer.nesterov);
+    editor.push(match optimizer.kind {
+        OptimizerKind::Sgd => op,
+        OptimizerKind::Momentum if decay == 0.0 => momentum(op),
+        OptimizerKind::Momentum => {
+            momentum(op).attr("regularization_method", "l2_decay").attr("regularization_coeff", decay as f32)
+        }
+        OptimizerKind::Adam => adam(op),
+        OptimizerKind::AdamW => adam(op).attr("with_decay", decay != 0.0).attr("coeff", decay as f32),
+    });
+}

@@ -1,0 +1,135 @@
+//! Splits a step into the *model* (forward and backward) and the *update*, which sees true fp32 gradients
+//! and can be skipped as a whole.
+//!
+//! Roles say most of it, but not all: a schedule may come first in the program, and an op of any role may
+//! depend on the optimizer's results.
+
+use std::collections::HashSet;
+
+use crate::ir::graph::{DefUse, OpId, ValueId};
+use crate::ir::{Attr, DType, Op, Program, Role, grad_name};
+
+pub(super) struct Phases {
+    /// The index of the update's first op.
+    pub update_start: usize,
+    /// The index of the op that fills the loss's own gradient.
+    pub seed: Option<usize>,
+    /// What the backward pass hands to the update, in the order that the update reads it.
+    pub gradients: Vec<Handover>,
+}
+
+pub(super) struct Handover {
+    pub name: String,
+    /// Whether it is proportional to the seed, and so to the loss scale.
+    pub scaled: bool,
+}
+
+/// Reorders main, without changing what it computes, so that the update comes last. Temporaries must be declared.
+pub(super) fn separate(program: &mut Program) -> Phases {
+    let graph = DefUse::of(&program.main);
+    let seed = find_seed(program);
+    let (in_update, scaled) = assign(program, &graph, seed);
+
+    let mut seen = HashSet::new();
+    let reads =
+        (0..in_update.len()).filter(|&index| in_update[index]).flat_map(|index| graph.reads(OpId(index)));
+    let is_gradient = |value: &ValueId| {
+        let from_backward = |op: usize| !in_update[op] && program.main.ops[op].role == Role::Backward;
+        let floating = program.main.ty(graph.name(*value)).is_some_and(|ty| ty.dtype.is_float());
+        floating
+            && graph
+                .writer(*value)
+                .is_some_and(|write| from_backward(write.op.0) || scaled[value.0] && !in_update[write.op.0])
+    };
+    let gradients = reads.map(|read| read.value).filter(is_gradient).filter(|value| seen.insert(*value));
+    let gradients = gradients
+        .map(|value| Handover { name: graph.name(value).to_owned(), scaled: scaled[value.0] })
+        .collect();
+
+    let seed = seed
+        .filter(|&seed| !in_update[seed])
+        .map(|seed| in_update[..seed].iter().filter(|moved| !**moved).count());
+    let mut flags = in_update.into_iter();
+    let (update, model): (Vec<Op>, Vec<Op>) =
+        std::mem::take(&mut program.main.ops).into_iter().partition(|_| flags.next() == Some(true));
+    let update_start = model.len();
+    program.main.ops = model;
+    program.main.ops.extend(update);
+    Phases { update_start, seed, gradients }
+}
+
+/// The backward op that fills the loss's gradient: by its name if it has the usual one, else the first after the loss.
+pub(super) fn find_seed(program: &Program) -> Option<usize> {
+    let ops = &program.main.ops;
+    let writes = |op: &Op, name: &str| op.outputs.names().any(|output| output == name);
+    let fills = |op: &Op| op.role == Role::Backward && op.kind.starts_with("fill_") && !fills_zero(op);
+    let loss = program.loss.as_deref().unwrap_or_default();
+    let usual_name = grad_name(loss);
+    let after_loss = ops.iter().rposition(|op| writes(op, loss)).unwrap_or(0);
+    ops.iter()
+        .position(|op| fills(op) && writes(op, &usual_name))
+        .or_else(|| (after_loss..ops.len()).find(|&index| fills(&ops[index])))
+}
+
+fn fills_zero(op: &Op) -> bool {
+    let text = op.attrs.get("str_value").and_then(Attr::as_str).and_then(|text| text.parse().ok());
+    op.kind.starts_with("fill_") && text.or_else(|| op.attrs.get("value")?.as_float()).unwrap_or(0.0) == 0.0
+}
+
+/// For each op, whether it belongs to the update; and for each value, whether the loss scale multiplies it.
+fn assign(program: &Program, graph: &DefUse, seed: Option<usize>) -> (Vec<bool>, Vec<bool>) {
+    let ops = &program.main.ops;
+    let mut in_update: Vec<bool> =
+        ops.iter().map(|op| matches!(op.role, Role::Optimize | Role::Lr)).collect();
+    // What the model needs before its backward pass is part of the model, whatever its role.
+    let backward_start = ops.iter().position(|op| op.role == Role::Backward).unwrap_or(0);
+    for index in (0..backward_start).rev() {
+        let writes = graph.writes(OpId(index));
+        let mut readers = writes.iter().flat_map(|write| graph.readers(write.value));
+        in_update[index] &= readers.all(|read| in_update[read.op.0]);
+    }
+
+    let mut scaled = vec![false; graph.values().len()];
+    let (mut update_reads, mut update_writes) = (HashSet::new(), HashSet::new());
+    for (index, moves) in in_update.iter_mut().enumerate() {
+        let (reads, writes) = (graph.reads(OpId(index)), graph.writes(OpId(index)));
+        let read_names = || reads.iter().map(|read| graph.name(read.value));
+        let written_names = || writes.iter().map(|write| graph.name(write.value));
+        let reads_scaled = reads.iter().any(|read| scaled[read.value.0]);
+        *moves |= read_names().any(|name| update_writes.contains(name))
+            || written_names().any(|name| update_writes.contains(name) || update_reads.contains(name))
+            || reads_scaled && needs_true_gradients(program, graph, index, &scaled);
+        if *moves {
+            update_reads.extend(read_names());
+            update_writes.extend(written_names());
+        } else if reads_scaled || seed == Some(index) {
+            writes.iter().for_each(|write| scaled[write.value.0] = true);
+        }
+    }
+    (in_update, scaled)
+}
+
+/// Whether an op that reads a gradient would go wrong on a scaled one: it clips, decays or stores it.
+fn needs_true_gradients(program: &Program, graph: &DefUse, index: usize, scaled: &[bool]) -> bool {
+    let op = &program.main.ops[index];
+    let unscaled_term = |value: ValueId| {
+        let floating = program.main.ty(graph.name(value)).map(|ty| ty.dtype).is_some_and(DType::is_float);
+        floating
+            && !scaled[value.0]
+            && !graph.writer(value).is_some_and(|write| fills_zero(&program.main.ops[write.op.0]))
+    };
+    let nonlinear = match op.kind.as_str() {
+        "sum" | "elementwise_add" | "elementwise_sub" => {
+            graph.reads(OpId(index)).iter().any(|read| unscaled_term(read.value))
+        }
+        "scale" => op.attrs.get("bias").and_then(Attr::as_float).is_some_and(|bias| bias != 0.0),
+        "clip" | "clip_by_norm" | "squared_l2_norm" | "square" | "sign" | "elementwise_max"
+        | "elementwise_min" => true,
+        _ => op.role == Role::Forward,
+    };
+    nonlinear
+        || op
+            .outputs
+            .names()
+            .any(|name| program.main.var(name).is_some_and(|var| var.is_persistable() && var.ty.is_some()))
+}

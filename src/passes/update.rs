@@ -1,0 +1,143 @@
+//! Divides, accumulates and clips gradients, in that order, ahead of the program's own update.
+
+use super::edit::{Editor, binary, fill, scale, unary};
+use super::guard::make_conditional;
+use super::{Pass, amp, is_positive, phases, require};
+use crate::error::{Error, Result};
+use crate::ir::{DType, Op, Program, Role, TensorType};
+use crate::verify::declare_temporaries;
+
+/// The pass that prepares a training program's gradients for its optimizer.
+///
+/// Run it before [`super::Amp`], which then unscales and checks each step's gradients ahead of all this.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct UpdateRule {
+    /// Divides every gradient by this.
+    pub grad_divisor: Option<f64>,
+    /// Updates once every this many steps, on the mean of their gradients.
+    pub accumulate: Option<u32>,
+    /// Shrinks the gradients, taken as one vector, to at most this length.
+    pub clip_norm: Option<f64>,
+}
+
+impl UpdateRule {
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(limit) = self.clip_norm {
+            require(
+                is_positive(limit),
+                "clip-norm",
+                limit,
+                "a finite number above 0; leave it out for no clipping",
+            )?;
+        }
+        if let Some(divisor) = self.grad_divisor {
+            require(
+                is_positive(divisor) && is_positive(1.0 / divisor),
+                "grad-divisor",
+                divisor,
+                "a finite number above 0",
+            )?;
+        }
+        require(self.accumulate != Some(0), "accumulate", 0, "1 or more")
+    }
+}
+
+impl Pass for UpdateRule {
+    fn name(&self) -> &str {
+        "update"
+    }
+
+    fn run(&mut self, program: &mut Program) -> Result<()> {
+        self.check()?;
+        if *self == Self::default() {
+            return Ok(());
+        }
+        declare_temporaries(program)?;
+        if amp::scales_or_keeps_masters(program) {
+            let fix = "give clip-norm, accumulate and grad-divisor when rewriting the original";
+            return Err(Error::program(format!(
+                "the program is already rewritten for mixed precision; {fix}"
+            )));
+        }
+        let phases = phases::separate(program);
+        let gradients: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
+        if gradients.is_empty() {
+            return Err(Error::setting(
+                "clip-norm, accumulate and grad-divisor need an optimizer; add one with --optimizer",
+            ));
+        }
+        let mut editor = Editor::new(program, Role::Optimize);
+        let update = editor.program.main.ops.split_off(phases.update_start);
+        if let Some(divisor) = self.grad_divisor {
+            gradients.iter().for_each(|gradient| {
+                editor.push(scale(gradient, 1.0 / divisor, 0.0).output("Out", gradient))
+            });
+        }
+        let due = self
+            .accumulate
+            .filter(|&steps| steps > 1)
+            .map(|steps| accumulate(&mut editor, &gradients, steps));
+        if let Some(limit) = self.clip_norm {
+            clip(&mut editor, &gradients, limit);
+        }
+        editor.program.main.ops.extend(update);
+        if let Some((start, condition)) = due {
+            make_conditional(&mut editor, start, &condition);
+        }
+        Ok(())
+    }
+}
+
+/// Returns where the ops start that run only when an update is due, and the bool that says so.
+fn accumulate(editor: &mut Editor, gradients: &[String], steps: u32) -> (usize, String) {
+    let mut sums = Vec::new();
+    for gradient in gradients {
+        let ty = editor.ty(gradient);
+        let sum = editor.state(&format!("{gradient}.sum"), ty.with_dtype(ty.dtype.widened()), 0.0);
+        let term = editor.converted(gradient, ty.dtype.widened());
+        editor.push(binary("elementwise_add", &sum, &term).output("Out", &sum));
+        sums.push(sum);
+    }
+    let counter_type = TensorType::new(DType::Int64, [1]);
+    let counter = editor.state("accumulated_steps_0", counter_type.clone(), 0.0);
+    editor.push(unary("increment", &counter).output("Out", &counter));
+    let target = editor.constant("accumulation_steps", counter_type.clone(), steps.into());
+    let due = editor.compute(
+        "update_due",
+        counter_type.with_dtype(DType::Bool),
+        binary("greater_equal", &counter, &target),
+    );
+
+    let start = editor.program.main.ops.len();
+    for (gradient, sum) in gradients.iter().zip(&sums) {
+        let mean = editor.apply(&format!("{gradient}.mean"), scale(sum, 1.0 / f64::from(steps), 0.0));
+        editor.copy(&mean, gradient);
+        editor.push(fill(&editor.ty(sum), 0.0).output("Out", sum));
+    }
+    editor.push(fill(&counter_type, 0.0).output("Out", &counter));
+    (start, due)
+}
+
+/// The squares are summed in fp64, where no finite fp32 gradient overflows.
+fn clip(editor: &mut Editor, gradients: &[String], limit: f64) {
+    let number = TensorType::new(DType::Fp64, [1]);
+    let mut total = Op::new("sum");
+    for gradient in gradients {
+        let wide = editor.converted(gradient, DType::Fp64);
+        total = total.input(
+            "X",
+            editor.compute(&format!("{gradient}.squares"), number.clone(), unary("squared_l2_norm", &wide)),
+        );
+    }
+    let total = editor.apply("grad_squares", total);
+    let norm = editor.apply("grad_norm", unary("sqrt", &total));
+    let limit = editor.constant("clip_limit", number, limit);
+    let larger = editor.apply("clip_divisor", binary("elementwise_max", &limit, &norm));
+    let factor = editor.apply("clip_factor", binary("elementwise_div", &limit, &larger));
+    let narrow = editor.converted(&factor, DType::Fp32);
+    for gradient in gradients {
+        let factor = if editor.ty(gradient).dtype == DType::Fp64 { &factor } else { &narrow };
+        editor.push(unary("scale", gradient).input("ScaleTensor", factor).output("Out", gradient));
+    }
+}
