@@ -80,9 +80,7 @@ impl<'a> Call<'a> {
         let mut faults = slot_faults("input", &self.op.inputs, &self.def.inputs);
         faults.extend(slot_faults("output", &self.op.outputs, &self.def.outputs));
         for (name, value) in self.op.attrs.iter() {
-            if let Some(default) =
-                self.def.default_attr(name).filter(|default| value.converted_like(default).is_none())
-            {
+            if let Some(default) = self.def.default_attr(name).filter(|default| !fits(name, value, default)) {
                 faults.push(format!(
                     "the attribute `{name}` cannot be {value}; give a value like its default, {default}"
                 ));
@@ -90,6 +88,11 @@ impl<'a> Call<'a> {
         }
         faults
     }
+}
+
+/// A dtype attribute that is unset by default is declared as the integer -1, yet may be given by name.
+fn fits(name: &str, value: &Attr, default: &Attr) -> bool {
+    value.converted_like(default).is_some() || name.ends_with("dtype") && value.as_dtype().is_some()
 }
 
 fn slot_faults(side: &str, given: &Slots, defined: &[Slot]) -> Vec<String> {

@@ -1,8 +1,9 @@
 //! Ops that copy, convert or rescale one tensor.
 
+use super::emitting::number;
 use super::{Gradient, Holds, OpDef, Slot};
 use crate::ir::DType;
-use crate::kernel::Expr;
+use crate::kernel::{Expr, Ty};
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![assign(), cast(), scale()]
@@ -52,26 +53,23 @@ fn scale() -> OpDef {
         .attr("bias_after_scale", true)
         .constants(|cx| vec![cx.float("scale"), cx.float("bias")])
         .shape_rule(|cx| {
-            if cx.optional("ScaleTensor").is_some_and(|factor| factor.elements_given(1) != 1) {
-                return Err(format!("{} must hold one number", cx.describe("ScaleTensor")));
-            }
+            cx.one_number("ScaleTensor")?;
             cx.set("Out", cx.input("X")?.clone());
             Ok(())
         })
         .lowering(|cx| {
             let x = cx.input("X")?;
-            let factor = match cx.optional("ScaleTensor") {
-                Some(factor) => Expr::load(&cx.emit.reshape(&factor, &[])),
-                None => cx.float("scale").into(),
-            };
+            let factor = cx.number("ScaleTensor", "scale", Ty::of(x.dtype));
+            let bias = number(cx.float("bias"), x.dtype);
             let value = match (cx.float("bias"), cx.flag("bias_after_scale")) {
+                (0.0, _) if cx.float("scale") == 1.0 && !cx.has_input("ScaleTensor") => {
+                    return cx.set_reshaped("Out", &x);
+                }
                 (0.0, _) => Expr::load(&x) * factor,
-                (bias, true) => Expr::load(&x) * factor + bias,
-                (bias, false) => (Expr::load(&x) + bias) * factor,
+                (_, true) => Expr::load(&x) * factor + bias,
+                (_, false) => (Expr::load(&x) + bias) * factor,
             };
-            let out = cx.output_like("Out", &x)?;
-            cx.emit.map(&out, value);
-            Ok(())
+            cx.map("Out", &x, value)
         })
         .gradient(Gradient::recipe(&["Out"], &["X"], |cx| {
             let op = cx.chain("scale").attr("scale", cx.float("scale") as f32);

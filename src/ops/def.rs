@@ -70,6 +70,7 @@ impl From<&str> for Slot {
 }
 
 pub(crate) type ShapeRule = Arc<dyn Fn(&mut Infer) -> OpResult + Send + Sync>;
+pub(crate) type Flops = fn(&Infer, u64) -> OpResult<f64>;
 pub(crate) type Lowering = Arc<dyn Fn(&mut Lower) -> OpResult + Send + Sync>;
 
 #[derive(Clone)]
@@ -81,6 +82,8 @@ pub(crate) struct OpDef {
     pub outputs: Vec<Slot>,
     /// Every attribute that Paddle declares or its kernels read, with Paddle's type and default.
     pub attrs: Vec<(&'static str, Attr)>,
+    /// Attributes that programs may carry besides, each with the only value that runs, or `None` if any does.
+    pub extras: Vec<(&'static str, Option<Attr>)>,
     pub precision: Precision,
     pub shape_rule: ShapeRule,
     /// `None` for ops that only a planner or another runtime can run.
@@ -93,7 +96,7 @@ pub(crate) struct OpDef {
     /// The numbers in its attributes that enter its results, so that half precision must hold them.
     pub constants: fn(&Call) -> Vec<f64>,
     /// Floating-point operations of a matmul or convolution, counting an unknown axis as the given size.
-    pub flops: Option<fn(&Infer, u64) -> OpResult<f64>>,
+    pub flops: Option<Flops>,
 }
 
 impl OpDef {
@@ -105,6 +108,7 @@ impl OpDef {
             inputs: Vec::new(),
             outputs: Vec::new(),
             attrs: Vec::new(),
+            extras: Vec::new(),
             precision: Precision::Free,
             shape_rule: Arc::new(|cx| cx.input("X").map(|x| cx.set("Out", x.clone()))),
             lowering: None,
@@ -128,6 +132,18 @@ impl OpDef {
 
     pub fn attr(mut self, name: &'static str, default: impl Into<Attr>) -> Self {
         self.attrs.push((name, default.into()));
+        self
+    }
+
+    /// Accepts an attribute that Paddle does not declare, whatever its value.
+    pub fn tolerates(mut self, name: &'static str) -> Self {
+        self.extras.push((name, None));
+        self
+    }
+
+    /// Runs only if the attribute, declared or not, is absent or has this value.
+    pub fn only(mut self, name: &'static str, value: impl Into<Attr>) -> Self {
+        self.extras.push((name, Some(value.into())));
         self
     }
 
@@ -155,7 +171,7 @@ impl OpDef {
         Self { constants, ..self }
     }
 
-    pub fn flops(self, flops: fn(&Infer, u64) -> OpResult<f64>) -> Self {
+    pub fn flops(self, flops: Flops) -> Self {
         Self { flops: Some(flops), ..self }
     }
 

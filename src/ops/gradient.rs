@@ -8,6 +8,7 @@ use super::infer::Types;
 use super::{Call, Holds, Infer, Lower, OpDef, OpResult, Slot};
 use crate::ir::{GRAD, Names, Op, Role, Slots, TensorType, grad_name};
 
+type Condition = fn(&Call) -> bool;
 type Recipe = Arc<dyn Fn(&mut Grads) -> OpResult<Vec<Op>> + Send + Sync>;
 
 #[derive(Clone)]
@@ -18,6 +19,8 @@ pub(crate) struct Gradient {
     pub to: Vec<String>,
     /// The forward op's slots that its `_grad` op reads.
     pub reads: Vec<String>,
+    /// Slots that the `_grad` op also gets under some attributes.
+    sometimes: Option<(&'static [&'static str], Condition)>,
     lowering: Option<Lowering>,
     shape_rule: Option<ShapeRule>,
     recipe: Option<Recipe>,
@@ -34,6 +37,7 @@ impl Gradient {
             from: owned(from),
             to: owned(to),
             reads: owned(reads),
+            sometimes: None,
             lowering: None,
             shape_rule: None,
             recipe: None,
@@ -47,6 +51,11 @@ impl Gradient {
         recipe: impl Fn(&mut Grads) -> OpResult<Vec<Op>> + Send + Sync + 'static,
     ) -> Self {
         Self { recipe: Some(Arc::new(recipe)), ..Self::op(&[], from, to) }
+    }
+
+    /// Adds input slots of the forward op to `reads` where `condition` holds.
+    pub fn also_reads(self, slots: &'static [&'static str], condition: Condition) -> Self {
+        Self { sometimes: Some((slots, condition)), ..self }
     }
 
     /// The lowering of the `_grad` op.
@@ -74,7 +83,9 @@ impl Gradient {
     fn grad_op(&self, grads: &Grads) -> Op {
         let forward = grads.op;
         let mut op = Op { attrs: forward.attrs.clone(), ..Op::new(format!("{}_grad", forward.kind)) };
-        for slot in &self.reads {
+        let also =
+            self.sometimes.filter(|(_, condition)| condition(grads)).map_or(&[][..], |(slots, _)| slots);
+        for slot in self.reads.iter().map(String::as_str).chain(also.iter().copied()) {
             let side = if grads.def.input_slot(slot).is_some() { &forward.inputs } else { &forward.outputs };
             if !side.get(slot).is_empty() {
                 op.inputs.set(slot, side.get(slot));
@@ -141,12 +152,14 @@ impl OpDef {
             side: false,
             ..slot
         };
+        let sometimes = gradient.sometimes.map(|(slots, _)| owned(slots)).unwrap_or_default();
         let grad = Self {
             name: format!("{}_grad", self.name),
             summary: format!("The gradient of `{}`.", self.name),
             inputs: slots(&gradient.reads)
                 .into_iter()
                 .map(read)
+                .chain(slots(&sometimes).into_iter().map(Slot::optional))
                 .chain(slots(&gradient.from).into_iter().map(graded))
                 .collect(),
             outputs: slots(&gradient.to).into_iter().map(|slot| graded(slot).optional()).collect(),
@@ -214,9 +227,7 @@ fn check_against_forward(forward: &OpDef, cx: &Infer) -> OpResult {
     let lookup = |name: &str| types.iter().find(|(key, _)| key == name).map(|(_, ty)| ty);
     for (slot, expected) in Infer::new(Call { op: &op, def: forward }, &lookup).run()? {
         for slot in [slot.to_owned(), grad_name(slot)] {
-            if cx.optional(&slot).is_some_and(|given| !given.shape_agrees(&expected)) {
-                return Err(format!("{} should have the shape {:?}", cx.describe(&slot), expected.shape));
-            }
+            cx.expect(&slot, &expected)?;
         }
     }
     Ok(())

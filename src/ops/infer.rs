@@ -36,6 +36,10 @@ impl<'a> Infer<'a> {
     }
 
     fn check_floating_types(&self) -> OpResult {
+        // The gradient of a sum that converts reads both types.
+        if self.def.default_attr("out_dtype").is_some() && self.optional_dtype("out_dtype").is_some() {
+            return Ok(());
+        }
         let data = self
             .op
             .inputs

@@ -4,28 +4,8 @@ use std::collections::HashMap;
 use std::ops::Deref;
 
 use super::{Call, Infer, OpResult};
-use crate::error::suggest;
 use crate::ir::{DType, EMPTY, TensorType};
 use crate::kernel::{Emitter, Expr, View};
-
-/// Attributes that only choose among Paddle's kernels or serve its tools; no value of them changes a result.
-const HINTS: &[&str] = &[
-    "force_cpu",
-    "is_test",
-    "mkldnn_data_type",
-    "onednn_data_type",
-    "op_callstack",
-    "op_device",
-    "op_namescope",
-    "op_role",
-    "op_role_var",
-    "place_type",
-    "use_cudnn",
-    "use_mkldnn",
-    "use_onednn",
-    "use_quantizer",
-    "with_quant_attr",
-];
 
 /// Where a random op gets its numbers.
 #[derive(Clone)]
@@ -65,18 +45,7 @@ impl Call<'_> {
                 "it takes a shape or attribute from a variable; give it a constant instead".to_owned()
             );
         }
-        let known = || self.def.attrs.iter().map(|(name, _)| *name);
-        match self
-            .op
-            .attrs
-            .iter()
-            .find(|(name, _)| self.def.default_attr(name).is_none() && !HINTS.contains(name))
-        {
-            Some((name, value)) => {
-                Err(format!("cannot honour the attribute `{name}` = {value}{}", suggest(name, known())))
-            }
-            None => Ok(()),
-        }
+        self.check_attrs_honoured()
     }
 }
 
@@ -91,7 +60,10 @@ impl<'a> Lower<'a> {
         call.check_runnable()?;
         let mut this =
             Self { call, emit, views, random, types: output_types(call, views)?, outputs: Vec::new() };
-        if let Some(lowering) = &call.def.lowering {
+        // So the lowering of a `_grad` op with one result need not ask whether it is wanted.
+        if let Some(lowering) =
+            call.def.lowering.as_ref().filter(|_| call.op.outputs.names().next().is_some())
+        {
             lowering(&mut this)?;
         }
         debug_assert!(
@@ -166,7 +138,11 @@ fn output_types<'a>(
     typed
         .map(|(name, ty)| match ty.dims() {
             // Sizes in bytes must fit an `isize`, whatever the plan then adds up.
-            Some(dims) if ty.elements_given(1) <= 1 << 56 => Ok((name, (ty.dtype, dims))),
+            Some(dims)
+                if dims.iter().fold(1usize, |len, &size| len.saturating_mul(size.max(1))) <= 1 << 56 =>
+            {
+                Ok((name, (ty.dtype, dims)))
+            }
             Some(_) => Err(format!("`{name}` would be {ty}, which no machine can hold")),
             None => Err(format!(
                 "the shape of `{name}` ({ty}) does not follow from the data; give every axis a size"

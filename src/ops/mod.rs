@@ -1,11 +1,34 @@
 //! One definition per op: slots, attributes, shape rule, gradient, precision class and lowering.
 
+mod activation;
 mod call;
+mod compare;
+mod control;
+mod conv;
 mod convert;
+mod create;
 mod def;
+mod elementwise;
+mod emitting;
+mod extras;
 mod gradient;
+mod index;
 mod infer;
+mod join;
+mod loss;
 mod lower;
+mod matmul;
+mod norm;
+mod optimizer;
+mod pool;
+mod random;
+mod reduce;
+mod rows;
+mod rules;
+mod scaler;
+mod shape;
+mod softmax;
+mod window;
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, PoisonError, RwLock};
@@ -20,9 +43,34 @@ pub(crate) use lower::{Lower, RandomStream};
 /// Why an op does not fit its definition. The caller adds which op it is.
 pub(crate) type OpResult<T = ()> = Result<T, String>;
 
+/// A title for the manual, and the definitions under it.
+type Family = (&'static str, fn() -> Vec<OpDef>);
+
+const FAMILIES: &[Family] = &[
+    ("Copies and conversions", convert::defs),
+    ("Arithmetic", elementwise::defs),
+    ("Functions of one tensor", activation::defs),
+    ("Comparisons and logic", compare::defs),
+    ("Reductions", reduce::defs),
+    ("Shapes", shape::defs),
+    ("Joining and slicing", join::defs),
+    ("Indexing", index::defs),
+    ("Constants", create::defs),
+    ("Random numbers", random::defs),
+    ("Matrix products", matmul::defs),
+    ("Convolution", conv::defs),
+    ("Pooling", pool::defs),
+    ("Normalisation", norm::defs),
+    ("Softmax", softmax::defs),
+    ("Losses", loss::defs),
+    ("Optimizers", optimizer::defs),
+    ("Loss scaling", scaler::defs),
+    ("Control flow", control::defs),
+];
+
 /// Every family's definitions, without the `_grad` ops that follow from them.
 fn builtin() -> Vec<OpDef> {
-    [convert::defs].into_iter().flat_map(|family| family()).collect()
+    FAMILIES.iter().flat_map(|(_, defs)| defs()).collect()
 }
 
 /// Definitions are never removed, so they are leaked and handed out as `'static`.

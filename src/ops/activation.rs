@@ -1,0 +1,251 @@
+//! Functions applied to each element of one tensor.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::elementwise::power;
+use super::emitting::largest;
+use super::{Gradient, Holds, Lower, OpDef, Precision, Slot};
+use crate::kernel::{Expr, Ty};
+
+/// The density of the standard normal distribution at 0.
+pub(super) const NORMAL_PEAK: f64 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+/// The weight of the cube in the tanh form of GELU.
+const GELU_CUBE: f64 = 0.044715;
+
+type Formula = fn(&Lower, &Expr) -> Expr;
+/// The input's gradient, from the first slot that the `_grad` op reads and from the result's gradient.
+type Backward = fn(&Lower, &Expr, &Expr) -> Expr;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let range_hungry = powers_and_logarithms().into_iter().map(|def| def.precision(Precision::Fp32));
+    [rectifiers(), smooth_activations(), range_hungry.collect(), others()].concat()
+}
+
+/// An op on numbers of any dtype.
+fn numeric(name: &str, summary: &str, formula: Formula) -> OpDef {
+    OpDef::new(name, summary).input("X").output("Out").lowering(move |cx| {
+        let x = cx.input("X")?;
+        let value = formula(cx, &Expr::load(&x));
+        cx.map("Out", &x, value)
+    })
+}
+
+fn floating(name: &str, summary: &str, formula: Formula) -> OpDef {
+    numeric(name, summary, formula).shape_rule(|cx| cx.floating("X").map(|x| cx.set("Out", x.clone())))
+}
+
+fn from(reads: &'static [&'static str], backward: Backward) -> Gradient {
+    Gradient::op(reads, &["Out"], &["X"]).lowering(move |cx| {
+        let (saved, grad) = (cx.input(reads[0])?, cx.input("Out@GRAD")?);
+        let value = backward(cx, &Expr::load(&saved), &Expr::load(&grad));
+        cx.map("X@GRAD", &largest(&grad.shape, &saved, [&grad]), value)
+    })
+}
+
+pub(super) fn sigmoid(x: &Expr) -> Expr {
+    1.0 / ((-x.clone()).exp() + 1.0)
+}
+
+/// `log(1 + exp(x))`, without overflow.
+pub(super) fn softplus(x: &Expr) -> Expr {
+    x.max(0.0) + (-x.abs()).exp().log1p()
+}
+
+fn between(x: &Expr, low: impl Into<Expr>, high: impl Into<Expr>) -> Expr {
+    x.gt(low).and(x.lt(high))
+}
+
+fn rectifiers() -> Vec<OpDef> {
+    vec![
+        floating("relu", "`max(x, 0)`.", |_, x| x.max(0.0))
+            .gradient(from(&["Out"], |_, out, grad| out.gt(0.0).select(grad, 0.0))),
+        floating("relu6", "`x` clipped to 0 and 6.", |_, x| x.max(0.0).min(6.0))
+            .only("threshold", 6.0f32)
+            .gradient(from(&["Out"], |_, out, grad| between(out, 0.0, 6.0).select(grad, 0.0))),
+        floating("leaky_relu", "`x` if positive, else `alpha * x`.", |cx, x| {
+            x.gt(0.0).select(x, x * cx.float("alpha"))
+        })
+        .attr("alpha", 0.02f32)
+        .constants(|cx| vec![cx.float("alpha")])
+        .gradient(from(&["X"], |cx, x, grad| x.gt(0.0).select(grad, grad * cx.float("alpha")))),
+        floating("elu", "`x` if positive, else `alpha * (exp(x) - 1)`.", |cx, x| {
+            x.gt(0.0).select(x, (x.exp() - 1.0) * cx.float("alpha"))
+        })
+        .attr("alpha", 1.0f32)
+        .constants(|cx| vec![cx.float("alpha")])
+        .gradient(from(&["X", "Out"], |cx, x, grad| {
+            x.gt(0.0).select(grad, grad * x.exp() * cx.float("alpha"))
+        })),
+        floating("hard_sigmoid", "`slope * x + offset`, clipped to 0 and 1.", |cx, x| {
+            (x * cx.float("slope") + cx.float("offset")).max(0.0).min(1.0)
+        })
+        .attr("slope", 0.2f32)
+        .attr("offset", 0.5f32)
+        .gradient(from(&["Out"], |cx, out, grad| {
+            between(out, 0.0, 1.0).select(grad * cx.float("slope"), 0.0)
+        })),
+        hard_swish(),
+    ]
+}
+
+fn hard_swish() -> OpDef {
+    let def = floating("hard_swish", "`x * relu6(x + 3) / 6`.", |_, x| {
+        x * (x + 3.0).max(0.0).min(6.0) * (1.0 / 6.0)
+    });
+    let fixed = [("threshold", 6.0f32), ("scale", 6.0), ("offset", 3.0)];
+    fixed
+        .into_iter()
+        .fold(def, |def, (name, value)| def.attr(name, value).only(name, value))
+        .gradient(from(&["X"], |_, x, grad| {
+            x.lt(3.0).select(x.gt(-3.0).select(grad * (x * (1.0 / 3.0) + 0.5), 0.0), grad)
+        }))
+}
+
+fn smooth_activations() -> Vec<OpDef> {
+    let silu_backward: Backward = |_, x, grad| {
+        let gate = sigmoid(x);
+        grad * &gate * (x * (1.0 - &gate) + 1.0)
+    };
+    vec![
+        floating("sigmoid", "`1 / (1 + exp(-x))`.", |_, x| sigmoid(x))
+            .gradient(from(&["Out"], |_, out, grad| grad * out * (1.0 - out))),
+        floating("tanh", "The hyperbolic tangent.", |_, x| x.tanh())
+            .gradient(from(&["Out"], |_, out, grad| grad * (1.0 - out * out))),
+        floating("silu", "`x * sigmoid(x)`.", |_, x| x * sigmoid(x))
+            .gradient(from(&["X", "Out"], silu_backward)),
+        floating("swish", "`x * sigmoid(x)`.", |_, x| x * sigmoid(x))
+            .only("beta", 1.0f32)
+            .gradient(from(&["X"], silu_backward)),
+        floating(
+            "gelu",
+            "`x` times the normal distribution function; with `approximate`, its tanh form.",
+            gelu,
+        )
+        .attr("approximate", false)
+        .gradient(from(&["X"], gelu_backward)),
+        floating("softplus", "`log(1 + exp(beta * x)) / beta`, or `x` above `threshold`.", |cx, x| {
+            let scaled = x * cx.float("beta");
+            scaled.gt(cx.float("threshold")).select(x, softplus(&scaled) * cx.float("beta").recip())
+        })
+        .attr("beta", 1.0f32)
+        .attr("threshold", 20.0f32)
+        .gradient(from(&["X"], |cx, x, grad| {
+            let scaled = x * cx.float("beta");
+            scaled.gt(cx.float("threshold")).select(grad, grad * sigmoid(&scaled))
+        })),
+    ]
+}
+
+fn gelu_tanh(x: &Expr) -> Expr {
+    (x * (x * x * (2.0 * NORMAL_PEAK * GELU_CUBE) + 2.0 * NORMAL_PEAK)).tanh()
+}
+
+fn gelu(cx: &Lower, x: &Expr) -> Expr {
+    let odd = if cx.flag("approximate") { gelu_tanh(x) } else { (x * FRAC_1_SQRT_2).erf() };
+    x * (odd * 0.5 + 0.5)
+}
+
+fn gelu_backward(cx: &Lower, x: &Expr, grad: &Expr) -> Expr {
+    let (odd, density) = if cx.flag("approximate") {
+        let odd = gelu_tanh(x);
+        let density = (1.0 - &odd * &odd) * (x * x * (3.0 * NORMAL_PEAK * GELU_CUBE) + NORMAL_PEAK);
+        (odd, density)
+    } else {
+        ((x * FRAC_1_SQRT_2).erf(), (x * x * -0.5).exp() * NORMAL_PEAK)
+    };
+    grad * (odd * 0.5 + 0.5 + x * density)
+}
+
+fn powers_and_logarithms() -> Vec<OpDef> {
+    vec![
+        floating("exp", "`e` to the power `x`.", |_, x| x.exp())
+            .gradient(from(&["Out"], |_, out, grad| grad * out)),
+        floating("log", "The natural logarithm.", |_, x| x.log())
+            .gradient(from(&["X"], |_, x, grad| grad / x)),
+        floating("log1p", "`log(1 + x)`.", |_, x| x.log1p())
+            .gradient(from(&["X"], |_, x, grad| grad / (x + 1.0))),
+        floating("logsigmoid", "`log(sigmoid(x))`.", |_, x| -softplus(&-x.clone()))
+            .gradient(from(&["X"], |_, x, grad| grad / (x.exp() + 1.0))),
+        numeric("square", "`x * x`.", |_, x| x * x).gradient(from(&["X"], |_, x, grad| grad * 2.0 * x)),
+        floating("sqrt", "The square root.", |_, x| x.sqrt())
+            .gradient(from(&["Out"], |_, out, grad| grad * 0.5 / out)),
+        floating("rsqrt", "`1 / sqrt(x)`.", |_, x| 1.0 / x.sqrt())
+            .gradient(from(&["Out"], |_, out, grad| grad * -0.5 * out * out * out)),
+        floating("reciprocal", "`1 / x`.", |_, x| 1.0 / x)
+            .gradient(from(&["Out"], |_, out, grad| -(grad * out * out))),
+        numeric("pow", "`x` to the power `factor`.", |cx, x| constant_power(x, cx.float("factor")))
+            .attr("factor", 1.0f32)
+            .gradient(from(&["X"], |cx, x, grad| match cx.float("factor") {
+                0.0 => 0.0.into(),
+                factor => grad * factor * constant_power(x, factor - 1.0),
+            })),
+    ]
+}
+
+fn constant_power(x: &Expr, exponent: f64) -> Expr {
+    match exponent {
+        1.0 => x.clone(),
+        2.0 => x * x,
+        3.0 => x * x * x,
+        _ => power(x, &Expr::from(exponent).to(x.ty().max(Ty::Int))),
+    }
+}
+
+fn sign(x: &Expr) -> Expr {
+    x.gt(0.0).select(1.0, x.lt(0.0).select(-1.0, 0.0))
+}
+
+fn others() -> Vec<OpDef> {
+    let flat = || {
+        Gradient::op(&[], &["Out"], &["X"])
+            .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.map("X@GRAD", &grad, 0.0)))
+    };
+    vec![
+        numeric("abs", "The absolute value.", |_, x| x.abs())
+            .gradient(from(&["X"], |_, x, grad| grad * sign(x))),
+        numeric("sign", "-1, 0 or 1.", |_, x| sign(x)).gradient(Gradient::recipe(&["Out"], &["X"], |cx| {
+            Ok(vec![cx.chain("scale").attr("scale", 0.0f32)])
+        })),
+        floating("floor", "Rounds down.", |_, x| x.floor()).gradient(flat()),
+        floating("ceil", "Rounds up.", |_, x| -(-x.clone()).floor()).gradient(flat()),
+        floating("sin", "The sine.", |_, x| x.sin()).gradient(from(&["X"], |_, x, grad| grad * x.cos())),
+        floating("cos", "The cosine.", |_, x| x.cos()).gradient(from(&["X"], |_, x, grad| -(grad * x.sin()))),
+        floating("erf", "The error function.", |_, x| x.erf())
+            .gradient(from(&["X"], |_, x, grad| grad * FRAC_2_SQRT_PI * (-(x * x)).exp())),
+        numeric("increment", "`x + step`.", |cx, x| x + Expr::from(cx.float("step")).to(x.ty()))
+            .attr("step", 1.0f32)
+            .constants(|cx| vec![cx.float("step")]),
+        clip(),
+    ]
+}
+
+fn clip() -> OpDef {
+    fn bounds(cx: &Lower, x: &Expr) -> [Expr; 2] {
+        [("Min", "min"), ("Max", "max")].map(|(slot, attr)| cx.number(slot, attr, x.ty()))
+    }
+    let summary = "`x` limited to `min` and `max`, which `Min` and `Max` replace.";
+    numeric("clip", summary, |cx, x| {
+        let [low, high] = bounds(cx, x);
+        x.max(low).min(high)
+    })
+    .input(Slot::new("Min").holds(Holds::Wide).optional())
+    .input(Slot::new("Max").holds(Holds::Wide).optional())
+    .attr("min", f32::MIN)
+    .attr("max", f32::MAX)
+    .constants(|cx| {
+        let bounds = [("Min", "min"), ("Max", "max")].into_iter().filter(|(slot, _)| !cx.has_input(slot));
+        bounds.map(|(_, attr)| cx.float(attr)).filter(|bound| bound.abs() < f32::MAX.into()).collect()
+    })
+    .shape_rule(|cx| {
+        cx.one_number("Min")?;
+        cx.one_number("Max")?;
+        if !cx.has_input("Min") && !cx.has_input("Max") {
+            cx.float_in("max", cx.float("min")..=f64::INFINITY)?;
+        }
+        cx.input("X").map(|x| cx.set("Out", x.clone()))
+    })
+    .gradient(from(&["X", "Min", "Max"], |cx, x, grad| {
+        let [low, high] = bounds(cx, x);
+        between(x, low, high).select(grad, 0.0)
+    }))
+}

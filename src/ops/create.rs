@@ -1,0 +1,126 @@
+//! Ops that make tensors of given values.
+
+use super::rules::product;
+use super::{Call, OpDef, OpResult};
+use crate::ir::{Attr, DType, Number, Tensor, TensorType};
+use crate::kernel::{Expr, Scalar};
+
+pub(super) fn defs() -> Vec<OpDef> {
+    vec![fill_constant(), fill_any_like(), fill_zeros_like(), assign_value()]
+}
+
+/// The value of a `fill_constant`. `str_value` holds every int64 and fp64 exactly.
+fn fill_value(cx: &Call) -> OpResult<Scalar> {
+    let text = cx.text("str_value").trim();
+    match (text.parse(), text.parse(), cx.op.attrs.get("value")) {
+        (Ok(whole), _, _) if whole != 0 => Ok(Scalar::Int(whole)),
+        (_, Ok(real), _) => Ok(Scalar::F64(real)),
+        _ if text.eq_ignore_ascii_case("true") => Ok(Scalar::Bool(true)),
+        _ if text.eq_ignore_ascii_case("false") => Ok(Scalar::Bool(false)),
+        _ if !text.is_empty() => {
+            Err(format!("`str_value` cannot be {text:?}; give a number, or leave it empty"))
+        }
+        (_, _, Some(Attr::Scalar(Number::Long(whole)))) => Ok(Scalar::Int(*whole)),
+        (_, _, Some(Attr::Scalar(Number::Double(real)))) => Ok(Scalar::F64(*real)),
+        _ => Ok(Scalar::F64(cx.float("value"))),
+    }
+}
+
+fn fill_constant() -> OpDef {
+    OpDef::new(
+        "fill_constant",
+        "A tensor full of `value`, or of `str_value`, which holds int64 and fp64 exactly.",
+    )
+    .output("Out")
+    .attr("dtype", DType::Fp32)
+    .attr("shape", Vec::<i64>::new())
+    .attr("value", 0.0f32)
+    .attr("str_value", "")
+    .constants(|cx| fill_value(cx).into_iter().map(Scalar::to_f64).collect())
+    .shape_rule(|cx| {
+        fill_value(cx)?;
+        let out = TensorType::new(cx.dtype("dtype")?, cx.fixed_shape()?);
+        cx.set("Out", out);
+        Ok(())
+    })
+    .lowering(|cx| fill_value(cx).and_then(|value| cx.fill("Out", Expr::constant(value))))
+}
+
+fn fill_any_like() -> OpDef {
+    OpDef::new("fill_any_like", "A tensor full of `value`, with the shape of `x` and by default its dtype.")
+        .input("X")
+        .output("Out")
+        .attr("value", 0.0f32)
+        .attr("dtype", -1)
+        .constants(|cx| vec![cx.float("value")])
+        .shape_rule(|cx| {
+            let x = cx.input("X")?;
+            let dtype = if cx.int("dtype") == -1 { x.dtype } else { cx.dtype("dtype")? };
+            cx.set("Out", x.with_dtype(dtype));
+            Ok(())
+        })
+        .lowering(|cx| {
+            let (x, value) = (cx.input("X")?, cx.float("value"));
+            cx.map("Out", &x, value)
+        })
+}
+
+fn fill_zeros_like() -> OpDef {
+    OpDef::new("fill_zeros_like", "Zeros of the type of `x`.")
+        .input("X")
+        .output("Out")
+        .lowering(|cx| cx.input("X").and_then(|x| cx.map("Out", &x, 0.0)))
+}
+
+/// Paddle 3 keeps every dtype's values in `values`, which is the only one of these that 2.6 lacks.
+const VALUE_LISTS: [&str; 6] =
+    ["fp32_values", "fp64_values", "int32_values", "int64_values", "bool_values", "values"];
+
+/// The first list that is filled. Any will do, so that changing `dtype` alone changes the result's type.
+fn listed_values(cx: &Call) -> Vec<Scalar> {
+    let values = |name: &str| -> Option<Vec<Scalar>> {
+        let list = cx.op.attrs.get(name)?;
+        let list =
+            cx.def.default_attr(name).map_or(Some(list.clone()), |default| list.converted_like(default))?;
+        match (&list, list.as_ints()) {
+            (Attr::Floats(_) | Attr::Doubles(_), _) | (_, None) => {
+                Some(list.as_floats()?.into_iter().map(Scalar::F64).collect())
+            }
+            (_, Some(whole)) => Some(whole.into_iter().map(Scalar::Int).collect()),
+        }
+    };
+    VALUE_LISTS.into_iter().filter_map(values).find(|values| !values.is_empty()).unwrap_or_default()
+}
+
+fn assign_value() -> OpDef {
+    OpDef::new("assign_value", "A tensor of listed values, in row-major order.")
+        .output("Out")
+        .attr("shape", Vec::<i32>::new())
+        .attr("dtype", DType::Fp32)
+        .attr("bool_values", Vec::<i32>::new())
+        .attr("fp32_values", Vec::<f32>::new())
+        .attr("fp64_values", Vec::<f64>::new())
+        .attr("int32_values", Vec::<i32>::new())
+        .attr("int64_values", Vec::<i64>::new())
+        .tolerates("values")
+        .constants(|cx| listed_values(cx).into_iter().map(Scalar::to_f64).collect())
+        .shape_rule(|cx| {
+            let (shape, given) = (cx.fixed_shape()?, listed_values(cx).len());
+            let needed = product(&shape)?;
+            if needed != given as i64 {
+                return Err(format!("`shape` {shape:?} needs {needed} values, not {given}; list them in `fp32_values` or its like"));
+            }
+            cx.dtype("dtype").map(|dtype| cx.set("Out", TensorType::new(dtype, shape)))
+        })
+        .lowering(|cx| {
+            let ((dtype, shape), values) = (cx.output_type("Out")?, listed_values(cx));
+            let tensor = if dtype == DType::Int64 {
+                Tensor::from_i64(&shape, &Vec::from_iter(values.into_iter().map(Scalar::to_int)))
+            } else {
+                Tensor::from_values(dtype, &shape, values.into_iter().map(Scalar::to_f64))
+            };
+            let view = cx.emit.constant(&tensor.map_err(|error| error.to_string())?);
+            cx.set("Out", view);
+            Ok(())
+        })
+}

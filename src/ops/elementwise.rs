@@ -1,0 +1,144 @@
+//! Arithmetic between tensors.
+
+use super::emitting::{fold, largest};
+use super::rules::broadcast;
+use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use crate::ir::{EMPTY, Op};
+use crate::kernel::{Expr, Ty, View};
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let reads = &["X", "Y"];
+    vec![
+        arithmetic("elementwise_add", "`x + y`.", |x, y| x + y).gradient(additive(false)),
+        arithmetic("elementwise_sub", "`x - y`.", |x, y| x - y).gradient(additive(true)),
+        arithmetic("elementwise_mul", "`x * y`.", |x, y| x * y)
+            .gradient(partials(reads, |x, y, grad| [grad * y, grad * x])),
+        arithmetic("elementwise_div", "`x / y`; integers truncate.", |x, y| x / y)
+            .gradient(partials(&["X", "Y", "Out"], |x, y, grad| [grad / y, -(grad / y * (x / y))])),
+        arithmetic("elementwise_max", "The larger of `x` and `y`; a tie's gradient goes to `y`.", |x, y| {
+            x.max(y)
+        })
+        .gradient(partials(reads, |x, y, grad| either(&x.gt(y), grad))),
+        arithmetic("elementwise_min", "The smaller of `x` and `y`; a tie's gradient goes to `y`.", |x, y| {
+            x.min(y)
+        })
+        .gradient(partials(reads, |x, y, grad| either(&x.lt(y), grad))),
+        arithmetic("elementwise_pow", "`x` to the power `y`.", power)
+            .precision(Precision::Fp32)
+            .gradient(partials(reads, |x, y, grad| [grad * y * x.pow(y - 1.0), grad * x.log() * x.pow(y)])),
+        arithmetic("elementwise_mod", "The remainder of `x / y`, with the sign of `y`.", remainder),
+        arithmetic("elementwise_floordiv", "`x / y` rounded toward zero, as in Paddle 2.6.", quotient),
+        sum(),
+    ]
+}
+
+/// Two inputs that broadcast against each other, and a formula of them. The shape rule is left to the caller.
+pub(super) fn binary(name: &str, summary: &str, formula: fn(&Expr, &Expr) -> Expr) -> OpDef {
+    OpDef::new(name, summary).input("X").input("Y").output("Out").lowering(move |cx| {
+        let ([x, y], (_, shape)) = (operands(cx)?, cx.output_type("Out")?);
+        cx.map("Out", &largest(&shape, &x, [&y]), formula(&Expr::load(&x), &Expr::load(&y)))
+    })
+}
+
+fn arithmetic(name: &str, summary: &str, formula: fn(&Expr, &Expr) -> Expr) -> OpDef {
+    binary(name, summary, formula).attr("axis", -1).shape_rule(|cx| {
+        cx.same_dtype("X", "Y")?;
+        let mut out = cx.input("X")?.clone();
+        out.shape = broadcast_shape(cx)?;
+        cx.set("Out", out);
+        Ok(())
+    })
+}
+
+/// The shapes of `X` and `Y`, the shorter one extended with 1s so that their last axes align.
+fn aligned<T: Copy + From<u8> + PartialEq>(cx: &Call, x: &[T], y: &[T]) -> OpResult<[Vec<T>; 2]> {
+    let gap = x.len().abs_diff(y.len()) as i64;
+    let axis = if cx.def.default_attr("axis").is_some() && x != y { cx.int("axis") } else { -1 };
+    let start = if axis < 0 { gap + axis + 1 } else { axis };
+    if !(0..=gap).contains(&start) {
+        return Err(format!("`axis` cannot be {axis}; give -1, or an axis from 0 to {gap}"));
+    }
+    let ones = vec![T::from(1); (gap - start) as usize];
+    Ok(if x.len() < y.len() { [[x, &ones].concat(), y.to_vec()] } else { [x.to_vec(), [y, &ones].concat()] })
+}
+
+pub(super) fn broadcast_shape(cx: &Infer) -> OpResult<Vec<i64>> {
+    let both = || format!("{} and {}", cx.describe("X"), cx.describe("Y"));
+    let [x, y] = aligned(cx, &cx.input("X")?.shape, &cx.input("Y")?.shape)
+        .map_err(|why| format!("for {}, {why}", both()))?;
+    broadcast(&x, &y).ok_or_else(|| format!("{} do not broadcast; aligned sizes must be equal or 1", both()))
+}
+
+fn operands(cx: &mut Lower) -> OpResult<[View; 2]> {
+    let (x, y) = (cx.input("X")?, cx.input("Y")?);
+    let [x_shape, y_shape] = aligned(cx, &x.shape, &y.shape)?;
+    Ok([cx.emit.reshape(&x, &x_shape), cx.emit.reshape(&y, &y_shape)])
+}
+
+/// The gradient of a sum or difference, which reads no element of the operands.
+fn additive(subtracts: bool) -> Gradient {
+    Gradient::op(&["X", "Y"], &["Out"], &["X", "Y"]).lowering(move |cx| {
+        let ([x, y], grad) = (operands(cx)?, cx.input("Out@GRAD")?);
+        cx.unbroadcast("X@GRAD", &x.shape, &grad)?;
+        if subtracts {
+            return cx.sum_into("Y@GRAD", &y.shape, &grad, -Expr::load(&grad));
+        }
+        cx.unbroadcast("Y@GRAD", &y.shape, &grad)
+    })
+}
+
+/// `formulas` gives both gradients at a point, from `x`, `y` and the result's gradient.
+fn partials(reads: &[&str], formulas: fn(&Expr, &Expr, &Expr) -> [Expr; 2]) -> Gradient {
+    Gradient::op(reads, &["Out"], &["X", "Y"]).lowering(move |cx| {
+        let ([x, y], grad) = (operands(cx)?, cx.input("Out@GRAD")?);
+        let model = largest(&grad.shape, &grad, [&x, &y]);
+        let [of_x, of_y] = formulas(&Expr::load(&x), &Expr::load(&y), &Expr::load(&grad));
+        cx.sum_into("X@GRAD", &x.shape, &model, of_x)?;
+        cx.sum_into("Y@GRAD", &y.shape, &model, of_y)
+    })
+}
+
+/// Sends a gradient to the first operand or the second.
+pub(super) fn either(first: &Expr, grad: &Expr) -> [Expr; 2] {
+    [first.select(grad, 0.0), first.select(0.0, grad)]
+}
+
+pub(super) fn power(x: &Expr, y: &Expr) -> Expr {
+    if x.ty() <= Ty::Int { (x.to(Ty::F64).pow(y) + 0.5).floor() } else { x.pow(y) }
+}
+
+/// Floats divide in fp64, where the quotient of two narrower ones does not round up to a whole number.
+fn quotient(x: &Expr, y: &Expr) -> Expr {
+    if x.ty() <= Ty::Int {
+        return x / y;
+    }
+    let exact = x.to(Ty::F64) / y;
+    exact.lt(0.0).select(-exact.abs().floor(), exact.floor())
+}
+
+fn remainder(x: &Expr, y: &Expr) -> Expr {
+    let rest = x - quotient(x, y) * y;
+    let wrong_sign = rest.differs(0).and(rest.lt(0).differs(y.lt(0)));
+    wrong_sign.select(&rest + y, &rest)
+}
+
+fn sum() -> OpDef {
+    OpDef::new("sum", "Adds any number of tensors of one shape.")
+        .input(Slot::new("X").list())
+        .output("Out")
+        .shape_rule(|cx| cx.common_type("X", None).map(|ty| cx.set("Out", ty)))
+        .lowering(|cx| {
+            let (first, terms) = (cx.input("X")?, cx.inputs("X"));
+            match fold(cx.emit, &terms, |total, term| total + term) {
+                Some(total) if terms.len() > 1 => {
+                    cx.map("Out", &largest(&first.shape, &first, &terms), total)
+                }
+                _ => cx.set_reshaped("Out", &first),
+            }
+        })
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| {
+            let grad = cx.of_outputs.first("Out").ok_or("`Out` has no gradient")?;
+            let targets = cx.of_inputs.get("X").iter().filter(|name| *name != EMPTY);
+            Ok(targets.map(|name| Op::new("scale").input("X", grad).output("Out", name)).collect())
+        }))
+}

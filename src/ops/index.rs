@@ -1,0 +1,187 @@
+//! Ops that pick elements by position. An index out of range fails the step.
+
+use super::rules::merged;
+use super::{Gradient, Holds, Lower, OpDef, OpResult, Slot};
+use crate::ir::{Attr, DType, TensorType};
+use crate::kernel::{Expr, Kernel, ScatterAdd, View};
+
+pub(super) fn defs() -> Vec<OpDef> {
+    vec![
+        embedding(
+            "lookup_table_v2",
+            "The rows of `W` at `Ids`. `padding_idx` gives zeros and gets no gradient.",
+            false,
+        )
+        .tolerates("is_sparse")
+        .tolerates("slot")
+        .tolerates("trainer_id"),
+        first_lookup_table(),
+        gather(
+            "gather",
+            "The slices of `axis` at `Index`, which is a list or, dropping the axis, 0-D.",
+            "axis",
+        ),
+        gather("index_select", "The slices of `dim` at `Index`.", "dim"),
+    ]
+}
+
+pub(super) fn index_slot(name: &str) -> Slot {
+    Slot::new(name).holds(Holds::Other)
+}
+
+/// Which slices of which tensor an op takes.
+#[derive(Clone, Copy)]
+struct Picks {
+    table: &'static str,
+    indices: &'static str,
+    axis: usize,
+    /// An index that stands for zeros.
+    padding: Option<i64>,
+}
+
+impl Picks {
+    fn take(self, cx: &mut Lower) -> OpResult {
+        let (table, indices) = (cx.input(self.table)?, cx.input(self.indices)?);
+        cx.check_indices(self.indices, table.shape[self.axis], self.padding)?;
+        if table.len() == 0 {
+            return cx.fill("Out", 0.0);
+        }
+        let mut shape = table.shape.clone();
+        shape[self.axis] = indices.len();
+        let mut column = vec![1; table.rank() - self.axis];
+        column[0] = indices.len();
+        let index = Expr::load(&cx.emit.reshape(&indices, &column));
+        let mut value = Expr::lookup(&table, self.axis, &index);
+        if let Some(padding) = self.padding {
+            value = index.equals(padding).select(0.0, value);
+        }
+        let out = cx.output("Out")?;
+        let out = cx.emit.reshape(&out, &shape);
+        cx.emit.map(&out, value);
+        Ok(())
+    }
+
+    fn put_back(self, cx: &mut Lower, slot: &str) -> OpResult {
+        let (table, indices, grad) = (cx.input(self.table)?, cx.input(self.indices)?, cx.input("Out@GRAD")?);
+        let mut rows = indices.clone();
+        if indices.dtype != DType::Int64 || self.padding.is_some() {
+            let index = Expr::load(&indices);
+            rows = cx.emit.alloc(DType::Int64, &indices.shape);
+            cx.emit.map(
+                &rows,
+                self.padding.map_or(index.clone(), |padding| index.equals(padding).select(-1, &index)),
+            );
+        }
+        let outer = table.shape[..self.axis].iter().product();
+        let inner = table.shape[self.axis + 1..].iter().product();
+        scatter_add(cx, slot, &rows, &grad, [outer, table.shape[self.axis], inner])
+    }
+}
+
+/// Makes an output, seen as `[outer, rows, inner]`, by adding each slice of `updates` to its row in `index`.
+pub(super) fn scatter_add(
+    cx: &mut Lower,
+    slot: &str,
+    index: &View,
+    updates: &View,
+    shape: [usize; 3],
+) -> OpResult {
+    if !updates.dtype.is_float() {
+        return Err(format!("only floating tensors have gradients, and `{slot}` is {}", updates.dtype));
+    }
+    if updates.len() == 0 || shape.contains(&0) {
+        return cx.fill(slot, 0.0);
+    }
+    let out = cx.output(slot)?;
+    let mut dense = |view: &View, shape: &[usize]| {
+        let view = cx.emit.dense(view);
+        cx.emit.reshape(&view, shape)
+    };
+    let scatter = ScatterAdd {
+        index: dense(index, &[index.len()]),
+        updates: dense(updates, &[shape[0], index.len(), shape[2]]),
+        out: dense(&out, &shape),
+    };
+    cx.emit.kernels.push(Kernel::ScatterAdd(scatter));
+    Ok(())
+}
+
+fn embedding(name: &str, summary: &str, ids_end_in_one: bool) -> OpDef {
+    let picks = |cx: &Lower| {
+        let padding = Some(cx.int("padding_idx")).filter(|&index| index != -1);
+        Picks { table: "W", indices: "Ids", axis: 0, padding }
+    };
+    OpDef::new(name, summary)
+        .input("W")
+        .input(index_slot("Ids"))
+        .output("Out")
+        .attr("padding_idx", -1i64)
+        .shape_rule(move |cx| {
+            let (table, mut shape) = (cx.input("W")?, cx.indices("Ids")?.shape.clone());
+            let [_, width] = table.shape[..] else {
+                return Err(format!("{} must be a matrix, with one row for each id", cx.describe("W")));
+            };
+            if ids_end_in_one && shape.pop().and_then(|size| merged(size, 1)).is_none() {
+                return Err(format!(
+                    "{} must end in an axis of size 1; use `lookup_table_v2`",
+                    cx.describe("Ids")
+                ));
+            }
+            shape.push(width);
+            cx.set("Out", TensorType::new(table.dtype, shape));
+            Ok(())
+        })
+        .lowering(move |cx| picks(cx).take(cx))
+        .gradient(
+            Gradient::op(&["W", "Ids"], &["Out"], &["W"])
+                .lowering(move |cx| picks(cx).put_back(cx, "W@GRAD")),
+        )
+}
+
+fn first_lookup_table() -> OpDef {
+    embedding("lookup_table", "`lookup_table_v2` for ids whose last axis has size 1.", true)
+        .attr("is_sparse", false)
+        .attr("is_distributed", false)
+        .attr("remote_prefetch", false)
+        .attr("grad_inplace", false)
+        .attr("entry", "none")
+        .attr("entry_config", "")
+        .attr("table_class", "none")
+        .attr("table_names", Attr::Strs(Vec::new()))
+        .attr("epmap", Attr::Strs(Vec::new()))
+        .attr("height_sections", Vec::<i64>::new())
+        .attr("trainer_id", 0)
+        .attr("slot", 0)
+}
+
+fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
+    let picks = move |cx: &Lower| -> OpResult<Picks> {
+        Ok(Picks { table: "X", indices: "Index", axis: cx.axis(attr, cx.input("X")?.rank())?, padding: None })
+    };
+    OpDef::new(name, summary)
+        .input("X")
+        .input(index_slot("Index"))
+        .output("Out")
+        .attr(attr, 0)
+        .shape_rule(move |cx| {
+            let (x, axis) = (cx.input("X")?, cx.axis_of("X", attr)?);
+            let picked = match &cx.indices("Index")?.shape[..] {
+                _ if x.shape.is_empty() => {
+                    return Err(format!("{} has no axis; unsqueeze it", cx.describe("X")));
+                }
+                [] => &[][..],
+                [count] | [count, 1] => std::slice::from_ref(count),
+                _ => return Err(format!("{} must be a list of indices; flatten it", cx.describe("Index"))),
+            };
+            cx.set(
+                "Out",
+                TensorType::new(x.dtype, [&x.shape[..axis], picked, &x.shape[axis + 1..]].concat()),
+            );
+            Ok(())
+        })
+        .lowering(move |cx| picks(cx)?.take(cx))
+        .gradient(
+            Gradient::op(&["X", "Index"], &["Out"], &["X"])
+                .lowering(move |cx| picks(cx)?.put_back(cx, "X@GRAD")),
+        )
+}

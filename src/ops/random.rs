@@ -1,0 +1,156 @@
+//! Ops that draw random numbers. They use the run's streams, whatever their `seed` attribute says.
+
+use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2, TAU};
+
+use super::activation::NORMAL_PEAK;
+use super::emitting::{largest, wanted};
+use super::{Call, Gradient, Holds, Lower, OpDef, Slot};
+use crate::ir::{Attr, DType, TensorType};
+use crate::kernel::{Expr, Ty, View};
+
+/// Where the truncated normal distribution ends, in standard deviations.
+const CUTOFF: f64 = 2.0;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let gaussian = |def: OpDef| {
+        def.attr("mean", 0.0f32).attr("std", 1.0f32).constants(|cx| vec![cx.float("mean"), cx.float("std")])
+    };
+    vec![
+        sampler("uniform_random", "Uniform numbers from `min` to `max`.", Vec::<i64>::new(), uniform)
+            .attr("min", -1.0f32)
+            .attr("max", 1.0f32)
+            .attr("diag_num", 0)
+            .attr("diag_step", 0)
+            .attr("diag_val", 1.0f32)
+            .constants(|cx| vec![cx.float("min"), cx.float("max")]),
+        gaussian(sampler("gaussian_random", "Normal numbers.", Vec::<i64>::new(), normal)),
+        gaussian(sampler(
+            "truncated_gaussian_random",
+            "Normal numbers within two standard deviations of `mean`.",
+            Vec::<i32>::new(),
+            truncated_normal,
+        ))
+        .only("a", -CUTOFF)
+        .only("b", CUTOFF),
+        dropout(),
+    ]
+}
+
+fn sampler(
+    name: &str,
+    summary: &str,
+    shape: impl Into<Attr>,
+    sample: fn(&Lower, &[usize], Ty) -> Expr,
+) -> OpDef {
+    OpDef::new(name, summary)
+        .output("Out")
+        .attr("shape", shape)
+        .attr("dtype", DType::Fp32)
+        .attr("seed", 0)
+        .random()
+        .shape_rule(|cx| {
+            let out = TensorType::new(cx.dtype("dtype")?, cx.fixed_shape()?);
+            if !out.dtype.is_float() {
+                return Err(format!("`dtype` cannot be {}; draw floats and cast them", out.dtype));
+            }
+            cx.set("Out", out);
+            Ok(())
+        })
+        .lowering(move |cx| {
+            let (dtype, shape) = cx.output_type("Out")?;
+            let value = sample(cx, &shape, Ty::of(dtype));
+            cx.fill("Out", value)
+        })
+}
+
+fn uniform(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
+    let value = cx.uniform(shape, 0).to(ty) * (cx.float("max") - cx.float("min")) + cx.float("min");
+    if cx.int("diag_num") <= 0 {
+        return value;
+    }
+    let (position, step) = (Expr::position(shape), cx.int("diag_step").max(0) + 1);
+    let row = &position / step;
+    (&row * step).equals(position).and(row.lt(cx.int("diag_num"))).select(cx.float("diag_val"), value)
+}
+
+/// The Box-Muller transform.
+fn normal(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
+    let radius = ((1.0 - cx.uniform(shape, 0).to(ty)).log() * -2.0).sqrt();
+    radius * (cx.uniform(shape, 1).to(ty) * TAU).cos() * cx.float("std") + cx.float("mean")
+}
+
+/// Inverts the distribution function by Newton's method, which within the cutoff settles in six steps from 0.
+fn truncated_normal(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
+    let target = (cx.uniform(shape, 0).to(ty) * 2.0 - 1.0) * libm::erf(CUTOFF / SQRT_2);
+    let first = &target * (0.5 / NORMAL_PEAK);
+    let root = (1..6).fold(first, |z, _| {
+        let miss = &target - (&z * FRAC_1_SQRT_2).erf();
+        &z + miss * (&z * &z * 0.5).exp() * (0.5 / NORMAL_PEAK)
+    });
+    root.max(-CUTOFF).min(CUTOFF) * cx.float("std") + cx.float("mean")
+}
+
+/// What dropout multiplies the elements that it keeps by.
+fn kept_factor(cx: &Call) -> f64 {
+    let kept = 1.0 - cx.float("dropout_prob");
+    match (cx.text("dropout_implementation") == "upscale_in_train", cx.flag("is_test")) {
+        (true, false) if kept > 0.0 => kept.recip(),
+        (false, true) => kept,
+        _ => 1.0,
+    }
+}
+
+fn drops_some(cx: &Call) -> bool {
+    !cx.flag("is_test") && cx.float("dropout_prob") > 0.0
+}
+
+fn scaled(value: Expr, factor: f64) -> Expr {
+    if factor == 1.0 { value } else { value * factor }
+}
+
+fn dropout() -> OpDef {
+    OpDef::new("dropout", "Zeroes each element with probability `dropout_prob`, unless `is_test`.")
+        .input("X")
+        .output("Out")
+        .output(Slot::new("Mask").holds(Holds::Other).side())
+        .attr("dropout_prob", 0.5f32)
+        .attr("is_test", false)
+        .attr("dropout_implementation", "downgrade_in_infer")
+        .tolerates("seed")
+        .tolerates("fix_seed")
+        .random()
+        .shape_rule(|cx| {
+            cx.float_in("dropout_prob", 0.0..=1.0)?;
+            cx.choice("dropout_implementation", &["upscale_in_train", "downgrade_in_infer"])?;
+            let x = cx.floating("X")?;
+            cx.set("Out", x.clone());
+            cx.set("Mask", x.with_dtype(DType::Uint8));
+            Ok(())
+        })
+        .lowering(|cx| {
+            let (x, factor) = (cx.input("X")?, kept_factor(cx));
+            let value = scaled(Expr::load(&x), factor);
+            if !drops_some(cx) {
+                cx.map("Mask", &x, 1)?;
+                return if factor == 1.0 { cx.set_reshaped("Out", &x) } else { cx.map("Out", &x, value) };
+            }
+            let keep = cx.uniform(&x.shape, 0).ge(cx.float("dropout_prob"));
+            let (mask, out) = (cx.output_as("Mask", &x.shape, &x)?, cx.output_as("Out", &x.shape, &x)?);
+            cx.emit.run(&x.shape, &[], &wanted([(&mask, keep.clone()), (&out, keep.select(value, 0.0))]));
+            Ok(())
+        })
+        .gradient(Gradient::op(&["Mask"], &["Out"], &["X"]).lowering(|cx| {
+            let (grad, factor) = (cx.input("Out@GRAD")?, kept_factor(cx));
+            let value = scaled(Expr::load(&grad), factor);
+            if !drops_some(cx) {
+                return if factor == 1.0 {
+                    cx.set_reshaped("X@GRAD", &grad)
+                } else {
+                    cx.map("X@GRAD", &grad, value)
+                };
+            }
+            let mask = cx.input("Mask")?;
+            let keep = Expr::load(&View { dtype: DType::Bool, ..mask.clone() });
+            cx.map("X@GRAD", &largest(&grad.shape, &mask, [&grad]), keep.select(value, 0.0))
+        }))
+}

@@ -1,0 +1,177 @@
+//! Ops that fold axes.
+
+use super::emitting::scalar;
+use super::rules::{collapsed, without};
+use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision};
+use crate::ir::{Attr, DType, TensorType};
+use crate::kernel::{Expr, Reduce, Ty, View};
+
+/// A row's result, from its elements, their count and the result's dtype.
+type Fold = fn(Expr, f64, DType) -> Expr;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let same = |cx: &Infer| Ok(cx.input("X")?.dtype);
+    let floating = |cx: &Infer| Ok(cx.floating("X")?.dtype);
+    let boolean = |cx: &Infer| Ok(cx.boolean("X")?.dtype);
+    let mean: Fold = |x, count, _| x.sum() / count;
+    vec![
+        along(
+            "reduce_sum",
+            "Sums the axes in `dim`, in `out_dtype` if that is set.",
+            vec![0],
+            sum_dtype,
+            sum,
+        )
+        .precision(Precision::Fp32)
+        .gradient(spread(false)),
+        along("reduce_mean", "Averages the axes in `dim`.", vec![0], floating, mean)
+            .precision(Precision::Fp32)
+            .gradient(spread(true)),
+        along(
+            "reduce_max",
+            "The largest along `dim`. Every tie gets the whole gradient.",
+            vec![0],
+            same,
+            |x, _, _| x.reduce(Reduce::Max),
+        )
+        .gradient(to_extremes()),
+        along(
+            "reduce_min",
+            "The smallest along `dim`. Every tie gets the whole gradient.",
+            vec![0],
+            same,
+            |x, _, _| x.reduce(Reduce::Min),
+        )
+        .gradient(to_extremes()),
+        along("reduce_any", "Whether any along `dim` is true.", vec![0i64], boolean, |x, _, _| {
+            x.reduce(Reduce::Max).gt(0)
+        }),
+        along("reduce_all", "Whether all along `dim` are true.", vec![0i64], boolean, |x, _, _| {
+            x.reduce(Reduce::Min).gt(0)
+        }),
+        whole("mean", "The mean of all elements, as a 0-D tensor.", &[], mean).gradient(spread(true)),
+        whole("squared_l2_norm", "The sum of all squares, with shape `[1]`.", &[1], |x, _, _| {
+            (&x * &x).sum()
+        })
+        .gradient(Gradient::op(&["X"], &["Out"], &["X"]).lowering(|cx| {
+            let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
+            cx.map("X@GRAD", &x, scalar(&grad) * 2.0 * &x)
+        })),
+        clip_by_norm(),
+    ]
+}
+
+/// An empty `dim` means every axis, and so does an op that has no `dim`.
+fn folded_axes(cx: &Call, rank: usize) -> OpResult<Vec<usize>> {
+    if cx.def.default_attr("dim").is_none() || cx.flag("reduce_all") || cx.ints("dim").is_empty() {
+        return Ok((0..rank).collect());
+    }
+    cx.axes("dim", rank)
+}
+
+fn count(x: &View, axes: &[usize]) -> f64 {
+    axes.iter().map(|&axis| x.shape[axis] as f64).product()
+}
+
+fn reduction(name: &str, summary: &str, fold: Fold) -> OpDef {
+    OpDef::new(name, summary).input("X").output("Out").lowering(move |cx| {
+        let x = cx.input("X")?;
+        let axes = folded_axes(cx, x.rank())?;
+        if let Some(out) = cx.output_as("Out", &collapsed(&x.shape, &axes), &x)? {
+            cx.emit.run(&x.shape, &axes, &[(&out, fold(Expr::load(&x), count(&x, &axes), out.dtype))]);
+        }
+        Ok(())
+    })
+}
+
+fn along(
+    name: &str,
+    summary: &str,
+    dim: impl Into<Attr>,
+    dtype: fn(&Infer) -> OpResult<DType>,
+    fold: Fold,
+) -> OpDef {
+    reduction(name, summary, fold)
+        .attr("dim", dim)
+        .attr("keep_dim", false)
+        .attr("reduce_all", false)
+        .attr("in_dtype", -1)
+        .attr("out_dtype", -1)
+        .shape_rule(move |cx| {
+            let x = cx.input("X")?;
+            let axes = folded_axes(cx, x.shape.len()).map_err(|why| cx.about("X", &why))?;
+            let shape =
+                if cx.flag("keep_dim") { collapsed(&x.shape, &axes) } else { without(&x.shape, &axes) };
+            dtype(cx).map(|dtype| cx.set("Out", TensorType::new(dtype, shape)))
+        })
+}
+
+fn whole(name: &str, summary: &str, shape: &'static [i64], fold: Fold) -> OpDef {
+    reduction(name, summary, fold)
+        .precision(Precision::Fp32)
+        .shape_rule(move |cx| cx.floating("X").map(|x| cx.set("Out", TensorType::new(x.dtype, shape))))
+}
+
+fn sum_dtype(cx: &Infer) -> OpResult<DType> {
+    match cx.input("X")?.dtype {
+        _ if cx.int("out_dtype") != -1 => cx.dtype("out_dtype"),
+        DType::Bool | DType::Int32 => Ok(DType::Int64),
+        dtype => Ok(dtype),
+    }
+}
+
+fn sum(x: Expr, _: f64, dtype: DType) -> Expr {
+    x.to(Ty::of(dtype)).sum()
+}
+
+/// An input of the `_grad` op that has the result's shape, with the folded axes put back.
+fn unfolded(cx: &mut Lower, slot: &str, x: &View) -> OpResult<View> {
+    let (view, axes) = (cx.input(slot)?, folded_axes(cx, x.rank())?);
+    Ok(cx.emit.reshape(&view, &collapsed(&x.shape, &axes)))
+}
+
+/// The gradient of a sum or mean is one number a row, seen many times.
+fn spread(averages: bool) -> Gradient {
+    Gradient::op(&["X"], &["Out"], &["X"]).lowering(move |cx| {
+        let x = cx.input("X")?;
+        let mut share = unfolded(cx, "Out@GRAD", &x)?;
+        if averages || share.dtype != x.dtype {
+            let divisor = if averages { count(&x, &folded_axes(cx, x.rank())?) } else { 1.0 };
+            let value = Expr::load(&share) / divisor;
+            share = cx.emit.alloc_like(x.dtype, &share.shape, &share);
+            cx.emit.map(&share, value);
+        }
+        cx.set("X@GRAD", share.broadcast(&x.shape));
+        Ok(())
+    })
+}
+
+fn to_extremes() -> Gradient {
+    Gradient::op(&["X", "Out"], &["Out"], &["X"]).lowering(|cx| {
+        let x = cx.input("X")?;
+        let (out, grad) = (unfolded(cx, "Out", &x)?, unfolded(cx, "Out@GRAD", &x)?);
+        cx.map("X@GRAD", &x, Expr::load(&x).equals(&out).select(&grad, 0.0))
+    })
+}
+
+fn clip_by_norm() -> OpDef {
+    OpDef::new("clip_by_norm", "Shrinks `x` so that its L2 norm is at most `max_norm`.")
+        .input("X")
+        .output("Out")
+        .attr("max_norm", 1.0f32)
+        .precision(Precision::Fp32)
+        .shape_rule(|cx| {
+            cx.float_in("max_norm", 0.0..=f64::INFINITY)?;
+            cx.floating("X").map(|x| cx.set("Out", x.clone()))
+        })
+        .lowering(|cx| {
+            let (x, limit) = (cx.input("X")?, cx.float("max_norm"));
+            // Squares of large finite gradients overflow fp32.
+            let wide = Expr::load(&x).to(Ty::F64);
+            let norm = (&wide * &wide).sum().sqrt();
+            let factor = cx.emit.alloc(x.dtype.widened(), &[]);
+            let value = norm.le(limit).select(1.0, limit / &norm);
+            cx.emit.run(&x.shape, &Vec::from_iter(0..x.rank()), &[(&factor, value)]);
+            cx.map("Out", &x, Expr::load(&x) * &factor)
+        })
+}

@@ -1,0 +1,219 @@
+//! Ops that show a tensor's elements under another shape. Most are views, and move nothing.
+
+use super::rules::{merged, padded, product, without, wrap_axis};
+use super::{Call, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use crate::ir::TensorType;
+
+/// The result's shape, from the attributes and the input's shape.
+type Rule = fn(&Call, &[i64]) -> OpResult<Vec<i64>>;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    let none = Vec::<i32>::new;
+    vec![
+        reshaping(
+            "reshape2",
+            "Takes `shape`, in which 0 copies the input's size and -1 is inferred.",
+            reshape,
+        )
+        .attr("shape", none()),
+        reshaping("flatten_contiguous_range", "Merges the axes from `start_axis` to `stop_axis`.", flatten)
+            .attr("start_axis", 1)
+            .attr("stop_axis", 1),
+        reshaping(
+            "squeeze2",
+            "Drops those of `axes` that have size 1; with none given, all that do.",
+            squeeze,
+        )
+        .attr("axes", none()),
+        reshaping("unsqueeze2", "Inserts an axis of size 1 at each of `axes` in turn.", unsqueeze)
+            .attr("axes", none()),
+        transpose(),
+        expand(),
+        tile(),
+    ]
+}
+
+fn apply(cx: &mut Infer, rule: Rule) -> OpResult {
+    let x = cx.input("X")?;
+    let shape = rule(cx, &x.shape).map_err(|why| cx.about("X", &why))?;
+    cx.set("Out", TensorType::new(x.dtype, shape));
+    cx.set("XShape", TensorType::new(x.dtype, [&[0], &x.shape[..]].concat()));
+    Ok(())
+}
+
+/// An op that tells its gradient the input's shape through `XShape`.
+fn with_x_shape(name: &str, summary: &str, rule: Rule) -> OpDef {
+    OpDef::new(name, summary)
+        .input("X")
+        .output("Out")
+        .output(Slot::new("XShape").holds(Holds::Nothing).side())
+        .shape_rule(move |cx| apply(cx, rule))
+}
+
+fn reshaping(name: &str, summary: &str, rule: Rule) -> OpDef {
+    with_x_shape(name, summary, rule)
+        .lowering(|cx| {
+            cx.fill("XShape", 0.0)?;
+            cx.input("X").and_then(|x| cx.set_reshaped("Out", &x))
+        })
+        .gradient(
+            Gradient::op(&["XShape"], &["Out"], &["X"])
+                .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.set_reshaped("X@GRAD", &grad))),
+        )
+}
+
+fn reshape(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let asked = cx.ints("shape");
+    let misfit = |why: &str| format!("`shape` cannot be {asked:?}: {why}");
+    let inferred: Vec<usize> = (0..asked.len()).filter(|&axis| asked[axis] < 0).collect();
+    if inferred.len() > 1 || asked.iter().any(|&size| size < -1) {
+        return Err(misfit("give at most one -1, and no other negative size"));
+    }
+    // Among no elements, a 0 is a size like any other, unless a -1 needs it to be a copy.
+    let zeros_copy = !x.contains(&0) || !inferred.is_empty();
+    let copied: Vec<usize> = (0..asked.len()).filter(|&axis| zeros_copy && asked[axis] == 0).collect();
+    let mut shape = asked.clone();
+    for &axis in &copied {
+        shape[axis] = *x.get(axis).ok_or_else(|| misfit("a 0 copies an axis that the input lacks"))?;
+    }
+    // Copied axes cancel out, so that an unknown batch size among them hides nothing.
+    let have = product(&without(x, &copied))?;
+    let given = product(&without(&asked, &[&copied[..], &inferred].concat()))?;
+    match inferred.first() {
+        Some(&axis) if have < 0 => shape[axis] = -1,
+        Some(&axis) if have % given == 0 => shape[axis] = have / given,
+        None if merged(have, given).is_some() => {}
+        _ => return Err(misfit("it must keep the number of elements")),
+    }
+    Ok(shape)
+}
+
+fn flatten(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let (start, stop) = (cx.axis("start_axis", x.len())?, cx.axis("stop_axis", x.len())?);
+    if start > stop {
+        return Err("`start_axis` comes after `stop_axis`; swap them".to_owned());
+    }
+    if x.is_empty() {
+        return Ok(vec![1]);
+    }
+    Ok([&x[..start], &[product(&x[start..=stop])?], &x[stop + 1..]].concat())
+}
+
+fn squeeze(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let listed = cx.ints("axes").into_iter().map(|axis| wrap_axis("axes", axis, x.len()));
+    let listed = listed.collect::<OpResult<Vec<_>>>()?;
+    let goes = |&axis: &usize| match x[axis] {
+        1 => listed.is_empty() || listed.contains(&axis),
+        size => size < 0 && listed.contains(&axis),
+    };
+    Ok(without(x, &Vec::from_iter((0..x.len()).filter(goes))))
+}
+
+fn unsqueeze(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let mut shape = x.to_vec();
+    for axis in cx.ints("axes") {
+        shape.insert(wrap_axis("axes", axis, shape.len() + 1)?, 1);
+    }
+    Ok(shape)
+}
+
+fn permutation(cx: &Call, rank: usize) -> OpResult<Vec<usize>> {
+    let order = cx.axes("axis", rank)?;
+    if order.len() != rank {
+        return Err(format!("`axis` cannot be {:?}; list each of the {rank} axes once", cx.ints("axis")));
+    }
+    Ok(order)
+}
+
+fn transpose() -> OpDef {
+    let rule: Rule = |cx, x| Ok(permutation(cx, x.len())?.into_iter().map(|axis| x[axis]).collect());
+    with_x_shape("transpose2", "Axis `i` of the result is axis `axis[i]` of the input.", rule)
+        .attr("axis", Vec::<i32>::new())
+        .tolerates("data_format")
+        .lowering(|cx| {
+            let x = cx.input("X")?;
+            let order = permutation(cx, x.rank())?;
+            cx.set("Out", x.permuted(&order));
+            cx.fill("XShape", 0.0)
+        })
+        .gradient(Gradient::op(&["XShape"], &["Out"], &["X"]).lowering(|cx| {
+            let grad = cx.input("Out@GRAD")?;
+            let order = permutation(cx, grad.rank())?;
+            let mut inverse = order.clone();
+            inverse.sort_by_key(|&axis| order[axis]);
+            cx.set("X@GRAD", grad.permuted(&inverse));
+            Ok(())
+        }))
+}
+
+fn expanded(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let asked = cx.ints("shape");
+    let misfit =
+        || format!("`shape` cannot be {asked:?}; only new leading axes and those of size 1 may grow");
+    let new_axes = asked.len().checked_sub(x.len()).ok_or_else(misfit)?;
+    let sizes = padded(x, asked.len(), 1).into_iter().zip(&asked).enumerate();
+    let sizes = sizes.map(|(axis, (size, &target))| match target {
+        -1 if axis >= new_axes => Some(size),
+        0.. if size == 1 || merged(size, target).is_some() => Some(target),
+        _ => None,
+    });
+    sizes.collect::<Option<_>>().ok_or_else(misfit)
+}
+
+fn expand() -> OpDef {
+    OpDef::new("expand_v2", "Broadcasts to `shape`, in which -1 keeps the input's size.")
+        .input("X")
+        .output("Out")
+        .attr("shape", Vec::<i32>::new())
+        .shape_rule(|cx| apply(cx, expanded))
+        .lowering(|cx| {
+            let (x, (_, shape)) = (cx.input("X")?, cx.output_type("Out")?);
+            cx.set("Out", x.broadcast(&shape));
+            Ok(())
+        })
+        .gradient(Gradient::op(&["X"], &["Out"], &["X"]).lowering(|cx| {
+            let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
+            cx.unbroadcast("X@GRAD", &x.shape, &grad)
+        }))
+}
+
+fn tiled(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
+    let times = cx.ints("repeat_times");
+    if times.iter().any(|&count| count < 1) {
+        return Err(format!("`repeat_times` cannot be {times:?}; give counts of 1 or more"));
+    }
+    let rank = times.len().max(x.len());
+    let pairs = padded(x, rank, 1).into_iter().zip(padded(&times, rank, 1));
+    pairs.map(|(size, count)| product(&[size, count])).collect()
+}
+
+/// The shapes of the input and of the result, with each axis split into its repeats and its own cells.
+fn tile_shapes(cx: &Lower, x: &[usize]) -> [Vec<usize>; 2] {
+    let times = cx.ints("repeat_times");
+    let rank = times.len().max(x.len());
+    let pairs = padded(x, rank, 1).into_iter().zip(padded(&times, rank, 1));
+    [
+        pairs.clone().flat_map(|(size, _)| [1, size]).collect(),
+        pairs.flat_map(|(size, count)| [count as usize, size]).collect(),
+    ]
+}
+
+fn tile() -> OpDef {
+    OpDef::new("tile", "Repeats the whole tensor `repeat_times` along each axis.")
+        .input("X")
+        .output("Out")
+        .attr("repeat_times", Vec::<i32>::new())
+        .shape_rule(|cx| apply(cx, tiled))
+        .lowering(|cx| {
+            let x = cx.input("X")?;
+            let [once, repeated] = tile_shapes(cx, &x.shape);
+            let tiles = cx.emit.reshape(&x, &once).broadcast(&repeated);
+            cx.set_reshaped("Out", &tiles)
+        })
+        .gradient(Gradient::op(&["X"], &["Out"], &["X"]).lowering(|cx| {
+            let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
+            let [once, repeated] = tile_shapes(cx, &x.shape);
+            let tiles = cx.emit.reshape(&grad, &repeated);
+            cx.unbroadcast("X@GRAD", &once, &tiles)
+        }))
+}
