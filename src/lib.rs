@@ -6,6 +6,7 @@
 #[cfg(feature = "run")]
 mod backend;
 mod error;
+mod formats;
 mod ir;
 mod kernel;
 mod ops;
@@ -17,6 +18,7 @@ mod train;
 mod verify;
 
 pub use error::{Error, ErrorKind, Fault, Result};
+pub use formats::{read_tensors, write_tensors};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
 pub use ops::Precision;
 pub use passes::{

@@ -1,0 +1,103 @@
+//! The limits on what is read. They are far above real use; `docs/limits.md` states them.
+
+use std::fmt::Display;
+
+/// A bound on one quantity.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limit {
+    pub most: u64,
+    unit: &'static str,
+}
+
+const GIB: u64 = 1 << 30;
+
+pub(crate) const PROGRAM_BYTES: Limit = Limit { most: GIB, unit: "bytes in a program or policy file" };
+pub(crate) const TENSOR_FILE_BYTES: Limit = Limit { most: 1024 * GIB, unit: "bytes in a tensor file" };
+pub(crate) const COPIED_BYTES: Limit = Limit { most: 16 * GIB, unit: "bytes that cannot be mapped" };
+pub(crate) const OPS: Limit = Limit { most: 2_000_000, unit: "ops" };
+pub(crate) const VARS: Limit = Limit { most: 4_000_000, unit: "variables" };
+pub(crate) const BLOCKS: Limit = Limit { most: 100_000, unit: "blocks" };
+pub(crate) const NESTING: Limit = Limit { most: 24, unit: "levels of nested blocks" };
+pub(crate) const OP_FIELDS: Limit = Limit { most: 10_000, unit: "slots and attributes in one op" };
+pub(crate) const RANK: Limit = Limit { most: 16, unit: "axes" };
+pub(crate) const ELEMENTS: Limit = Limit { most: 1 << 40, unit: "elements in one tensor" };
+pub(crate) const ARRAYS: Limit = Limit { most: 1_000_000, unit: "arrays in one archive" };
+pub(crate) const COLUMNS: Limit = Limit { most: 4_000_000, unit: "columns" };
+
+/// An archive may unpack to this size whatever its own size is.
+const FREELY_UNPACKED_BYTES: u64 = GIB / 4;
+/// Real data compresses less than this; a run of one value compresses a thousandfold.
+const COMPRESSION_RATIO: u64 = 200;
+
+impl Limit {
+    pub fn check(self, count: usize) -> Result<(), String> {
+        self.check_u64(count as u64)
+    }
+
+    pub fn check_u64(self, count: u64) -> Result<(), String> {
+        if count <= self.most { Ok(()) } else { Err(self.exceeded()) }
+    }
+
+    pub fn exceeded(self) -> String {
+        format!("it has more than the limit of {} {}", self.most, self.unit)
+    }
+}
+
+/// Checks the rank and the element count. Unknown and empty axes count as 1, so that they hide nothing.
+pub(crate) fn check_shape<T: Copy + TryInto<u64>>(shape: &[T]) -> Result<(), String> {
+    RANK.check(shape.len())?;
+    let sizes = shape.iter().map(|&size| size.try_into().unwrap_or(1).max(1));
+    ELEMENTS.check_u64(sizes.fold(1, u64::saturating_mul))
+}
+
+/// Refuses an archive that would unpack to far more than it could plausibly hold.
+pub(crate) fn check_unpacked(archive_bytes: u64, unpacked_bytes: u64) -> Result<(), String> {
+    let plausible = FREELY_UNPACKED_BYTES.max(archive_bytes.saturating_mul(COMPRESSION_RATIO));
+    let most = plausible.min(COPIED_BYTES.most);
+    if unpacked_bytes <= most {
+        return Ok(());
+    }
+    Err(format!(
+        "it unpacks to {unpacked_bytes} bytes, more than the limit of {most} for an archive of its size; \
+         save it uncompressed, with numpy.savez"
+    ))
+}
+
+/// Room for `count` more items, or an error where a plain allocation would abort the process.
+pub(crate) fn reserve<T>(items: &mut Vec<T>, count: usize) -> Result<(), String> {
+    items.try_reserve(count).map_err(|_| {
+        let bytes = (items.len().saturating_add(count)).saturating_mul(size_of::<T>());
+        format!("there is not enough memory for its {bytes} bytes")
+    })
+}
+
+/// Text from a file, cut to a length that suits a message.
+pub(crate) fn excerpt(text: impl Display) -> String {
+    let mut text = text.to_string();
+    if let Some((end, _)) = text.char_indices().nth(200) {
+        text.replace_range(end.., "...");
+    }
+    text
+}
+
+/// Running totals of a program that is being read.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct Census {
+    pub ops: usize,
+    pub vars: usize,
+    pub blocks: usize,
+}
+
+impl Census {
+    pub fn add(&mut self, other: Self) {
+        self.ops += other.ops;
+        self.vars += other.vars;
+        self.blocks += other.blocks;
+    }
+
+    pub fn check(&self) -> Result<(), String> {
+        OPS.check(self.ops)?;
+        VARS.check(self.vars)?;
+        BLOCKS.check(self.blocks)
+    }
+}

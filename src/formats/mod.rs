@@ -1,0 +1,185 @@
+//! Programs and tensors in files.
+
+mod elements;
+mod foreign;
+mod input;
+mod json;
+pub(crate) mod limits;
+mod output;
+mod paddle;
+mod safetensors;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use bytes::Bytes;
+
+pub(crate) use self::safetensors::{Metadata, read_safetensors, write_safetensors};
+use crate::error::{Error, ErrorKind, Result};
+use crate::ir::{Program, Tensor};
+pub(crate) use input::{read_bytes, read_text};
+pub(crate) use output::{Outputs, check_writable, write_atomic, write_atomic_with};
+pub(crate) use paddle::write_pdiparams;
+
+/// Tensors by name.
+pub(crate) type Tensors = BTreeMap<String, Tensor>;
+
+/// A format for programs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Json,
+    Paddle,
+}
+
+impl Format {
+    const EXTENSIONS: [(&str, Self); 2] = [("json", Self::Json), ("pdmodel", Self::Paddle)];
+
+    /// The format that the extension names, in any letter case.
+    pub fn of_extension(path: &Path) -> Option<Self> {
+        let extension = input::extension(path);
+        Self::EXTENSIONS.iter().find(|(known, _)| *known == extension).map(|(_, format)| *format)
+    }
+
+    /// The format to write `path` in. A path without an extension, such as `/dev/stdout`, gets JSON.
+    pub fn of_output(path: &Path) -> Result<Self> {
+        Self::of_extension(path).or(path.extension().is_none().then_some(Self::Json)).ok_or_else(|| {
+            let message = format!("the extension picks the format; use one of {}", Self::extensions());
+            Error::setting(message).context(path.display())
+        })
+    }
+
+    /// The format of the file at `path`, which holds `bytes`: by its extension, else by its content.
+    pub fn of_input(path: &Path, bytes: &[u8]) -> Result<Self> {
+        if let Some(message) = foreign::explain(bytes) {
+            return Err(Error::file(path, message));
+        }
+        Self::of_extension(path).or_else(|| Self::of_content(bytes)).ok_or_else(|| {
+            Error::file(path, format!("this is no program; halfpass reads {}", Self::extensions()))
+        })
+    }
+
+    fn of_content(bytes: &[u8]) -> Option<Self> {
+        if paddle::is_program(bytes) {
+            Some(Self::Paddle)
+        } else {
+            json::is_object(bytes).then_some(Self::Json)
+        }
+    }
+
+    fn extensions() -> String {
+        Self::EXTENSIONS.map(|(extension, _)| format!(".{extension}")).join(", ")
+    }
+}
+
+impl Program {
+    /// Parses the native JSON format.
+    ///
+    /// # Errors
+    /// If the text is no program, or names a weights file, which only [`Program::load`] can find.
+    pub fn from_json(text: &str) -> Result<Self> {
+        match json::parse(text).map_err(|message| Error::new(ErrorKind::File, message))? {
+            (program, None) => Ok(program),
+            (_, Some(weights)) => Err(Error::new(
+                ErrorKind::File,
+                format!("the weights file `{weights}` lies beside the program's file; use `Program::load`"),
+            )),
+        }
+    }
+
+    /// The program in the native JSON format, without its weights; [`Program::save`] writes those too.
+    pub fn to_json(&self) -> String {
+        json::print(self, None)
+    }
+
+    /// Reads a program and the weights that come with it. The extension, else the content, gives the format.
+    ///
+    /// The program is not verified; [`verify`](crate::verify) does that.
+    ///
+    /// # Errors
+    /// If a file cannot be read or understood.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        load(path.as_ref(), None)
+    }
+
+    /// Reads Paddle's pair of files: a main program and its startup program.
+    ///
+    /// # Errors
+    /// As [`Program::load`], and if `main` is in a format that has no separate startup file.
+    pub fn load_with_startup(main: impl AsRef<Path>, startup: impl AsRef<Path>) -> Result<Self> {
+        load(main.as_ref(), Some(startup.as_ref()))
+    }
+
+    /// Writes the program in the format that the extension names, with its weights beside it.
+    ///
+    /// # Errors
+    /// If a file cannot be written, which leaves all files as they were; or if the format is Paddle's and
+    /// the program has startup ops, which need [`Program::save_with_startup`].
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        save(self, path.as_ref(), None)
+    }
+
+    /// Writes Paddle's pair of files, with the weights beside `main`.
+    ///
+    /// # Errors
+    /// As [`Program::save`], and if `main` names a format that has no separate startup file.
+    pub fn save_with_startup(&self, main: impl AsRef<Path>, startup: impl AsRef<Path>) -> Result<()> {
+        save(self, main.as_ref(), Some(startup.as_ref()))
+    }
+}
+
+/// Reads named tensors from a safetensors or `.npz` file. A large file is mapped into memory, not copied.
+///
+/// # Errors
+/// If the file cannot be read or understood.
+pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
+    read_safetensors(path.as_ref()).map(|(tensors, _)| tensors)
+}
+
+/// Writes named tensors as a safetensors file.
+///
+/// # Errors
+/// If the file cannot be written, which leaves it as it was.
+pub fn write_tensors(path: impl AsRef<Path>, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+    write_safetensors(path.as_ref(), tensors, &Metadata::new())
+}
+
+/// A program file in memory.
+struct Source<'a> {
+    path: &'a Path,
+    bytes: Bytes,
+    format: Format,
+}
+
+impl<'a> Source<'a> {
+    fn open(path: &'a Path) -> Result<Self> {
+        let bytes = read_bytes(path, limits::PROGRAM_BYTES)?;
+        Ok(Self { path, format: Format::of_input(path, &bytes)?, bytes })
+    }
+}
+
+fn load(main: &Path, startup: Option<&Path>) -> Result<Program> {
+    let main = Source::open(main)?;
+    match (main.format, startup) {
+        (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
+        (_, Some(_)) => Err(no_startup_file(main.path, "--startup")),
+        (Format::Json, None) => json::load(&main),
+    }
+}
+
+fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
+    match (Format::of_output(main)?, startup) {
+        (Format::Paddle, _) => paddle::save(program, main, startup),
+        (_, Some(_)) => Err(no_startup_file(main, "--startup-out")),
+        (Format::Json, None) => json::save(program, main),
+    }
+}
+
+fn no_startup_file(main: &Path, flag: &str) -> Error {
+    Error::setting(format!("only a .pdmodel has a separate startup file; leave out {flag}"))
+        .context(main.display())
+}
+
+/// Whether an integer attribute of this name holds a dtype, whatever the op.
+fn names_dtype(attr: &str) -> bool {
+    matches!(attr, "dtype" | "in_dtype" | "out_dtype")
+}

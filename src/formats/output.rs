@@ -1,0 +1,148 @@
+//! Writes files so that a reader, a crash or a full disk finds either the old contents or the new.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use super::input::folder_of;
+use crate::error::{Error, Result};
+
+/// As many links as Linux follows.
+const MOST_LINKS: usize = 40;
+
+/// Replaces the file at `path` by `contents`.
+pub(crate) fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    write_atomic_with(path, |out| out.write_all(contents.as_ref()))
+}
+
+/// Replaces the file at `path` by what `write` produces.
+pub(crate) fn write_atomic_with(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
+    let mut outputs = Outputs::default();
+    outputs.stage(path, write)?;
+    outputs.commit()
+}
+
+/// Fails now if writing to `path` would fail later for want of a folder or a permission. Changes nothing.
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    let probe = || match Target::of(path)? {
+        Target::Stream => Ok(()),
+        Target::File(file) => temporary_beside(&file).map(drop),
+    };
+    probe().map_err(|error| unwritable(path, &error))
+}
+
+/// Whether `path` is a device, a pipe or an open descriptor, which has no folder for companion files.
+pub(super) fn is_stream(path: &Path) -> bool {
+    matches!(Target::of(path), Ok(Target::Stream))
+}
+
+/// Files that belong together. None is replaced before all are written; dropping this discards them.
+#[derive(Default)]
+pub(crate) struct Outputs(Vec<Staged>);
+
+struct Staged {
+    temporary: NamedTempFile,
+    /// As the user gave it.
+    path: PathBuf,
+    target: PathBuf,
+}
+
+impl Outputs {
+    /// Writes and syncs a temporary file beside `path`. A stream cannot wait, and is written at once.
+    pub fn stage(&mut self, path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let failed = |error: io::Error| unwritable(path, &error);
+        let Target::File(target) = Target::of(path).map_err(failed)? else {
+            return fill(&OpenOptions::new().append(true).open(path).map_err(failed)?, write).map_err(failed);
+        };
+        if self.0.iter().any(|staged| staged.target == target) {
+            return Err(Error::file(path, "two outputs would go to this one file; give each its own path"));
+        }
+        let temporary = temporary_beside(&target).map_err(failed)?;
+        fill(temporary.as_file(), write).and_then(|()| temporary.as_file().sync_all()).map_err(failed)?;
+        self.0.push(Staged { temporary, path: path.to_owned(), target });
+        Ok(())
+    }
+
+    /// Moves the files into place, in the order they were staged.
+    pub fn commit(self) -> Result<()> {
+        for Staged { temporary, path, target } in self.0 {
+            temporary.persist(&target).map_err(|failure| unwritable(&path, &failure.error))?;
+            // Some file systems cannot sync a folder; the file is complete and in place all the same.
+            File::open(folder_of(&target)).and_then(|folder| folder.sync_all()).ok();
+        }
+        Ok(())
+    }
+}
+
+enum Target {
+    /// A regular file, present or not, with all links resolved.
+    File(PathBuf),
+    Stream,
+}
+
+impl Target {
+    fn of(path: &Path) -> io::Result<Self> {
+        let names_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        match fs::metadata(path) {
+            Ok(metadata) if metadata.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+            Ok(metadata) if !metadata.is_file() => return Ok(Self::Stream),
+            _ if names_folder => return Err(io::ErrorKind::IsADirectory.into()),
+            _ => {}
+        }
+        let mut path = path.to_owned();
+        for _ in 0..MOST_LINKS {
+            let folder = folder_of(&path).canonicalize()?;
+            // `/dev/stdout` leads here even when the shell has redirected it to a regular file.
+            if folder.ends_with("fd") && (folder.starts_with("/proc") || folder.starts_with("/dev")) {
+                return Ok(Self::Stream);
+            }
+            match fs::read_link(&path) {
+                Ok(link) => path = folder.join(link),
+                Err(_) => {
+                    let name = path.file_name().ok_or(io::ErrorKind::InvalidFilename)?;
+                    return Ok(Self::File(folder.join(name)));
+                }
+            }
+        }
+        Err(io::Error::other("its symbolic links form a loop"))
+    }
+}
+
+/// Has the permissions of `target` if that exists, else those of any new file.
+fn temporary_beside(target: &Path) -> io::Result<NamedTempFile> {
+    let permissions = match fs::metadata(target) {
+        Ok(metadata) => Some(metadata.permissions()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => return Err(error),
+    };
+    if permissions.as_ref().is_some_and(fs::Permissions::readonly) {
+        return Err(io::Error::other("the file is read-only"));
+    }
+    let create = |path: &Path| OpenOptions::new().write(true).create_new(true).open(path);
+    let temporary =
+        tempfile::Builder::new().prefix(".halfpass-").suffix(".tmp").make_in(folder_of(target), create)?;
+    if let Some(permissions) = permissions {
+        temporary.as_file().set_permissions(permissions)?;
+    }
+    Ok(temporary)
+}
+
+fn fill(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, file);
+    write(&mut out)?;
+    out.flush()
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> Error {
+    let reason = match error.kind() {
+        io::ErrorKind::NotFound => "its folder does not exist; create it first".to_owned(),
+        io::ErrorKind::IsADirectory => "it is a folder; name a file inside it".to_owned(),
+        _ => error.to_string(),
+    };
+    Error::file(path, format!("cannot write it: {reason}"))
+}
