@@ -1,6 +1,7 @@
 //! Devices that run schedules of kernels. They know nothing of ops or passes.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 pub(crate) mod reference;
 
 use std::time::Duration;

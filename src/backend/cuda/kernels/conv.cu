@@ -1,0 +1,104 @@
+// Convolution's own kernels; cuBLAS does the products. Images are [n, height, width, channels].
+// A thread handles V neighbouring channels. Geometry arrives as constants, so divisions by it are cheap.
+
+struct ConvAxis {
+    int inputs, outputs, taps, stride, padding, dilation;
+
+    // The input cell under a tap of an output's window, or -1 in the padding.
+    DEVICE int input(int output, int tap) const {
+        const int cell = output * stride + tap * dilation - padding;
+        return cell >= 0 && cell < inputs ? cell : -1;
+    }
+
+    // The output whose window has this tap on an input cell, or -1.
+    DEVICE int output(int input, int tap) const {
+        const int start = input + padding - tap * dilation;
+        return start >= 0 && start % stride == 0 && start / stride < outputs ? start / stride : -1;
+    }
+};
+
+// `channels` counts those of one group.
+struct ConvShape {
+    ConvAxis down, across;
+    int groups, channels;
+};
+
+// im2col: writes [pixel, group, tap row, tap column, channel] for the output pixels from `first_pixel` on.
+template <class Index, int V, class T>
+DEVICE void unfold(ConvShape shape, Index threads, T* patches, const T* image, Index first_pixel) {
+    const Index thread = thread_index<Index>();
+    if (thread >= threads) return;
+    Index rest = thread;
+    const int channel = take(rest, shape.channels / V) * V;
+    const int tap_column = take(rest, shape.across.taps);
+    const int tap_row = take(rest, shape.down.taps);
+    const int group = take(rest, shape.groups);
+    rest += first_pixel;
+    const int column = shape.across.input(take(rest, shape.across.outputs), tap_column);
+    const int row = shape.down.input(take(rest, shape.down.outputs), tap_row);
+
+    typedef typename Pack<T, V>::Bits Bits;
+    Bits bits = {};
+    if (row >= 0 && column >= 0) {
+        const Index pixel = (rest * shape.down.inputs + row) * shape.across.inputs + column;
+        bits = *(const Bits*)(image + (pixel * shape.groups + group) * shape.channels + channel);
+    }
+    ((Bits*)patches)[thread] = bits;
+}
+
+// col2im: each input cell gathers its gradient from the patches that cover it, and is rounded once.
+template <class Index, int V, class T>
+DEVICE void fold(ConvShape shape, Index threads, T* image, const Wide<T>* patches) {
+    const Index thread = thread_index<Index>();
+    if (thread >= threads) return;
+    Index rest = thread;
+    const int channel = take(rest, shape.channels / V) * V;
+    const int group = take(rest, shape.groups);
+    const int column = take(rest, shape.across.inputs);
+    const int row = take(rest, shape.down.inputs);
+
+    Wide<T> sums[V] = {}, terms[V];
+    for (int tap_row = 0; tap_row < shape.down.taps; tap_row++) {
+        const int out_row = shape.down.output(row, tap_row);
+        if (out_row < 0) continue;
+        for (int tap_column = 0; tap_column < shape.across.taps; tap_column++) {
+            const int out_column = shape.across.output(column, tap_column);
+            if (out_column < 0) continue;
+            const Index pixel = (rest * shape.down.outputs + out_row) * shape.across.outputs + out_column;
+            const Index patch = pixel * shape.groups + group;
+            const Index tap = (patch * shape.down.taps + tap_row) * shape.across.taps + tap_column;
+            load_all(terms, patches + tap * shape.channels + channel);
+            EACH(j, V) sums[j] += terms[j];
+        }
+    }
+    store_all(image + thread * V, sums);
+}
+
+// A convolution with one channel in and out of each group, or with `Backward` its input's gradient.
+// The filter is [tap row, tap column, group].
+template <class Index, int V, bool Backward, class T>
+DEVICE void depthwise(ConvShape shape, Index threads, T* to, const T* from, const T* filter) {
+    const Index thread = thread_index<Index>();
+    if (thread >= threads) return;
+    const ConvAxis down = shape.down, across = shape.across;
+    const int height = Backward ? down.outputs : down.inputs;
+    const int width = Backward ? across.outputs : across.inputs;
+    Index rest = thread;
+    const int group = take(rest, shape.groups / V) * V;
+    const int to_column = take(rest, Backward ? across.inputs : across.outputs);
+    const int to_row = take(rest, Backward ? down.inputs : down.outputs);
+
+    Wide<T> sums[V] = {}, cells[V], weights[V];
+    for (int tap_row = 0; tap_row < down.taps; tap_row++) {
+        const int row = Backward ? down.output(to_row, tap_row) : down.input(to_row, tap_row);
+        if (row < 0) continue;
+        for (int tap = 0; tap < across.taps; tap++) {
+            const int column = Backward ? across.output(to_column, tap) : across.input(to_column, tap);
+            if (column < 0) continue;
+            load_all(cells, from + ((rest * height + row) * width + column) * shape.groups + group);
+            load_all(weights, filter + ((Index)tap_row * across.taps + tap) * shape.groups + group);
+            EACH(j, V) sums[j] = fma(cells[j], weights[j], sums[j]);
+        }
+    }
+    store_all(to + thread * V, sums);
+}

@@ -1,0 +1,80 @@
+//! Describes matrix products in cuBLAS's terms.
+
+use super::{Argument, Launch, Lowering, int};
+use crate::error::Result;
+use crate::ir::DType;
+use crate::kernel::View;
+
+/// `c = a x b` on column-major matrices, or with `accumulate`, `c += a x b`.
+pub(in super::super) struct Gemm<A> {
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+    pub batches: i32,
+    /// `a`, `b` and `c`.
+    pub operands: [Operand; 3],
+    pub pointers: [A; 3],
+    pub accumulate: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(in super::super) struct Operand {
+    pub dtype: DType,
+    pub transposed: bool,
+    pub leading: i32,
+    pub batch_stride: i64,
+}
+
+impl Lowering {
+    /// Multiplies `[batch, m, k]` by `[batch, k, n]`. The rows of `out` are dense.
+    pub(super) fn multiply(&mut self, a: &View, b: &View, out: &View, accumulate: bool) -> Result<()> {
+        if a.dtype == DType::Bf16 && self.target.sm < 80 {
+            return self.multiply_widened(a, b, out, accumulate);
+        }
+        // A row-major matrix is its own transpose in column-major order, so cuBLAS gets the factors swapped.
+        let gemm = Gemm {
+            m: int(out.shape[2], "the number of columns in a matrix product")?,
+            n: int(out.shape[1], "the number of rows in a matrix product")?,
+            k: int(a.shape[2], "the inner size of a matrix product")?,
+            batches: int(out.shape[0], "the batch of a matrix product")?,
+            operands: [operand(b)?, operand(a)?, operand(out)?],
+            pointers: [b, a, out].map(|view| Argument::Pointer(self.start(view))),
+            accumulate,
+        };
+        self.launches.push(Launch::Gemm(gemm));
+        Ok(())
+    }
+
+    /// cuBLAS has no bf16 before sm_80. Widening is exact, so the product is the same in fp32.
+    fn multiply_widened(&mut self, a: &View, b: &View, out: &View, accumulate: bool) -> Result<()> {
+        let scratch_used = self.scratch_used;
+        let (a, b) = (self.widened(a)?, self.widened(b)?);
+        if out.dtype == DType::Fp32 {
+            self.multiply(&a, &b, out, accumulate)?;
+        } else {
+            debug_assert!(!accumulate, "partial sums are never kept in half precision");
+            let wide = self.scratch(DType::Fp32, &out.shape);
+            self.multiply(&a, &b, &wide, false)?;
+            self.map(out, &wide)?;
+        }
+        self.scratch_used = scratch_used;
+        Ok(())
+    }
+
+    fn widened(&mut self, matrices: &View) -> Result<View> {
+        let distinct = if matrices.strides[0] == 0 { matrices.sliced(0, 0, 1, 1) } else { matrices.clone() };
+        let order = if matrices.strides[2] == 1 { [0, 1, 2] } else { [0, 2, 1] };
+        let wide = self.scratch(DType::Fp32, &distinct.permuted(&order).shape).permuted(&order);
+        self.map(&wide, &distinct)?;
+        Ok(wide.broadcast(&matrices.shape))
+    }
+}
+
+/// The stride of an axis of size 1 means nothing, but cuBLAS still checks it.
+fn operand(view: &View) -> Result<Operand> {
+    let [rows, columns] = [view.shape[1], view.shape[2]];
+    let row_stride = if rows == 1 { columns } else { view.strides[1] };
+    let transposed = columns > 1 && view.strides[2] != 1 || row_stride < columns;
+    let leading = int(if transposed { view.strides[2].max(rows) } else { row_stride }, "a matrix's stride")?;
+    Ok(Operand { dtype: view.dtype, transposed, leading, batch_stride: view.strides[0] as i64 })
+}

@@ -1,0 +1,244 @@
+//! Turns a schedule into CUDA source and a list of launches. Nothing here touches a GPU.
+
+mod body;
+mod conv;
+mod layout;
+mod loops;
+mod matmul;
+mod pool;
+mod scatter;
+mod stages;
+mod syntax;
+
+use indexmap::IndexSet;
+
+pub(super) use matmul::{Gemm, Operand};
+
+use crate::backend::{Address, RegionId};
+use crate::error::{Error, Result};
+use crate::ir::DType;
+use crate::kernel::{BufferId, Kernel, Step, View};
+
+/// Workspace, which holds nothing from one step to the next.
+pub(super) const SCRATCH: RegionId = RegionId(usize::MAX);
+/// Counters that are zero between launches.
+pub(super) const TICKETS: RegionId = RegionId(usize::MAX - 1);
+/// Where [`Lowered::table`] lies.
+pub(super) const TABLE: RegionId = RegionId(usize::MAX - 2);
+
+const WARP: usize = 32;
+/// `exchange` in `loops.cu` has this many slots.
+const MAX_THREADS: usize = 256;
+/// The widest load or store.
+const VECTOR_BYTES: usize = 16;
+
+/// What the generated code needs to know of a GPU.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Target {
+    /// Compute capability: 90 for 9.0.
+    pub sm: u32,
+    pub multiprocessors: usize,
+    /// A convolution unfolds about this many bytes of patches at a time.
+    pub patch_bytes: usize,
+}
+
+pub(super) struct Lowered {
+    pub source: String,
+    /// The names of the kernels in `source`.
+    pub kernels: Vec<String>,
+    /// The launches of each step.
+    pub steps: Vec<Vec<Launch>>,
+    /// The arguments of grouped loops.
+    pub table: Vec<Argument>,
+    pub scratch_bytes: usize,
+    pub tickets: usize,
+}
+
+pub(super) enum Launch<A = Argument> {
+    Kernel { kernel: usize, blocks: u32, threads: u32, arguments: Vec<A> },
+    Gemm(Gemm<A>),
+}
+
+impl Launch {
+    /// The launch with the value of each argument.
+    pub fn resolved(self, value: impl Fn(Argument) -> Result<u64>) -> Result<Launch<u64>> {
+        Ok(match self {
+            Self::Kernel { kernel, blocks, threads, arguments } => {
+                let arguments = arguments.into_iter().map(value).collect::<Result<_>>()?;
+                Launch::Kernel { kernel, blocks, threads, arguments }
+            }
+            Self::Gemm(Gemm { m, n, k, batches, operands, pointers: [a, b, c], accumulate }) => {
+                let pointers = [value(a)?, value(b)?, value(c)?];
+                Launch::Gemm(Gemm { m, n, k, batches, operands, pointers, accumulate })
+            }
+        })
+    }
+}
+
+/// Each takes 64 bits.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Argument {
+    Pointer(Address),
+    Number(usize),
+}
+
+pub(super) fn lower(steps: &[Step], buffers: &[Address], target: Target) -> Result<Lowered> {
+    let mut lowering = Lowering {
+        target,
+        buffers: buffers.to_vec(),
+        files: IndexSet::from([include_str!("../kernels/prelude.cu"), include_str!("../kernels/loops.cu")]),
+        bodies: IndexSet::new(),
+        kernels: IndexSet::new(),
+        launches: Vec::new(),
+        table: Vec::new(),
+        scratch_used: 0,
+        scratch_bytes: 0,
+        tickets: 0,
+    };
+    let steps = steps.iter().map(|step| lowering.step(step).map_err(|error| error.context(&step.label)));
+    let steps = steps.collect::<Result<_>>()?;
+    let (source, kernels) = lowering.source();
+    let Lowering { table, scratch_bytes, tickets, .. } = lowering;
+    Ok(Lowered { source, kernels, steps, table, scratch_bytes, tickets })
+}
+
+struct Lowering {
+    target: Target,
+    /// The schedule's buffers, then those made in scratch memory.
+    buffers: Vec<Address>,
+    /// Source is kept in sets, so that what differs only in its arguments is compiled once.
+    files: IndexSet<&'static str>,
+    bodies: IndexSet<String>,
+    kernels: IndexSet<Entry>,
+    /// Those of the step in hand.
+    launches: Vec<Launch>,
+    table: Vec<Argument>,
+    scratch_used: usize,
+    scratch_bytes: usize,
+    tickets: usize,
+}
+
+/// A `__global__` function, which finds its arguments in `arg`.
+#[derive(PartialEq, Eq, Hash)]
+struct Entry {
+    kind: &'static str,
+    threads: usize,
+    arguments: usize,
+    code: String,
+}
+
+/// A launch of a function in one of the `.cu` files. Its parameters are a shape, the number of threads,
+/// pointers and numbers, and its first template parameter is the type of indices.
+struct Call<'a> {
+    file: &'static str,
+    function: &'static str,
+    /// The template arguments after the first.
+    options: &'a [&'a dyn std::fmt::Display],
+    shape: &'a str,
+    threads: usize,
+    views: &'a [&'a View],
+    numbers: &'a [usize],
+}
+
+impl Lowering {
+    fn step(&mut self, step: &Step) -> Result<Vec<Launch>> {
+        self.scratch_used = 0;
+        match &step.kernel {
+            Kernel::Loop(_) | Kernel::Group(_) => {}
+            Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
+            Kernel::Conv(conv) => self.conv(conv)?,
+            Kernel::Pool(pool) => self.pool(pool)?,
+            Kernel::ScatterAdd(scatter) => self.scatter_add(scatter)?,
+        }
+        self.loops(step.kernel.loops(), step.guard)?;
+        Ok(std::mem::take(&mut self.launches))
+    }
+
+    fn source(&self) -> (String, Vec<String>) {
+        let mut parts: Vec<String> = self.files.iter().map(|&file| file.to_owned()).collect();
+        for (index, code) in self.bodies.iter().enumerate() {
+            parts.push(format!(
+                "DEVICE void body_{index}(const u64* __restrict__ arg, u32 block) {{\n{code}}}\n"
+            ));
+        }
+        let mut names = Vec::new();
+        for (index, Entry { kind, threads, arguments, code }) in self.kernels.iter().enumerate() {
+            let name = format!("{kind}_{index}");
+            parts.push(format!(
+                "extern \"C\" __global__ void __launch_bounds__({threads}) {name}(Arguments<{arguments}> given) {{\n    \
+                 const u64* arg = given.at;\n{code}}}\n"
+            ));
+            names.push(name);
+        }
+        (parts.join("\n"), names)
+    }
+
+    fn launch(&mut self, entry: Entry, blocks: usize, arguments: Vec<Argument>) -> Result<()> {
+        let (blocks, threads) = (int(blocks, "the number of thread blocks")? as u32, entry.threads as u32);
+        let (kernel, _) = self.kernels.insert_full(entry);
+        self.launches.push(Launch::Kernel { kernel, blocks, threads, arguments });
+        Ok(())
+    }
+
+    fn call(&mut self, call: Call) -> Result<()> {
+        self.files.insert(call.file);
+        let largest = call.views.iter().map(|view| view.len()).chain(call.numbers.iter().copied());
+        let index = syntax::index_type(largest.fold(call.threads, usize::max));
+        let options: String = call.options.iter().map(|option| format!(", {option}")).collect();
+        let mut code = format!("    {}<{index}{options}>({}, arg[0]", call.function, call.shape);
+        let mut arguments = vec![Argument::Number(call.threads)];
+        for view in call.views {
+            code += &format!(", global<{}>(arg[{}])", syntax::element(view.dtype), arguments.len());
+            arguments.push(Argument::Pointer(self.start(view)));
+        }
+        for &number in call.numbers {
+            code += &format!(", arg[{}]", arguments.len());
+            arguments.push(Argument::Number(number));
+        }
+        let threads = call.threads.next_multiple_of(WARP).min(MAX_THREADS);
+        let entry = Entry { kind: call.function, threads, arguments: arguments.len(), code: code + ");\n" };
+        self.launch(entry, call.threads.div_ceil(threads), arguments)
+    }
+
+    /// A dense tensor that lasts until the end of the step.
+    fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
+        let view = View::dense(BufferId(self.buffers.len()), dtype, shape);
+        self.buffers.push(Address { region: SCRATCH, offset: self.scratch_used });
+        self.scratch_used += (view.len() * dtype.size()).next_multiple_of(256);
+        self.scratch_bytes = self.scratch_bytes.max(self.scratch_used);
+        view
+    }
+
+    fn address(&self, buffer: BufferId, dtype: DType, element: usize) -> Address {
+        let Address { region, offset } = self.buffers[buffer.0];
+        Address { region, offset: offset + element * dtype.size() }
+    }
+
+    fn start(&self, view: &View) -> Address {
+        self.address(view.buffer, view.dtype, view.offset)
+    }
+
+    /// How many neighbours, out of runs of `run`, one instruction can move in each of these dense views.
+    fn vector_width(&self, run: usize, views: &[&View]) -> usize {
+        let fits = |view: &&View| {
+            let size = view.dtype.size();
+            common_power_of_two(VECTOR_BYTES, [self.start(view).offset]) / size
+        };
+        common_power_of_two(VECTOR_BYTES, views.iter().map(fits).chain([run]))
+    }
+}
+
+/// The largest power of two, up to `limit`, that divides all of `numbers`.
+fn common_power_of_two(limit: usize, numbers: impl IntoIterator<Item = usize>) -> usize {
+    1 << numbers.into_iter().fold(limit, |bits, number| bits | number).trailing_zeros()
+}
+
+/// A size that CUDA or cuBLAS takes as a 32-bit integer.
+fn int(size: usize, what: &str) -> Result<i32> {
+    i32::try_from(size).map_err(|_| {
+        Error::device(format!(
+            "{what} is {size}, but CUDA allows at most {}; use a smaller batch or `--device cpu`",
+            i32::MAX
+        ))
+    })
+}

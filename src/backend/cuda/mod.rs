@@ -1,0 +1,187 @@
+//! Runs schedules on an NVIDIA GPU: generated kernels compiled by NVRTC, matrix products by cuBLAS, one graph a step.
+//!
+//! The driver and both libraries are loaded at run time, so nothing is needed to build this.
+
+mod cache;
+mod cublas;
+mod driver;
+mod library;
+mod lower;
+mod nvrtc;
+mod probe;
+mod schedule;
+mod staging;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use probe::{Finding, probe};
+
+use self::cache::Cache;
+use self::cublas::{Blas, Cublas};
+use self::driver::{Context, Driver, Memory, Module};
+use self::lower::{Launch, Target};
+use self::nvrtc::Nvrtc;
+use self::schedule::{Queue, Schedule};
+use self::staging::Staging;
+use self::stream::Stream;
+use super::{Address, Device, RegionId, ScheduleId};
+use crate::error::{Error, Result};
+use crate::kernel::Step;
+
+/// Large enough that a convolution's products fill the GPU, small beside its memory.
+const PATCH_BYTES: usize = 256 << 20;
+
+/// One GPU, with one stream on which everything happens in order.
+pub(crate) struct Cuda {
+    nvrtc: &'static Nvrtc,
+    cublas: &'static Cublas,
+    cache: Option<Cache>,
+    target: Target,
+    schedules: Vec<Option<Schedule>>,
+    regions: Vec<Option<Memory>>,
+    staging: Staging,
+    /// Slow to set up, so it waits for the first matrix product.
+    blas: Option<Blas>,
+    stream: Stream,
+    context: Arc<Context>,
+}
+
+impl Cuda {
+    /// Opens the GPU with this number, or says what is missing and how to get it.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let driver = Driver::get()?;
+        let gpu = driver.gpu(ordinal)?;
+        let (nvrtc, cublas) = match (Nvrtc::get(driver.version), Cublas::get(driver.version)) {
+            (Err(first), Err(second)) => return Err(Error::device(format!("{first}\n{second}"))),
+            (nvrtc, cublas) => (nvrtc?, cublas?),
+        };
+        let sm = nvrtc.architecture_for(&gpu)?;
+        let context = Context::new(&gpu)?;
+        Ok(Self {
+            nvrtc,
+            cublas,
+            cache: Cache::of_user(),
+            target: Target { sm, multiprocessors: gpu.multiprocessors, patch_bytes: PATCH_BYTES },
+            schedules: Vec::new(),
+            regions: Vec::new(),
+            staging: Staging::new(&context),
+            blas: None,
+            stream: Stream::new(&context)?,
+            context,
+        })
+    }
+
+    fn compile(&self, source: &str) -> Result<Module> {
+        let options = nvrtc::options(self.target.sm);
+        let key = format!("NVRTC {} {}\n{source}", self.nvrtc.version, options.join(" "));
+        let cached = self.cache.as_ref().and_then(|cache| cache.get(&key));
+        if let Some(module) = cached.and_then(|cubin| Module::new(&self.context, &cubin).ok()) {
+            return Ok(module);
+        }
+        let cubin = self.nvrtc.compile(source, &options)?;
+        if let Some(cache) = &self.cache {
+            cache.put(&key, &cubin);
+        }
+        Module::new(&self.context, &cubin)
+    }
+
+    /// The device address of `len` bytes, which must lie inside their region.
+    fn pointer(&self, Address { region, offset }: Address, len: usize) -> Result<u64> {
+        match self.regions.get(region.0) {
+            Some(Some(memory)) if offset + len <= memory.len() => Ok(memory.pointer() + offset as u64),
+            _ => Err(Error::device(format!("{len} bytes at {offset} lie outside region {}", region.0))),
+        }
+    }
+
+    fn loaded(&mut self, id: ScheduleId) -> Result<(&mut Schedule, Queue<'_>)> {
+        self.context.bind()?;
+        let schedule = self.schedules.get_mut(id.0).and_then(Option::as_mut);
+        let schedule = schedule.ok_or_else(|| Error::device(format!("schedule {} is not loaded", id.0)))?;
+        Ok((schedule, Queue { stream: &self.stream, blas: self.blas.as_ref() }))
+    }
+
+    /// Lets queued work end before what it uses is released. A failure shows again at the next `read`.
+    fn settle(&self) {
+        let _ = self.context.bind().and_then(|()| self.stream.synchronize());
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.context.bind().ok().and_then(|()| self.context.free_bytes())
+    }
+
+    fn alloc(&mut self, bytes: usize) -> Result<RegionId> {
+        self.context.bind()?;
+        self.regions.push(Some(Memory::new(&self.context, bytes)?));
+        Ok(RegionId(self.regions.len() - 1))
+    }
+
+    fn free(&mut self, region: RegionId) {
+        self.settle();
+        self.regions[region.0] = None;
+    }
+
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.context.bind()?;
+        self.staging.upload(&self.stream, self.pointer(to, bytes.len())?, bytes)
+    }
+
+    fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()> {
+        self.context.bind()?;
+        let reads =
+            reads.iter_mut().map(|(from, bytes)| Ok((self.pointer(*from, bytes.len())?, &mut **bytes)));
+        let reads = reads.collect::<Result<_>>()?;
+        self.staging.download(&self.stream, reads)
+    }
+
+    fn load(&mut self, steps: &[Step], buffers: &[Address]) -> Result<ScheduleId> {
+        self.context.bind()?;
+        let lowered = lower::lower(steps, buffers, self.target)?;
+        let multiplies = lowered.steps.iter().flatten().any(|launch| matches!(launch, Launch::Gemm(_)));
+        if multiplies && self.blas.is_none() {
+            self.blas = Some(Blas::new(self.cublas, &self.context, &self.stream, self.target.sm)?);
+        }
+        let module = (!lowered.kernels.is_empty()).then(|| self.compile(&lowered.source)).transpose()?;
+        let labels = steps.iter().map(|step| step.label.clone()).collect();
+        let (schedule, contents) =
+            Schedule::new(&self.context, lowered, module, labels, |address| self.pointer(address, 0))?;
+        // The device owns the schedule before any copy into its memory is queued.
+        self.schedules.push(Some(schedule));
+        for (pointer, bytes) in contents {
+            self.staging.upload(&self.stream, pointer, &bytes)?;
+        }
+        Ok(ScheduleId(self.schedules.len() - 1))
+    }
+
+    fn unload(&mut self, schedule: ScheduleId) {
+        self.settle();
+        self.schedules[schedule.0] = None;
+    }
+
+    fn run(&mut self, schedule: ScheduleId) -> Result<()> {
+        let (schedule, queue) = self.loaded(schedule)?;
+        schedule.run(queue)
+    }
+
+    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
+        let (schedule, queue) = self.loaded(schedule)?;
+        let times = schedule.profile(queue)?;
+        self.staging.recycle();
+        Ok(times)
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}

@@ -1,0 +1,108 @@
+//! A schedule on the GPU: its code, its workspace, and the graph that runs it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cublas::Blas;
+use super::driver::{Context, Function, Memory, Module};
+use super::lower::{Argument, Launch, Lowered, SCRATCH, TABLE, TICKETS};
+use super::stream::{Graph, Stream};
+use crate::backend::Address;
+use crate::error::Result;
+
+pub(super) struct Schedule {
+    graph: Option<Graph>,
+    /// The label and the launches of each step.
+    steps: Vec<(String, Vec<Launch<u64>>)>,
+    functions: Vec<Function>,
+    _module: Option<Module>,
+    _workspace: [Memory; 3],
+}
+
+/// Where launches go. `blas` is there if the schedule has a matrix product.
+#[derive(Clone, Copy)]
+pub(super) struct Queue<'a> {
+    pub stream: &'a Stream,
+    pub blas: Option<&'a Blas>,
+}
+
+/// Bytes that must reach these device addresses before the first run.
+type Contents = [(u64, Vec<u8>); 2];
+
+impl Schedule {
+    /// `module` is compiled from `lowered`, and `locate` finds the schedule's own buffers.
+    pub fn new(
+        context: &Arc<Context>,
+        lowered: Lowered,
+        module: Option<Module>,
+        labels: Vec<String>,
+        locate: impl Fn(Address) -> Result<u64>,
+    ) -> Result<(Self, Contents)> {
+        let scratch = Memory::new(context, lowered.scratch_bytes)?;
+        let tickets = Memory::new(context, lowered.tickets * size_of::<u32>())?;
+        let table = Memory::new(context, lowered.table.len() * size_of::<u64>())?;
+        let resolve = |argument: Argument| match argument {
+            Argument::Number(number) => Ok(number as u64),
+            Argument::Pointer(address) => match address.region {
+                SCRATCH => Ok(scratch.pointer() + address.offset as u64),
+                TICKETS => Ok(tickets.pointer() + address.offset as u64),
+                TABLE => Ok(table.pointer() + address.offset as u64),
+                _ => locate(address),
+            },
+        };
+        let mut steps = Vec::new();
+        for (label, launches) in labels.into_iter().zip(lowered.steps) {
+            let launches = launches.into_iter().map(|launch| launch.resolved(resolve));
+            steps.push((label, launches.collect::<Result<_>>()?));
+        }
+        let words = lowered.table.into_iter().map(resolve).collect::<Result<Vec<u64>>>()?;
+        let contents = [
+            (table.pointer(), bytemuck::cast_slice(&words).to_vec()),
+            (tickets.pointer(), vec![0; tickets.len()]),
+        ];
+        let functions =
+            module.iter().flat_map(|module| lowered.kernels.iter().map(|name| module.function(name)));
+        let functions = functions.collect::<Result<_>>()?;
+        Ok((
+            Self { graph: None, steps, functions, _module: module, _workspace: [scratch, tickets, table] },
+            contents,
+        ))
+    }
+
+    /// The first run goes launch by launch, so that cuBLAS loads its kernels outside a capture. The same launches
+    /// are then recorded, while the GPU works, for all later runs.
+    pub fn run(&mut self, queue: Queue) -> Result<()> {
+        if let Some(graph) = &self.graph {
+            return queue.stream.replay(graph);
+        }
+        let enqueue_all = || (0..self.steps.len()).try_for_each(|step| self.enqueue(step, queue));
+        enqueue_all()?;
+        if self.steps.iter().any(|(_, launches)| !launches.is_empty()) {
+            self.graph = Some(queue.stream.capture(enqueue_all)?);
+        }
+        Ok(())
+    }
+
+    pub fn profile(&self, queue: Queue) -> Result<Vec<Duration>> {
+        let events = (0..=self.steps.len()).map(|_| queue.stream.event()).collect::<Result<Vec<_>>>()?;
+        queue.stream.record(&events[0])?;
+        for (step, end) in events[1..].iter().enumerate() {
+            self.enqueue(step, queue)?;
+            queue.stream.record(end)?;
+        }
+        queue.stream.synchronize()?;
+        events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
+    }
+
+    fn enqueue(&self, step: usize, queue: Queue) -> Result<()> {
+        let (label, launches) = &self.steps[step];
+        let outcome = launches.iter().try_for_each(|launch| match launch {
+            // SAFETY: the schedule owns the module, and each kernel was written for its launches' arguments.
+            Launch::Kernel { kernel, blocks, threads, arguments } => unsafe {
+                queue.stream.launch(self.functions[*kernel], *blocks, *threads, arguments)
+            },
+            Launch::Gemm(gemm) => queue.blas.expect("loading a matrix product sets up cuBLAS").multiply(gemm),
+        });
+        outcome.map_err(|error| error.context(label))
+    }
+}
