@@ -1,10 +1,14 @@
 //! Programs and tensors in files.
 
+mod csv;
+mod data;
 mod elements;
 mod foreign;
 mod input;
 mod json;
 pub(crate) mod limits;
+mod npy;
+mod npz;
 mod output;
 mod paddle;
 mod safetensors;
@@ -17,6 +21,7 @@ use bytes::Bytes;
 pub(crate) use self::safetensors::{Metadata, read_safetensors, write_safetensors};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{Program, Tensor};
+pub(crate) use data::read_data;
 pub(crate) use input::{read_bytes, read_text};
 pub(crate) use output::{Outputs, check_writable, write_atomic, write_atomic_with};
 pub(crate) use paddle::write_pdiparams;
@@ -127,12 +132,14 @@ impl Program {
     }
 }
 
-/// Reads named tensors from a safetensors or `.npz` file. A large file is mapped into memory, not copied.
+/// Reads named tensors: safetensors, `.npz`, or a `.pdiparams` that lies beside its `.pdmodel`.
+///
+/// A large file is mapped into memory, so it must not be rewritten in place while its tensors are in use.
 ///
 /// # Errors
 /// If the file cannot be read or understood.
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
-    read_safetensors(path.as_ref()).map(|(tensors, _)| tensors)
+    data::read_named(path.as_ref())
 }
 
 /// Writes named tensors as a safetensors file.

@@ -27,7 +27,7 @@ const LENGTH_BYTES: usize = 8;
 /// Reads a safetensors file. The tensors of a large one borrow from a mapping of it.
 pub(crate) fn read_safetensors(path: &Path) -> Result<(Tensors, Metadata)> {
     let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;
-    parse(&bytes, &|_| true).map_err(|message| Error::file(path, message))
+    parse(&bytes, &mut |_| true).map_err(|message| Error::file(path, message))
 }
 
 /// Writes a safetensors file atomically, with no copy of the tensors in memory.
@@ -40,7 +40,10 @@ pub(super) fn is_safetensors(bytes: &[u8]) -> bool {
 }
 
 /// The tensors whose names are `wanted`, and the metadata.
-pub(super) fn parse(bytes: &Bytes, wanted: &dyn Fn(&str) -> bool) -> Result<(Tensors, Metadata), String> {
+pub(super) fn parse(
+    bytes: &Bytes,
+    wanted: &mut dyn FnMut(&str) -> bool,
+) -> Result<(Tensors, Metadata), String> {
     let (header_bytes, header) = SafeTensors::read_metadata(bytes).map_err(|error| {
         if is_safetensors(bytes) {
             format!("this safetensors file is truncated or damaged ({})", excerpt(error))

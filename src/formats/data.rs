@@ -1,0 +1,184 @@
+//! Tensor files of any format, and the `--data` flag that binds them to a program's data variables.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use super::input::extension;
+use super::limits::{self, excerpt};
+use super::{Tensors, csv, foreign, npy, npz, read_bytes, safetensors};
+use crate::error::{Error, Result, suggest};
+use crate::ir::{Program, Role, Var};
+
+/// Reads each source, a `FILE` or `NAME=FILE`, and returns tensors by data variable.
+///
+/// Tensors keep their file's dtype and shape; a CSV file's columns are shaped for their variables.
+/// `label_column` is a CSV column's name, or its position from 0 (negative from the end).
+pub(crate) fn read_data(
+    sources: &[String],
+    label_column: Option<&str>,
+    program: &Program,
+) -> Result<Tensors> {
+    let sources: Vec<Source> =
+        sources.iter().map(|text| Source::open(text, program)).collect::<Result<_>>()?;
+    if label_column.is_some() && sources.iter().all(|source| source.format != TensorFormat::Csv) {
+        return Err(Error::setting("--label-column picks a column of a CSV file, and no data file is one"));
+    }
+    let is_bound =
+        |var: &Var| sources.iter().any(|source| source.var.is_some_and(|own| own.name == var.name));
+    let unbound: Vec<&Var> = program.data().filter(|var| !is_bound(var)).collect();
+    let (mut data, mut offered) = (Tensors::new(), Vec::new());
+    for source in &sources {
+        let tensors = source.read(&unbound, label_column, &mut offered);
+        for (name, tensor) in tensors.map_err(|message| Error::file(source.path, message))? {
+            if data.insert(name.clone(), tensor).is_some() {
+                let path = source.path.display();
+                return Err(Error::setting(format!(
+                    "{path}: the data for `{name}` is given twice; keep one"
+                )));
+            }
+        }
+    }
+    let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
+    let read: HashSet<&str> = forward.flat_map(|op| op.inputs.names()).collect();
+    match program.data().find(|var| read.contains(var.name.as_str()) && !data.contains_key(&var.name)) {
+        Some(var) => Err(missing(&var.name, &sources, &offered)),
+        None => Ok(data),
+    }
+}
+
+fn missing(name: &str, sources: &[Source], offered: &[String]) -> Error {
+    let paths: Vec<String> = sources.iter().map(|source| source.path.display().to_string()).collect();
+    let listed =
+        if offered.is_empty() { String::new() } else { format!(" (found: {})", excerpt(offered.join(", "))) };
+    let hint = suggest(name, offered.iter().map(String::as_str));
+    let message =
+        format!("there is no tensor `{name}`{listed}; name one so, or add --data {name}=FILE{hint}");
+    Error::data(message).context(paths.join(", "))
+}
+
+/// All the tensors of a file that names them.
+pub(super) fn read_named(path: &Path) -> Result<Tensors> {
+    if extension(path) == "pdiparams" {
+        let program = path.with_extension("pdmodel");
+        if !program.is_file() {
+            let message =
+                format!("the names of its weights are in its program; put that at {}", program.display());
+            return Err(Error::file(path, message));
+        }
+        return Program::load(program).map(|program| program.weights);
+    }
+    let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;
+    let tensors = match TensorFormat::of(path, &bytes) {
+        TensorFormat::Npy => {
+            Err("a .npy file does not name its array; use numpy.savez or safetensors".to_owned())
+        }
+        format => format.named(&bytes, &mut |_| true),
+    };
+    tensors.map_err(|message| Error::file(path, message))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum TensorFormat {
+    Safetensors,
+    Npy,
+    Npz,
+    Csv,
+}
+
+impl TensorFormat {
+    /// The binary formats are certain from their first bytes; the extension decides how to word a failure.
+    fn of(path: &Path, bytes: &[u8]) -> Self {
+        match extension(path).as_str() {
+            _ if npy::is_npy(bytes) => Self::Npy,
+            _ if safetensors::is_safetensors(bytes) => Self::Safetensors,
+            _ if npz::is_zip(bytes) => Self::Npz,
+            // Its reader explains what a foreign file is.
+            _ if foreign::explain(bytes).is_some() => Self::Safetensors,
+            "safetensors" => Self::Safetensors,
+            "npy" => Self::Npy,
+            "npz" => Self::Npz,
+            _ => Self::Csv,
+        }
+    }
+
+    fn named(self, bytes: &Bytes, wanted: &mut dyn FnMut(&str) -> bool) -> Result<Tensors, String> {
+        match self {
+            Self::Npz => npz::parse(bytes, wanted),
+            _ => safetensors::parse(bytes, wanted).map(|(tensors, _)| tensors),
+        }
+    }
+}
+
+struct Source<'a> {
+    path: &'a Path,
+    /// The variable before the `=`.
+    var: Option<&'a Var>,
+    bytes: Bytes,
+    format: TensorFormat,
+}
+
+impl<'a> Source<'a> {
+    fn open(text: &'a str, program: &'a Program) -> Result<Self> {
+        let (var, path) = Self::split(text, program)?;
+        let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;
+        Ok(Self { path, var, format: TensorFormat::of(path, &bytes), bytes })
+    }
+
+    /// A path may hold `=` too, as in `split=train/data.npz`.
+    fn split(text: &'a str, program: &'a Program) -> Result<(Option<&'a Var>, &'a Path)> {
+        let whole = Path::new(text);
+        let Some((name, path)) = text.split_once('=').filter(|_| !whole.exists()) else {
+            return Ok((None, whole));
+        };
+        match program.data().find(|var| var.name == name) {
+            Some(var) => Ok((Some(var), Path::new(path))),
+            None if !Path::new(path).exists() => Ok((None, whole)),
+            None => {
+                let names: Vec<&str> = program.data().map(|var| var.name.as_str()).collect();
+                let (all, hint) = (names.join(", "), suggest(name, names.iter().copied()));
+                Err(Error::data(format!(
+                    "{text}: the program has no data variable `{name}` (it has: {all}){hint}"
+                )))
+            }
+        }
+    }
+
+    /// `unbound` are the variables that no source names. The names in the file are added to `offered`.
+    fn read(
+        &self,
+        unbound: &[&Var],
+        label: Option<&str>,
+        offered: &mut Vec<String>,
+    ) -> Result<Tensors, String> {
+        match (self.format, self.var, unbound) {
+            (TensorFormat::Csv, Some(var), _) if label.is_none() => csv::parse(&self.bytes, &[var], None),
+            (TensorFormat::Csv, Some(var), _) => csv::parse(&self.bytes, &[&[var], unbound].concat(), label),
+            (TensorFormat::Csv, None, _) => csv::parse(&self.bytes, unbound, label),
+            (TensorFormat::Npy, Some(var), _) | (TensorFormat::Npy, None, &[var]) => {
+                Ok([(var.name.clone(), npy::parse(&self.bytes)?)].into())
+            }
+            (TensorFormat::Npy, None, _) => {
+                let flags: Vec<String> =
+                    unbound.iter().map(|var| format!(" --data {}=FILE", var.name)).collect();
+                Err(format!("a .npy file does not say which variable it is for; give{}", flags.concat()))
+            }
+            (format, Some(var), _) => {
+                let mut names = Vec::new();
+                format.named(&self.bytes, &mut |name| {
+                    names.push(name.to_owned());
+                    false
+                })?;
+                let mut tensors =
+                    format.named(&self.bytes, &mut |name| name == var.name || names.len() == 1)?;
+                offered.extend(names);
+                Ok(tensors.pop_first().map(|(_, tensor)| (var.name.clone(), tensor)).into_iter().collect())
+            }
+            (format, None, _) => format.named(&self.bytes, &mut |name| {
+                offered.push(name.to_owned());
+                unbound.iter().any(|var| var.name == name)
+            }),
+        }
+    }
+}
