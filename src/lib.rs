@@ -5,6 +5,7 @@
 
 #[cfg(feature = "run")]
 mod backend;
+mod build;
 mod error;
 mod formats;
 mod ir;
@@ -17,10 +18,11 @@ mod plan;
 mod train;
 mod verify;
 
+pub use build::{Builder, Conv2d, Init, Value};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
-pub use ops::Precision;
+pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
     AddLoss, Amp, AmpReport, Decision, DynamicScale, Level, LossKind, LossScale, Minimize, Optimizer,
     OptimizerKind, ParamGrad, Pass, PassManager, Policy, Reason, Schedule, UpdateRule, append_backward,

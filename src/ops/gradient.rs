@@ -68,6 +68,10 @@ impl Gradient {
         Self { shape_rule: Some(Arc::new(rule)), ..self }
     }
 
+    pub fn is_recipe(&self) -> bool {
+        self.recipe.is_some()
+    }
+
     /// The backward ops for one forward op, whose slots in `reads` are filled.
     pub fn ops(&self, grads: &mut Grads) -> OpResult<Vec<Op>> {
         let mut ops = match &self.recipe {

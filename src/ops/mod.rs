@@ -7,6 +7,7 @@ mod control;
 mod conv;
 mod convert;
 mod create;
+mod custom;
 mod def;
 mod elementwise;
 mod emitting;
@@ -34,6 +35,7 @@ use std::collections::HashMap;
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 pub(crate) use call::Call;
+pub use custom::{CustomOp, SlotPrecision};
 pub use def::Precision;
 pub(crate) use def::{Holds, OpDef, Slot};
 pub(crate) use gradient::{Gradient, Grads};

@@ -115,10 +115,11 @@ fn count_terms(block: &Block, graph: &DefUse, loss: ValueId) -> Result<Vec<usize
     let mut trained: Vec<bool> = graph.values().map(is_param).collect();
     for (index, op) in block.ops.iter().enumerate() {
         if graph.reads(OpId(index)).iter().any(|read| trained[read.value.0] && differentiable(op, read)) {
-            let is_statistic = |slot| {
-                rule(op)
-                    .and_then(|(call, _)| call.def.output_slot(slot))
-                    .is_some_and(|slot| slot.holds != Holds::Data)
+            let is_statistic = |slot: &str| {
+                rule(op).is_some_and(|(call, gradient)| {
+                    call.def.output_slot(slot).is_some_and(|slot| slot.holds != Holds::Data)
+                        && gradient.is_none_or(|rule| rule.from.iter().all(|from| from != slot))
+                })
             };
             for write in graph.writes(OpId(index)) {
                 trained[write.value.0] = flows(write.value) && !is_statistic(write.slot);

@@ -3,9 +3,9 @@
 use std::str::FromStr;
 
 use super::Pass;
-use super::edit::{Editor, binary, unary};
+use crate::build::Draft;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Op, Program, Role, TensorType, Var, VarKind};
+use crate::ir::{DType, Program, TensorType};
 use crate::verify::declare_temporaries;
 
 /// The name of the input that an added loss compares with.
@@ -85,54 +85,21 @@ impl Pass for AddLoss {
                 "cannot add a loss on `{output}`, which is no floating tensor of the program{hint}"
             )));
         };
-        let mut editor = Editor::new(program, Role::Forward);
-        if editor.names.fresh(LABEL) != LABEL {
-            return Err(Error::program(
-                "the program already has a variable `label`; use its own loss, or rename that variable",
-            ));
-        }
         let label = match self.kind {
             LossKind::CrossEntropy => TensorType::new(DType::Int64, &ty.shape[..ty.shape.len() - 1]),
             LossKind::Mse => ty.with_dtype(ty.dtype.widened()),
         };
-        editor.program.main.declare(Var { stop_gradient: true, ..Var::new(LABEL, VarKind::Data, label) });
-        let output = editor.converted(&output, ty.dtype.widened());
-        program.loss = Some(match self.kind {
-            LossKind::CrossEntropy => cross_entropy(&mut editor, &output, ignored),
-            LossKind::Mse => {
-                let error = editor.apply("loss.error", binary("elementwise_sub", &output, LABEL));
-                let squares = editor.apply("loss.squares", unary("square", &error));
-                fold(&mut editor, "loss", "reduce_mean", &squares)
-            }
-        });
+        let mut draft = Draft::continuing(program.clone());
+        draft.data(LABEL, label).map_err(|_| {
+            Error::program(
+                "the program already has a variable `label`; use its own loss, or rename that variable",
+            )
+        })?;
+        let loss = match self.kind {
+            LossKind::CrossEntropy => draft.cross_entropy(&output, LABEL, Some(ignored)),
+            LossKind::Mse => draft.mse(&output, LABEL),
+        };
+        *program = Program { loss: Some(loss.map_err(Error::program)?), ..draft.program };
         Ok(())
     }
-}
-
-fn fold(editor: &mut Editor, stem: &str, kind: &str, x: &str) -> String {
-    editor.compute(stem, TensorType::new(editor.ty(x).dtype, []), unary(kind, x).attr("reduce_all", true))
-}
-
-fn cross_entropy(editor: &mut Editor, logits: &str, ignored: i32) -> String {
-    let ty = editor.ty(logits);
-    let column = TensorType::new(ty.dtype, [&ty.shape[..ty.shape.len() - 1], &[1]].concat());
-    let classes = editor.compute(
-        "loss.classes",
-        column.with_dtype(DType::Int64),
-        unary("unsqueeze2", LABEL).attr("axes", vec![-1]),
-    );
-    let (softmax, rows) = (editor.temp("loss.softmax", ty.clone()), editor.temp("loss.rows", column.clone()));
-    let op = Op::new("softmax_with_cross_entropy").input("Logits", logits).input("Label", &classes);
-    editor.push(op.output("Softmax", softmax).output("Loss", &rows).attr("ignore_index", ignored));
-    let total = fold(editor, "loss.total", "reduce_sum", &rows);
-
-    let ignored = editor.constant("loss.ignored", TensorType::new(DType::Int64, []), ignored.into());
-    let kept =
-        editor.compute("loss.kept", column.with_dtype(DType::Bool), binary("not_equal", &classes, &ignored));
-    let kept = editor.converted(&kept, ty.dtype);
-    let count = fold(editor, "loss.count", "reduce_sum", &kept);
-    // A batch with only ignored labels has a loss of 0, not NaN.
-    let one = editor.constant("loss.one", editor.ty(&count), 1.0);
-    let divisor = editor.apply("loss.divisor", binary("elementwise_max", &count, &one));
-    editor.apply("loss", binary("elementwise_div", &total, &divisor))
 }
