@@ -3,11 +3,13 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod reference;
+pub(crate) mod samples;
 
 use std::time::Duration;
 
 use crate::error::Result;
 use crate::kernel::Step;
+pub(crate) use samples::self_test;
 
 /// One allocation on a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,9 +1,160 @@
-//! The CPU device.
+//! The CPU device. Loading a schedule checks its accesses and compiles its kernels; running only follows pointers.
 
 mod conv;
 mod isa;
+mod loops;
 mod matmul;
+mod memory;
+mod pool;
+mod rows;
+mod scatter;
+mod simd;
+mod step;
+#[cfg(test)]
+mod tests;
 mod threads;
 
+use std::time::{Duration, Instant};
+
+use super::{Address, Device, RegionId, ScheduleId};
+use crate::error::{Error, Result};
+use crate::kernel::Step;
 pub(crate) use isa::Isa;
+use memory::{Buffers, Region, locate};
+use step::{Compiled, Context};
 use threads::Threads;
+
+/// Keeps workers' scratch memory on pages of their own.
+const PAGE: usize = 4096;
+
+pub(crate) struct Cpu {
+    isa: Isa,
+    threads: Threads,
+    regions: Vec<Option<Region>>,
+    schedules: Vec<Option<Schedule>>,
+    /// Every step has all of it to itself.
+    workspace: Region,
+    /// A share for each worker, apart from the workspace since an epilogue runs inside a product.
+    scratch: Region,
+    scratch_stride: usize,
+}
+
+struct Schedule {
+    steps: Vec<Compiled>,
+    /// Those that its steps point into.
+    regions: Vec<RegionId>,
+}
+
+impl Cpu {
+    pub fn new(threads: usize) -> Result<Self> {
+        Self::with_isa(threads, Isa::detect())
+    }
+
+    pub fn with_isa(threads: usize, isa: Isa) -> Result<Self> {
+        if isa > Isa::detect() {
+            return Err(Error::device(format!("this processor lacks {}", isa.name())));
+        }
+        Ok(Self {
+            isa,
+            threads: Threads::new(threads),
+            regions: Vec::new(),
+            schedules: Vec::new(),
+            workspace: Region::new(0)?,
+            scratch: Region::new(0)?,
+            scratch_stride: 0,
+        })
+    }
+
+    /// The steps of a schedule whose regions are all alive, and the memory that they asked for.
+    fn prepare(&self, schedule: ScheduleId) -> Result<(&[Compiled], Context<'_>)> {
+        let loaded = self.schedules.get(schedule.0).and_then(Option::as_ref);
+        let alive = |loaded: &&Schedule| loaded.regions.iter().all(|region| self.regions[region.0].is_some());
+        let loaded =
+            loaded.filter(alive).ok_or_else(|| Error::device("the schedule or its memory has been freed"))?;
+        let context = Context {
+            threads: &self.threads,
+            workspace: self.workspace.start(),
+            scratch: self.scratch.start(),
+            scratch_stride: self.scratch_stride,
+        };
+        Ok((&loaded.steps, context))
+    }
+}
+
+impl Device for Cpu {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        memory::free_bytes()
+    }
+
+    fn alloc(&mut self, bytes: usize) -> Result<RegionId> {
+        self.regions.push(Some(Region::new(bytes)?));
+        Ok(RegionId(self.regions.len() - 1))
+    }
+
+    fn free(&mut self, region: RegionId) {
+        self.regions[region.0] = None;
+    }
+
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        let to = locate(&self.regions, to, bytes.len())?;
+        // SAFETY: the bytes lie in a region, to which no reference exists.
+        unsafe { to.at::<u8>(0).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()> {
+        for (from, bytes) in reads {
+            let from = locate(&self.regions, *from, bytes.len())?;
+            // SAFETY: as for `write`; mapped pages are never uninitialised.
+            unsafe { from.at::<u8>(0).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, steps: &[Step], addresses: &[Address]) -> Result<ScheduleId> {
+        let (buffers, threads) = (Buffers { regions: &self.regions, addresses }, self.threads.count());
+        let compile = |step: &Step| {
+            Compiled::new(step, self.isa, threads, &buffers).map_err(|error| error.context(&step.label))
+        };
+        let compiled = steps.iter().map(compile).collect::<Result<Vec<_>>>()?;
+        let used =
+            steps.iter().flat_map(|step| step.kernel.reads().chain(step.kernel.writes()).chain(step.guard));
+        let mut regions: Vec<RegionId> =
+            used.filter_map(|buffer| Some(addresses.get(buffer.0)?.region)).collect();
+        regions.retain(|region| matches!(self.regions.get(region.0), Some(Some(_))));
+        regions.sort_by_key(|region| region.0);
+        regions.dedup();
+        let stride = compiled.iter().map(Compiled::scratch_bytes).fold(self.scratch_stride, usize::max);
+        self.scratch.grow(stride.next_multiple_of(PAGE) * threads)?;
+        self.scratch_stride = stride.next_multiple_of(PAGE);
+        self.workspace.grow(compiled.iter().map(Compiled::workspace_bytes).max().unwrap_or(0))?;
+        self.schedules.push(Some(Schedule { steps: compiled, regions }));
+        Ok(ScheduleId(self.schedules.len() - 1))
+    }
+
+    fn unload(&mut self, schedule: ScheduleId) {
+        self.schedules[schedule.0] = None;
+    }
+
+    fn run(&mut self, schedule: ScheduleId) -> Result<()> {
+        let (steps, context) = self.prepare(schedule)?;
+        // SAFETY: `prepare` vouches for the memory, and nothing else runs on a device that is borrowed mutably.
+        steps.iter().for_each(|step| unsafe { step.run(&context) });
+        Ok(())
+    }
+
+    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
+        let (steps, context) = self.prepare(schedule)?;
+        let timed = steps.iter().map(|step| {
+            let start = Instant::now();
+            // SAFETY: as for `run`.
+            unsafe { step.run(&context) };
+            start.elapsed()
+        });
+        Ok(timed.collect())
+    }
+}

@@ -1,0 +1,221 @@
+//! Primitives that compute each lane from the same lane of their inputs, so a result may overwrite an input.
+
+use super::super::Isa;
+use super::super::memory::Pointer;
+use super::super::simd::{SIGN, Vector, WIDEST, math};
+use super::instruction::{Detail, Frame, Instruction, Lanes, Primitive, primitive};
+use crate::ir::DType;
+use crate::kernel::scalar::{derive_key, random};
+use crate::kernel::{Binary, Node, Scalar, Ty, Unary};
+
+/// A primitive from an expression of vectors.
+macro_rules! vectors {
+    ($isa:expr, |$($input:ident),*| $value:expr) => {
+        primitive!($isa, |instruction, frame| {
+            let [$($input,)* ..] = inputs::<u32>(instruction, frame);
+            let (out, len, mut lane) = (instruction.output::<u32>(frame), frame.len, 0);
+            while lane < len {
+                $(let $input = V::read($input.at(lane));)*
+                V::write($value, out.wrapping_add(lane));
+                lane = lane.wrapping_add(V::LANES);
+            }
+        })
+    };
+}
+
+/// A primitive from an expression of numbers, in blocks that the compiler can turn into vectors.
+macro_rules! numbers {
+    ($isa:expr, |$($input:ident: $ty:ty),*| $value:expr) => {
+        primitive!($isa, |instruction, frame| {
+            let mut index = 0..;
+            $(let $input = instruction.input::<$ty>(index.next().unwrap_or(0), frame);)*
+            let (out, len, mut lane) = (Pointer::new(instruction.output::<u8>(frame)), frame.len, 0);
+            while lane < len {
+                $(let $input = *$input.at(lane).cast::<[$ty; BLOCK]>();)*
+                for index in 0..BLOCK {
+                    $(let $input = $input[index];)*
+                    write(out, lane + index, $value);
+                }
+                lane += BLOCK;
+            }
+        })
+    };
+}
+
+pub(super) use vectors;
+
+const BLOCK: usize = 8;
+
+#[inline(always)]
+pub(super) unsafe fn inputs<T>(instruction: &Instruction, frame: &Frame) -> [Lanes<T>; 3] {
+    // SAFETY: an input that the instruction lacks names the first slot.
+    unsafe { [instruction.input(0, frame), instruction.input(1, frame), instruction.input(2, frame)] }
+}
+
+#[inline(always)]
+unsafe fn write<T>(out: Pointer, lane: usize, value: T) {
+    // SAFETY: the caller vouches for the lane.
+    unsafe { *out.at(lane) = value }
+}
+
+#[inline(always)]
+fn mask(holds: bool) -> u32 {
+    u32::from(holds).wrapping_neg()
+}
+
+/// The primitive for an arithmetic node whose last operand has type `ty`, if there is a fast one.
+pub(super) fn fast(isa: Isa, node: &Node, ty: Ty) -> Option<Primitive> {
+    Some(match (node, ty) {
+        (&Node::Unary(op, _), Ty::F32 | Ty::Bool) => return unary(isa, op),
+        (&Node::Binary(op, ..), Ty::F32) => return binary(isa, op),
+        (&Node::Binary(op, ..), _) => return other_binary(isa, op, ty),
+        (Node::Select(..), Ty::F32 | Ty::Bool) => vectors!(isa, |holds, yes, no| holds.select(yes, no)),
+        (Node::Select(..), _) => {
+            numbers!(isa, |holds: i32, yes: i64, no: i64| no ^ (holds as i64 & (yes ^ no)))
+        }
+        (Node::Round(DType::Bf16, _), Ty::F32) => vectors!(isa, |x| x.nearest_bf16() & V::bits(0xffff_0000)),
+        (Node::Round(DType::Fp16, _), Ty::F32) => vectors!(isa, |x| x.narrow_fp16().widen_fp16()),
+        (Node::Round(DType::Int32, _), Ty::Int) => numbers!(Isa::Portable, |x: i64| i64::from(x as i32)),
+        (Node::Round(DType::Uint8, _), Ty::Int) => numbers!(Isa::Portable, |x: i64| x & 0xff),
+        (Node::Convert(Ty::F32, _), Ty::Bool) => vectors!(isa, |x| x & V::splat(1.0)),
+        (Node::Convert(Ty::Bool, _), Ty::F32) => vectors!(isa, |x| x.ne(V::splat(0.0))),
+        (Node::Convert(Ty::Int, _), Ty::Bool) => numbers!(isa, |x: u32| i64::from(x & 1)),
+        (Node::Convert(Ty::Bool, _), Ty::Int) => numbers!(isa, |x: i64| mask(x != 0)),
+        (Node::Convert(Ty::F32, _), Ty::Int) => numbers!(isa, |x: i64| x as f32),
+        (Node::Convert(Ty::Int, _), Ty::F32) => numbers!(Isa::Portable, |x: f32| x as i64),
+        (Node::Convert(Ty::F64, _), Ty::F32) => numbers!(Isa::Portable, |x: f32| f64::from(x)),
+        (Node::Convert(Ty::F32, _), Ty::F64) => numbers!(Isa::Portable, |x: f64| x as f32),
+        _ => return None,
+    })
+}
+
+fn unary(isa: Isa, op: Unary) -> Option<Primitive> {
+    Some(match op {
+        Unary::Neg => vectors!(isa, |x| x ^ V::bits(SIGN)),
+        Unary::Abs => vectors!(isa, |x| x.abs()),
+        Unary::Not => vectors!(isa, |x| x ^ V::bits(u32::MAX)),
+        Unary::Floor => vectors!(isa, |x| x.floor()),
+        Unary::Sqrt => vectors!(isa, |x| x.sqrt()),
+        Unary::Exp => vectors!(isa, |x| math::exp(x)),
+        Unary::Log => vectors!(isa, |x| math::log(x)),
+        Unary::Log1p => vectors!(isa, |x| math::log1p(x)),
+        Unary::Tanh => vectors!(isa, |x| math::tanh(x)),
+        Unary::Erf => vectors!(isa, |x| math::erf(x)),
+        Unary::Sin | Unary::Cos => return None,
+    })
+}
+
+fn binary(isa: Isa, op: Binary) -> Option<Primitive> {
+    Some(match op {
+        Binary::Add => vectors!(isa, |a, b| a + b),
+        Binary::Sub => vectors!(isa, |a, b| a - b),
+        Binary::Mul => vectors!(isa, |a, b| a * b),
+        Binary::Div => vectors!(isa, |a, b| a / b),
+        Binary::Max => vectors!(isa, |a, b| a.max(b)),
+        Binary::Min => vectors!(isa, |a, b| a.min(b)),
+        Binary::Eq => vectors!(isa, |a, b| a.eq(b)),
+        Binary::Ne => vectors!(isa, |a, b| a.ne(b)),
+        Binary::Lt => vectors!(isa, |a, b| a.lt(b)),
+        Binary::Le => vectors!(isa, |a, b| a.le(b)),
+        Binary::Pow | Binary::And | Binary::Or => return None,
+    })
+}
+
+fn other_binary(isa: Isa, op: Binary, ty: Ty) -> Option<Primitive> {
+    Some(match (op, ty) {
+        (Binary::And, Ty::Bool) => vectors!(isa, |a, b| a & b),
+        (Binary::Or, Ty::Bool) => vectors!(isa, |a, b| a | b),
+        (Binary::Ne, Ty::Bool) => vectors!(isa, |a, b| a ^ b),
+        (Binary::Eq, Ty::Bool) => vectors!(isa, |a, b| a ^ b ^ V::bits(u32::MAX)),
+        (Binary::Eq, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a == b)),
+        (Binary::Ne, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a != b)),
+        (Binary::Lt, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a < b)),
+        (Binary::Le, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a <= b)),
+        (Binary::Add, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_add(b)),
+        (Binary::Sub, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_sub(b)),
+        (Binary::Mul, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_mul(b)),
+        (Binary::Max, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.max(b)),
+        (Binary::Min, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.min(b)),
+        (Binary::Add, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a + b),
+        (Binary::Sub, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a - b),
+        (Binary::Mul, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a * b),
+        (Binary::Div, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a / b),
+        _ => return None,
+    })
+}
+
+/// Takes the key, then 32-bit positions; the instruction's number is the stream.
+pub(super) fn random_numbers(isa: Isa) -> Primitive {
+    primitive!(isa, |instruction, frame| {
+        let key = derive_key(*instruction.input(0, frame).at(0), instruction.number());
+        let (positions, out) = (instruction.input::<u32>(1, frame), instruction.output::<u32>(frame));
+        for lane in (0..frame.len).step_by(V::LANES) {
+            math::random(key, V::read(positions.at(lane))).write(out.add(lane));
+        }
+    })
+}
+
+/// Evaluates any node by its definition, a lane at a time. A random node takes 64-bit positions as a second input.
+pub(super) unsafe fn slow(instruction: &Instruction, frame: &Frame) {
+    let Detail::Node(detail) = &instruction.detail else { unreachable!("compiled without its node") };
+    let (node, types) = &**detail;
+    // SAFETY: the conditions of a primitive; lanes have the size of their types.
+    unsafe {
+        let out = Pointer::new(instruction.output::<u8>(frame));
+        for lane in 0..frame.len {
+            let input = |index: usize| match types[index] {
+                Ty::Bool => Scalar::Bool(*instruction.input::<u32>(index, frame).at(lane) != 0),
+                Ty::Int => Scalar::Int(*instruction.input(index, frame).at(lane)),
+                Ty::F32 => Scalar::F32(*instruction.input(index, frame).at(lane)),
+                Ty::F64 => Scalar::F64(*instruction.input(index, frame).at(lane)),
+            };
+            let value = match *node {
+                Node::Unary(op, _) => input(0).unary(op),
+                Node::Binary(op, ..) => input(0).binary(op, input(1)),
+                Node::Convert(ty, _) => input(0).convert(ty),
+                Node::Round(dtype, _) => input(0).round(dtype),
+                Node::Random { stream, .. } => {
+                    Scalar::F32(random(input(0).to_int(), stream, input(1).bits()))
+                }
+                _ => unreachable!("{node:?} has a primitive of its own"),
+            };
+            match value {
+                Scalar::Bool(holds) => write(out, lane, mask(holds)),
+                Scalar::F32(value) => write(out, lane, value),
+                _ => write(out, lane, value.bits()),
+            }
+        }
+    }
+}
+
+/// Fills a scalar's register with a constant, whose bits are the instruction's number.
+pub(super) fn constant(isa: Isa, ty: Ty) -> Primitive {
+    match ty {
+        Ty::Bool => primitive!(isa, |instruction, frame| {
+            *instruction.output(frame) = [mask(instruction.number() != 0); WIDEST]
+        }),
+        Ty::F32 => primitive!(isa, |instruction, frame| {
+            *instruction.output(frame) = [instruction.number() as u32; WIDEST]
+        }),
+        _ => {
+            primitive!(isa, |instruction, frame| *instruction.output(frame) = [instruction.number(); WIDEST])
+        }
+    }
+}
+
+/// Copies the first lane to all lanes of the tile, or to a vector of them if the result is scalar.
+pub(super) fn spread(isa: Isa, lane_bytes: usize) -> Primitive {
+    #[inline(always)]
+    unsafe fn fill<T: Copy>(instruction: &Instruction, frame: &Frame) {
+        // SAFETY: the conditions of a primitive.
+        unsafe {
+            let (value, out) =
+                (*instruction.input::<T>(0, frame).at(0), instruction.output::<[T; WIDEST]>(frame));
+            (0..frame.len.div_ceil(WIDEST)).for_each(|block| *out.add(block) = [value; WIDEST]);
+        }
+    }
+    match lane_bytes {
+        4 => primitive!(isa, |instruction, frame| fill::<u32>(instruction, frame)),
+        _ => primitive!(isa, |instruction, frame| fill::<u64>(instruction, frame)),
+    }
+}

@@ -1,0 +1,377 @@
+//! Turns a loop's nodes into operations, each placed where it runs least often.
+
+use std::collections::HashMap;
+
+use super::super::Isa;
+use super::super::memory::{Buffers, Pointer, extent};
+use super::instruction::{Access, Detail, Primitive, lane_bytes};
+use super::program::{Program, Snapshot};
+use super::reduce::{self, Totals};
+use super::registers::{Home, List, Op, OpId, Ops};
+use super::space::{Space, Sweep};
+use super::{arithmetic, transfer};
+use crate::error::Result;
+use crate::ir::DType;
+use crate::kernel::{self, Affine, Loop, Node, NodeId, Reduce, Ty, Unary};
+
+/// Rough cycles for a vector of lanes, where that is not about one.
+const FUNCTION_COST: usize = 6;
+const GATHER_COST: usize = 16;
+const SLOW_COST: usize = 300;
+/// A value that costs this much is kept for later phases rather than computed again.
+const WORTH_KEEPING: usize = 5;
+/// Longer rows of kept values would not stay in the second cache.
+const LONGEST_KEPT_ROW: usize = 1 << 17;
+
+/// Along which axes a value may vary.
+#[derive(Clone, Copy, Default)]
+struct Variation {
+    in_tile: bool,
+    in_sweep: bool,
+    between_units: bool,
+    along_row: bool,
+}
+
+struct Compiler<'a> {
+    body: &'a Loop,
+    space: &'a Space,
+    isa: Isa,
+    types: Vec<Ty>,
+    phases: Vec<usize>,
+    variations: Vec<Variation>,
+    /// The first element of each load and lookup, then of each store.
+    sources: Vec<Pointer>,
+    targets: Vec<Pointer>,
+    ops: Ops,
+    /// The operation that holds each node's value.
+    values: Vec<Option<OpId>>,
+    spreads: HashMap<OpId, OpId>,
+    /// The first cell of each reduction's totals.
+    cells: HashMap<NodeId, usize>,
+}
+
+/// `body` has been simplified, and `space` is its own.
+pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers) -> Result<Program> {
+    let (sources, targets, snapshots) = resolve(body, buffers)?;
+    let phases = body.phases();
+    let phase_count = phases.iter().max().map_or(1, |last| last + 1);
+    let mut compiler = Compiler {
+        body,
+        space: &space,
+        isa,
+        types: body.types(),
+        phases,
+        variations: variations(body, &space),
+        sources,
+        targets,
+        ops: Ops::new(phase_count),
+        values: vec![None; body.nodes.len()],
+        spreads: HashMap::new(),
+        cells: HashMap::new(),
+    };
+    let totals = compiler.emit_all(phase_count);
+    Ok(compiler.ops.finish(space, totals, snapshots))
+}
+
+/// Checks every access, and gives the first element of each node's and each store's.
+fn resolve(body: &Loop, buffers: &Buffers) -> Result<(Vec<Pointer>, Vec<Pointer>, Vec<Snapshot>)> {
+    let locate = |access: &kernel::Access, beyond: usize| {
+        let count = extent(&body.shape, &access.at.strides).saturating_add(beyond);
+        buffers.elements(access.buffer, access.dtype, access.at.offset, count)
+    };
+    let targets = body.stores.iter().map(|store| locate(&store.to, 0)).collect::<Result<Vec<_>>>()?;
+    let (mut sources, mut snapshots) = (Vec::new(), Vec::new());
+    for node in &body.nodes {
+        sources.push(match node {
+            Node::Lookup { from, stride, count, .. } => locate(from, extent(&[*count], &[*stride]) - 1)?,
+            Node::Load(from) => {
+                let start = locate(from, 0)?;
+                let repeats = body.shape.iter().zip(&from.at.strides).any(|(&size, &by)| size > 1 && by == 0);
+                // Many tiles read such an element, and one overwrites it, so they all read a copy.
+                if repeats && targets.contains(&start) {
+                    let snapshot =
+                        Snapshot::new(start, extent(&body.shape, &from.at.strides) * from.dtype.size());
+                    let copy = snapshot.start();
+                    snapshots.push(snapshot);
+                    copy
+                } else {
+                    start
+                }
+            }
+            _ => Pointer::NULL,
+        });
+    }
+    Ok((sources, targets, snapshots))
+}
+
+/// One for each node, then one for each store.
+fn variations(body: &Loop, space: &Space) -> Vec<Variation> {
+    let mut variations = vec![Variation::default(); body.nodes.len() + body.stores.len()];
+    for axis in (0..body.shape.len()).filter(|&axis| body.shape[axis] > 1) {
+        let (swept, along_row) = (space.swept_axes.contains(&axis), space.column_axes.contains(&axis));
+        let in_tile = along_row || (space.tile_height > 1 && (swept || space.sweep == Sweep::Across));
+        let nodes = body.varying(axis);
+        let stores = body.stores.iter().map(|store| nodes[store.value] || store.to.at.strides[axis] != 0);
+        for (variation, varies) in variations.iter_mut().zip(nodes.iter().copied().chain(stores)) {
+            variation.in_tile |= varies && in_tile;
+            variation.in_sweep |= varies && swept;
+            variation.between_units |= varies && !swept;
+            variation.along_row |= varies && along_row;
+        }
+    }
+    variations
+}
+
+impl Compiler<'_> {
+    /// Emits every list, and gives the totals of the reductions that each phase's sweep feeds.
+    fn emit_all(&mut self, phase_count: usize) -> Vec<Vec<Totals>> {
+        let body = self.body;
+        let lists: Vec<List> = (0..body.nodes.len()).map(|id| self.list_of(id)).collect();
+        let store_lists = self.store_lists(phase_count);
+        let stores_in =
+            |list: List| (0..body.stores.len()).filter(|&store| store_lists[store] == list).collect();
+        let mut totals = Vec::new();
+        for phase in 0..phase_count {
+            for (id, &list) in lists.iter().enumerate() {
+                if self.phases[id] == phase && list != List::Body(phase) {
+                    self.values[id] = Some(self.emit(id, list));
+                }
+            }
+            self.emit_stores(List::Head(phase), stores_in(List::Head(phase)));
+            totals.push(self.emit_body(phase, &lists, stores_in(List::Body(phase))));
+        }
+        totals
+    }
+
+    fn list_of(&self, id: NodeId) -> List {
+        let (variation, phase) = (self.variations[id], self.phases[id]);
+        let whole_rows = self.space.sweep == Sweep::Across && self.space.steps == 1;
+        if phase == 0 && !variation.between_units && (!variation.in_sweep || whole_rows) {
+            List::Once
+        } else if self.changes_in_sweep(variation) {
+            List::Body(phase)
+        } else {
+            List::Head(phase)
+        }
+    }
+
+    fn changes_in_sweep(&self, variation: Variation) -> bool {
+        // The last tile across may be narrower, which moves every row but the first to other lanes.
+        let repacked = self.space.sweep == Sweep::Across && self.space.steps > 1 && variation.in_tile;
+        variation.in_sweep || repacked
+    }
+
+    fn store_lists(&self, phase_count: usize) -> Vec<List> {
+        let phase = |store: usize| self.phases[self.body.stores[store].value];
+        let in_body = |store: usize| self.changes_in_sweep(self.variations[self.body.nodes.len() + store]);
+        let stores = 0..self.body.stores.len();
+        let last_sweep = stores.clone().filter(|&store| in_body(store)).map(phase);
+        let last_sweep = last_sweep.fold(phase_count.saturating_sub(2), usize::max);
+        let list = |store: usize| match in_body(store) {
+            true if self.sources.contains(&self.targets[store]) => List::Body(last_sweep),
+            true => List::Body(phase(store)),
+            false => List::Head(phase(store)),
+        };
+        stores.map(list).collect()
+    }
+
+    fn emit_body(&mut self, phase: usize, lists: &[List], stores: Vec<usize>) -> Vec<Totals> {
+        let (nodes, list) = (&self.body.nodes, List::Body(phase));
+        let mut folds: Vec<(NodeId, Reduce, NodeId)> = Vec::new();
+        for (id, node) in nodes.iter().enumerate() {
+            if let (&Node::Reduce(op, term), true) = (node, self.phases[id] == phase + 1) {
+                folds.push((id, op, term));
+            }
+        }
+        let mut needed = vec![false; nodes.len()];
+        folds.iter().for_each(|fold| needed[fold.2] = true);
+        stores.iter().for_each(|&store| needed[self.body.stores[store].value] = true);
+        let kept = self.worth_keeping(lists);
+        for id in (0..nodes.len()).rev() {
+            // A sweep of one tile still has the values of earlier phases in their registers.
+            let at_hand =
+                self.values[id].is_some() && (!matches!(lists[id], List::Body(_)) || self.space.steps == 1);
+            needed[id] &= !at_hand;
+            if needed[id] && !kept[id] {
+                nodes[id].operands().for_each(|operand| needed[operand] = true);
+            }
+        }
+        let mut totals = Vec::new();
+        for id in 0..nodes.len() {
+            if needed[id] {
+                self.values[id] = Some(match self.values[id] {
+                    Some(earlier) if kept[id] => self.ops.recall(list, earlier),
+                    _ => self.emit(id, list),
+                });
+            }
+            for &(result, op, term) in folds.iter().filter(|fold| fold.2 == id) {
+                totals.push(self.emit_fold(phase, result, op, term));
+            }
+        }
+        self.emit_stores(list, stores);
+        totals
+    }
+
+    /// Which values of earlier sweeps to fetch from a copy of their whole row.
+    fn worth_keeping(&self, lists: &[List]) -> Vec<bool> {
+        let space = self.space;
+        let possible = space.sweep == Sweep::Across && space.parts == 1 && space.columns <= LONGEST_KEPT_ROW;
+        let mut costs: Vec<usize> = Vec::new();
+        let mut kept = Vec::new();
+        for (id, node) in self.body.nodes.iter().enumerate() {
+            let earlier = self.values[id].filter(|_| matches!(lists[id], List::Body(_)));
+            let own = earlier.map_or(0, |op| self.ops[op].cost);
+            costs.push(
+                earlier.map_or(0, |_| node.operands().fold(own, |sum, at| sum.saturating_add(costs[at]))),
+            );
+            let can_move = earlier.is_some_and(|op| self.ops[op].can_be_kept());
+            kept.push(possible && can_move && costs[id] >= WORTH_KEEPING);
+        }
+        kept
+    }
+
+    fn emit_fold(&mut self, phase: usize, result: NodeId, op: Reduce, term: NodeId) -> Totals {
+        let (ty, sweep, mut list) = (self.types[term], self.space.sweep, List::Body(phase));
+        let first = self.cells.len() * self.space.results();
+        self.cells.insert(result, first);
+        let mut terms = self.full(term, list);
+        if (ty, sweep) == (Ty::F32, Sweep::Down) {
+            terms = self.ops.push(list, Op::new(reduce::accumulate(self.isa, op), Some(ty), vec![terms]));
+            list = List::Flush(phase);
+        }
+        let cost = if ty == Ty::F32 { 1 } else { GATHER_COST };
+        let fold = Op::new(reduce::fold(self.isa, op, ty, sweep), None, vec![terms]);
+        self.ops.push(list, Op { home: Home::Totals(first), cost, ..fold });
+        Totals::new(op, ty, first..first + self.space.results())
+    }
+
+    fn value(&self, id: NodeId) -> OpId {
+        self.values[id].expect("operands are emitted first")
+    }
+
+    /// A value in every lane of the tile.
+    fn full(&mut self, id: NodeId, list: List) -> OpId {
+        let (value, ty) = (self.value(id), self.types[id]);
+        if !self.ops[value].scalar {
+            return value;
+        }
+        let spread = Op::new(arithmetic::spread(self.isa, lane_bytes(ty)), Some(ty), vec![value]);
+        self.ops.push(list, Op { lanewise: true, ..spread })
+    }
+
+    /// A value in every lane of the tile, or of one vector.
+    fn operand(&mut self, id: NodeId) -> OpId {
+        let (value, ty) = (self.value(id), self.types[id]);
+        if !self.ops[value].scalar || matches!(self.body.nodes[id], Node::Const(_)) {
+            return value;
+        }
+        *self.spreads.entry(value).or_insert_with(|| {
+            let spread = Op::new(arithmetic::spread(self.isa, lane_bytes(ty)), Some(ty), vec![value]);
+            self.ops.push(self.ops[value].list, Op { scalar: true, lanewise: true, ..spread })
+        })
+    }
+
+    fn access(&self, start: Pointer, at: &Affine, lookup: (usize, usize)) -> Box<Access> {
+        Box::new(Access { place: self.space.place(self.body, start, &at.strides), origin: at.offset, lookup })
+    }
+
+    fn emit(&mut self, id: NodeId, list: List) -> OpId {
+        let (node, ty, isa) = (&self.body.nodes[id], self.types[id], self.isa);
+        let scalar = !self.variations[id].in_tile;
+        let operands = node.operands().filter(|_| !matches!(node, Node::Reduce(..)));
+        let mut inputs: Vec<OpId> =
+            operands.map(|at| if scalar { self.value(at) } else { self.operand(at) }).collect();
+        let op =
+            |run: Primitive, detail: Detail, inputs| Op { scalar, detail, ..Op::new(run, Some(ty), inputs) };
+        let positions = |at: &Affine| Detail::Access(self.access(Pointer::NULL, at, (0, 0)));
+        let slow = |types: Vec<Ty>, inputs| {
+            let detail = Detail::Node(Box::new((node.clone(), types)));
+            Op { cost: SLOW_COST, lanewise: true, ..op(arithmetic::slow, detail, inputs) }
+        };
+        let op = match *node {
+            Node::Const(value) => op(arithmetic::constant(isa, ty), Detail::Number(value.bits()), inputs),
+            Node::Load(ref from) | Node::Lookup { ref from, .. } => {
+                return self.emit_load(id, list, from, inputs);
+            }
+            Node::Position(ref at) => op(transfer::positions(isa), positions(at), inputs),
+            Node::Random { stream, ref position, .. } => {
+                let end = position.offset.saturating_add(extent(&self.body.shape, &position.strides));
+                let detail = positions(position);
+                if u32::try_from(end).is_ok() {
+                    inputs.push(self.ops.push(list, op(transfer::short_positions(isa), detail, vec![])));
+                    let random = op(arithmetic::random_numbers(isa), Detail::Number(stream.into()), inputs);
+                    Op { cost: FUNCTION_COST, lanewise: true, ..random }
+                } else {
+                    let wide = Op { ty: Some(Ty::Int), ..op(transfer::positions(isa), detail, vec![]) };
+                    inputs.push(self.ops.push(list, wide));
+                    slow(vec![Ty::Int; 2], inputs)
+                }
+            }
+            Node::Reduce(..) => {
+                let offset = Detail::Number((self.cells[&id] * size_of::<u64>()) as u64);
+                op(reduce::result(isa, ty, self.space.sweep), offset, inputs)
+            }
+            _ => {
+                let types: Vec<Ty> = node.operands().map(|operand| self.types[operand]).collect();
+                match arithmetic::fast(isa, node, types[types.len() - 1]) {
+                    Some(run) => Op { cost: cost(node), lanewise: true, ..op(run, Detail::None, inputs) },
+                    None => slow(types, inputs),
+                }
+            }
+        };
+        self.ops.push(list, op)
+    }
+
+    fn emit_load(&mut self, id: NodeId, list: List, from: &kernel::Access, inputs: Vec<OpId>) -> OpId {
+        let (isa, dtype, start, scalar) =
+            (self.isa, from.dtype, self.sources[id], !self.variations[id].in_tile);
+        let mut access = self.access(start, &from.at, (0, 0));
+        let step = access.place.columns.stride;
+        // An element that is overwritten, and also stored elsewhere, has to be set aside first.
+        let moved = self.targets.contains(&start) && self.body.stores.iter().any(|store| store.value == id);
+        let (fast, general) = if let Node::Lookup { index, stride, count, .. } = self.body.nodes[id] {
+            access.lookup = (stride, count.saturating_sub(1));
+            let by_row = step == 1 && !self.variations[index].along_row;
+            (transfer::look_up_rows(isa, dtype).filter(|_| by_row), transfer::look_up(dtype))
+        } else if dtype == DType::Fp32 && step == 1 && !moved {
+            (Some(transfer::borrow(isa)), transfer::gather(dtype))
+        } else {
+            (transfer::load(isa, dtype).filter(|_| step <= 1), transfer::gather(dtype))
+        };
+        let load = Op::new(fast.unwrap_or(general), Some(self.types[id]), inputs);
+        let cost = if fast.is_some() { 2 } else { GATHER_COST };
+        let load =
+            self.ops.push(list, Op { scalar, cost, detail: Detail::Access(access), source: start, ..load });
+        match transfer::decode(isa, dtype).filter(|_| fast.is_none()) {
+            Some(run) => {
+                self.ops.push(list, Op { scalar, lanewise: true, ..Op::new(run, Some(Ty::F32), vec![load]) })
+            }
+            None => load,
+        }
+    }
+
+    fn emit_stores(&mut self, list: List, stores: Vec<usize>) {
+        for index in stores {
+            let kernel::Store { to, value } = &self.body.stores[index];
+            let scalar = !self.variations[self.body.nodes.len() + index].in_tile;
+            let access = self.access(self.targets[index], &to.at, (0, 0));
+            let fast = transfer::store(self.isa, to.dtype).filter(|_| access.place.columns.stride == 1);
+            let mut value = if scalar { self.value(*value) } else { self.full(*value, list) };
+            if let (Some(run), None) = (transfer::encode(self.isa, to.dtype), fast) {
+                value = self.ops.push(list, Op { scalar, ..Op::new(run, Some(Ty::F32), vec![value]) });
+            }
+            let store = Op::new(fast.unwrap_or(transfer::scatter(to.dtype)), None, vec![value]);
+            let cost = if fast.is_some() { 2 } else { GATHER_COST };
+            let store = Op { scalar, cost, detail: Detail::Access(access), ..store };
+            self.ops.push_store(list, store, self.targets[index], fast.is_some() && to.dtype == DType::Fp32);
+        }
+    }
+}
+
+fn cost(node: &Node) -> usize {
+    match node {
+        Node::Unary(Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor, _) => 1,
+        Node::Unary(..) | Node::Binary(kernel::Binary::Div, ..) => FUNCTION_COST,
+        _ => 1,
+    }
+}
