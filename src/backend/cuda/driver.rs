@@ -262,6 +262,8 @@ impl Module {
 
     pub fn function(&self, name: &str) -> Result<Function> {
         let (mut handle, text) = (null_mut(), CString::new(name).unwrap_or_default());
+        // The driver may load a kernel only now.
+        let _no_capture = self.context.exclusive();
         // SAFETY: the module is loaded, and the name ends in a NUL.
         let status = unsafe { sys::cuModuleGetFunction(&mut handle, self.handle, text.as_ptr()) };
         check(status, format_args!("find the kernel {name}")).map(|()| Function(handle))

@@ -45,6 +45,10 @@ DEVICE float uniform(i64 seed, u64 stream, u64 position) {
     return (float)(second >> 8) * (1.0f / (1 << 24));
 }
 
+template <int Step, class Index> DEVICE Index count_trips(Index start, Index end) {
+    return start < end ? (end - start + Step - 1) / Step : 0;
+}
+
 struct Sum { template <class T> static DEVICE T join(T a, T b) { return add(a, b); } };
 struct Max { template <class T> static DEVICE T join(T a, T b) { return maximum(a, b); } };
 struct Min { template <class T> static DEVICE T join(T a, T b) { return minimum(a, b); } };

@@ -159,15 +159,16 @@ impl Writer<'_> {
         if self.layout.single_trip() {
             return self.open("if (const Index chunk = lane; chunk < chunks)");
         }
+        let lanes = self.layout.lanes;
         let (start, end) = match self.layout.splits {
             1 => ("lane", "chunks"),
             _ => ("split * share + lane", "min(chunks, (split + 1) * share)"),
         };
+        // With the trips counted first, an unrolled loop has no exits that would keep its loads apart.
+        self.line(format!("const Index start = {start}, trips = count_trips<{lanes}>(start, {end});"));
         self.line(format!("#pragma unroll {}", if unroll { 4 } else { 1 }));
-        self.open(format!(
-            "for (Index chunk = {start}, end = {end}; chunk < end; chunk += {})",
-            self.layout.lanes
-        ));
+        self.open("for (Index trip = 0; trip < trips; trip++)");
+        self.line(format!("const Index chunk = start + trip * {lanes};"));
     }
 
     fn reduction(&self, id: NodeId) -> Reduce {

@@ -164,8 +164,9 @@ impl Lowering {
         let mut names = Vec::new();
         for (index, Entry { kind, threads, arguments, code }) in self.kernels.iter().enumerate() {
             let name = format!("{kind}_{index}");
+            // Asking for only one block a multiprocessor stops the assembler from spilling to fit more of them.
             parts.push(format!(
-                "extern \"C\" __global__ void __launch_bounds__({threads}) {name}(Arguments<{arguments}> given) {{\n    \
+                "extern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}(Arguments<{arguments}> given) {{\n    \
                  const u64* arg = given.at;\n{code}}}\n"
             ));
             names.push(name);

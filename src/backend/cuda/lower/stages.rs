@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Lowering;
 use super::layout::{Layout, MAX_WIDTH};
+use super::{Lowering, common_power_of_two};
 use crate::backend::RegionId;
 use crate::ir::DType;
 use crate::kernel::{Access, Affine, Loop, Node, NodeId, Store, Ty};
@@ -53,7 +53,7 @@ impl Lowering {
             layout.chunks / layout.lanes >= MIN_STAGED_TRIPS && layout.tiles() < self.target.multiprocessors;
         let target = self.target;
         let mut stages: Vec<Vec<_>> = if passes.count <= 1 {
-            vec![peeled(body).into_iter().map(|part| planned(part, target)).collect()]
+            vec![peeled(tiled(body)).into_iter().map(|part| planned(part, target)).collect()]
         } else if long {
             self.one_loop_per_pass(body, &passes)
                 .into_iter()
@@ -136,25 +136,32 @@ impl Lowering {
         copies
     }
 
-    /// Makes each pass a loop of its own, which leaves the results of its reductions in scratch memory.
+    /// Makes each pass a loop of its own, which leaves what later ones need of each row in scratch memory.
     fn one_loop_per_pass(&mut self, mut body: Loop, passes: &Passes) -> Vec<Loop> {
         let kept: Vec<bool> = body.reduced.iter().map(|reduced| !reduced).collect();
         let types = body.types();
-        let mut loops = Vec::new();
+        let mut stages = Vec::new();
         for pass in 0..passes.count {
-            let mut stage = Loop {
-                stores: passes.stores(&body, Some(pass)).into_iter().cloned().collect(),
-                ..body.clone()
-            };
+            let mut stores = passes.stores(&body, Some(pass));
             if pass + 1 == passes.folds {
-                stage.stores.extend(passes.stores(&body, None).into_iter().cloned());
+                stores.extend(passes.stores(&body, None));
             }
-            for (id, _) in passes.reductions(&body, pass) {
-                let (_, results) = self.scratch_along(&body, &kept, exact_dtype(types[id]));
-                stage.stores.push(Store { to: results.clone(), value: id });
-                body.nodes[id] = Node::Load(results);
+            let stage = Loop { stores: stores.into_iter().cloned().collect(), ..body.clone() };
+            let mut results = Vec::new();
+            for id in (0..types.len()).filter(|&id| passes.phases[id] == pass + 1 && !passes.pointwise[id]) {
+                let (_, to) = self.scratch_along(&body, &kept, exact_dtype(types[id]));
+                body.nodes[id] = Node::Load(to.clone());
+                results.push(Store { to, value: id });
             }
-            loops.push(tidied(stage));
+            stages.push((stage, results));
+        }
+        let mut loops: Vec<Loop> = Vec::new();
+        for (mut stage, results) in stages.into_iter().rev() {
+            let read_later = |result: &Store| {
+                loops.iter().flat_map(Loop::loads).any(|from| from.buffer == result.to.buffer)
+            };
+            stage.stores.extend(results.into_iter().filter(read_later));
+            loops.insert(0, tidied(stage));
         }
         loops
     }
@@ -214,6 +221,32 @@ fn tidied(mut body: Loop) -> Loop {
     body.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
     if !body.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
         body.reduced.fill(false);
+    }
+    body.coalesce();
+    body
+}
+
+/// Walks a transposition in tiles, so that a block uses the whole of each cache line that it touches on both sides.
+fn tiled(mut body: Loop) -> Loop {
+    let Some(last) = body.shape.len().checked_sub(1) else { return body };
+    let across = body.loads().chain(body.stores.iter().map(|store| &store.to)).find_map(|access| {
+        let (&stride, outer) = access.at.strides.split_last()?;
+        outer.iter().position(|&stride| stride == 1).filter(|_| stride > 1)
+    });
+    let Some(across) = across else { return body };
+    let cuts =
+        [(across, 64), (last, 32)].map(|(axis, most)| (axis, common_power_of_two(most, [body.shape[axis]])));
+    if body.reduced.contains(&true) || cuts.iter().any(|&(_, side)| side < MAX_WIDTH) {
+        return body;
+    }
+    for (axis, side) in cuts {
+        body.shape[axis] /= side;
+        body.shape.push(side);
+        body.reduced.push(false);
+        for at in body.affines_mut() {
+            at.strides.push(at.strides[axis]);
+            at.strides[axis] *= side;
+        }
     }
     body.coalesce();
     body

@@ -80,9 +80,6 @@ fn model() -> Case {
 
 fn compile_without_spills(sm: u32) {
     let source = model().lowered(Target { sm, ..H100 }).unwrap().source;
-    if let Ok(path) = std::env::var("DUMP") {
-        std::fs::write(path, &source).unwrap();
-    }
     let strict = ["--warn-on-spills", "--warning-as-error"].map(|option| format!("--ptxas-options={option}"));
     let nvrtc = cuda().nvrtc;
     nvrtc.compile(&source, &[&options(sm)[..], &strict].concat()).unwrap_or_else(|error| panic!("{error}"));
