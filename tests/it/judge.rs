@@ -29,7 +29,8 @@ impl Docket {
     }
 
     pub fn add(&mut self, label: impl Into<String>, program: &Program, flags: &[&str]) {
-        let file = |stem: &str| format!("{}/{}-{stem}.pdmodel", self.folder.path().display(), self.entries.len());
+        let file =
+            |stem: &str| format!("{}/{}-{stem}.pdmodel", self.folder.path().display(), self.entries.len());
         let (main, startup) = (file("main"), file("startup"));
         program.save_with_startup(&main, &startup).unwrap();
         let flags = flags.iter().map(|flag| flag.to_string());
@@ -38,7 +39,8 @@ impl Docket {
 
     /// Asserts that Paddle accepts every program, and runs those that it was asked to; returns its reports.
     pub fn accepted(self) -> Vec<(String, Value)> {
-        let python = std::env::var("HALFPASS_PYTHON").expect("scripts/test installs Paddle and sets HALFPASS_PYTHON");
+        let python =
+            std::env::var("HALFPASS_PYTHON").expect("scripts/test installs Paddle and sets HALFPASS_PYTHON");
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/paddle/judge_many.py");
         let mut command = Command::new(python);
         command.arg(script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -50,8 +52,12 @@ impl Docket {
         let reports: Vec<Value> = lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
         assert_eq!(reports.len(), labels.len(), "{}", String::from_utf8_lossy(&output.stderr));
         let verdicts: Vec<_> = labels.into_iter().zip(reports).collect();
-        let rejected = verdicts.iter().filter(|(_, report)| report["errors"] != Value::Array(vec![]) || !report["run_error"].is_null());
-        let rejected: Vec<String> = rejected.map(|(label, report)| format!("{label}: {report:.1500}", report = report.to_string())).collect();
+        let rejected = verdicts
+            .iter()
+            .filter(|(_, report)| report["errors"] != Value::Array(vec![]) || !report["run_error"].is_null());
+        let rejected: Vec<String> = rejected
+            .map(|(label, report)| format!("{label}: {report:.1500}", report = report.to_string()))
+            .collect();
         assert!(rejected.is_empty(), "{}", rejected.join("\n"));
         verdicts
     }

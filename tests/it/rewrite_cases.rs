@@ -1,7 +1,8 @@
 //! The rewrite on programs that real Paddle wrote, judged by real Paddle.
 
 use halfpass::{
-    Amp, Block, DType, DynamicScale, Level, LossScale, Op, Pass, Program, Role, Tensor, UpdateRule, read_tensors, write_tensors,
+    Amp, Block, DType, DynamicScale, Level, LossScale, Op, Pass, Program, Role, Tensor, UpdateRule,
+    read_tensors, write_tensors,
 };
 use serde_json::{Value, json};
 
@@ -17,7 +18,9 @@ fn rewritten(case: &str, amp: &Amp) -> Program {
 }
 
 fn every_mode() -> impl Iterator<Item = (String, Amp)> {
-    let modes = [DType::Fp16, DType::Bf16].into_iter().flat_map(|dtype| [Level::O1, Level::O2, Level::O3].map(|level| (dtype, level)));
+    let modes = [DType::Fp16, DType::Bf16]
+        .into_iter()
+        .flat_map(|dtype| [Level::O1, Level::O2, Level::O3].map(|level| (dtype, level)));
     modes.map(|(dtype, level)| {
         let mut amp = Amp::new(dtype);
         amp.level = level;
@@ -62,13 +65,27 @@ fn a_half_program_gets_exactly_the_straight_line() {
 
 #[test]
 fn o2_needs_no_more_casts_than_paddle() {
-    let limits = [("linear", 4), ("mlp", 3), ("convbn", 3), ("seedlm", 9), ("resnet50", 3), ("encoder", 16), ("encoder12", 16)];
-    for ((case, limit), dtype) in limits.into_iter().flat_map(|limit| [(limit, DType::Fp16), (limit, DType::Bf16)]) {
+    let limits = [
+        ("linear", 4),
+        ("mlp", 3),
+        ("convbn", 3),
+        ("seedlm", 9),
+        ("resnet50", 3),
+        ("encoder", 16),
+        ("encoder12", 16),
+    ];
+    for ((case, limit), dtype) in
+        limits.into_iter().flat_map(|limit| [(limit, DType::Fp16), (limit, DType::Bf16)])
+    {
         let program = rewritten(case, &Amp::new(dtype));
-        let floating = |op: &Op, attr: &str| op.attrs.get(attr).is_none_or(|dtype| dtype.as_dtype().unwrap().is_float());
+        let floating =
+            |op: &Op, attr: &str| op.attrs.get(attr).is_none_or(|dtype| dtype.as_dtype().unwrap().is_float());
         let own = |op: &Op| op.inputs.names().chain(op.outputs.names()).any(|name| name.contains(".master"));
         let ops = all_ops(&program.main).into_iter().filter(|op| op.kind == "cast" && !own(op));
-        let casts: Vec<String> = ops.filter(|op| floating(op, "in_dtype") && floating(op, "out_dtype")).map(Op::to_string).collect();
+        let casts: Vec<String> = ops
+            .filter(|op| floating(op, "in_dtype") && floating(op, "out_dtype"))
+            .map(Op::to_string)
+            .collect();
         assert!(casts.len() <= limit, "{case} in {dtype}: {casts:#?}");
     }
 }
@@ -107,16 +124,26 @@ fn paddle_trains_our_output_close_to_fp32() {
     for case in RUNNABLE {
         for (mode, amp) in every_mode() {
             let flags = ["--run", &case_folder(case).display().to_string(), "--emulate"].map(str::to_owned);
-            docket.add(format!("{case} {mode}"), &rewritten(case, &amp), &flags.each_ref().map(String::as_str));
+            docket.add(
+                format!("{case} {mode}"),
+                &rewritten(case, &amp),
+                &flags.each_ref().map(String::as_str),
+            );
         }
     }
     for (label, report) in docket.accepted() {
         let (case, mode) = label.split_once(' ').unwrap();
         let tolerance = if mode.starts_with("fp16") { 3e-2 } else { 6e-2 };
         let wanted = expected(case);
-        for (ours, theirs) in report["losses"].as_array().unwrap().iter().zip(wanted["losses"].as_array().unwrap()) {
+        for (ours, theirs) in
+            report["losses"].as_array().unwrap().iter().zip(wanted["losses"].as_array().unwrap())
+        {
             let (ours, theirs) = (ours.as_f64().unwrap(), theirs.as_f64().unwrap());
-            assert!((ours - theirs).abs() <= tolerance * theirs.abs(), "{label}: {report} against {}", wanted["losses"]);
+            assert!(
+                (ours - theirs).abs() <= tolerance * theirs.abs(),
+                "{label}: {report} against {}",
+                wanted["losses"]
+            );
         }
     }
 }
@@ -130,7 +157,11 @@ fn convbn_with_batches(folder: &std::path::Path, batches: &[Option<usize>]) {
         let rows = tensor.bytes().chunks(tensor.bytes().len() / 8).collect::<Vec<_>>();
         let huge = 1e6f32.to_le_bytes().repeat(rows[0].len() / 4);
         let overflowing = if tensor.dtype() == DType::Fp32 { &huge } else { rows[0] };
-        let bytes = batches.iter().flat_map(|batch| batch.map_or(overflowing, |batch| rows[batch])).copied().collect();
+        let bytes = batches
+            .iter()
+            .flat_map(|batch| batch.map_or(overflowing, |batch| rows[batch]))
+            .copied()
+            .collect();
         let shape = [&[16 * batches.len()], &tensor.shape()[1..]].concat();
         *tensor = Tensor::from_bytes(tensor.dtype(), &shape, bytes).unwrap();
     }
@@ -159,11 +190,20 @@ fn paddle_skips_an_overflowing_step_exactly() {
 
     let mut docket = Docket::new();
     for run in ["clean", "spoilt"] {
-        docket.add(run, &program, &["--run", &path(run), "--emulate", "--save", &path(&format!("{run}.safetensors"))]);
+        docket.add(
+            run,
+            &program,
+            &["--run", &path(run), "--emulate", "--save", &path(&format!("{run}.safetensors"))],
+        );
     }
     docket.accepted();
-    let [clean, spoilt] = ["clean", "spoilt"].map(|run| read_tensors(path(&format!("{run}.safetensors"))).unwrap());
-    let changed: Vec<&str> = clean.iter().filter(|(name, tensor)| spoilt[*name] != **tensor).map(|(name, _)| name.as_str()).collect();
+    let [clean, spoilt] =
+        ["clean", "spoilt"].map(|run| read_tensors(path(&format!("{run}.safetensors"))).unwrap());
+    let changed: Vec<&str> = clean
+        .iter()
+        .filter(|(name, tensor)| spoilt[*name] != **tensor)
+        .map(|(name, _)| name.as_str())
+        .collect();
     assert_eq!(changed, [loss_scale.as_str(), "num_good_steps_0"]);
     assert_eq!(spoilt[&loss_scale].to_f64(), [0.25]);
     let initial = read_tensors(case_folder("convbn").join("init.safetensors")).unwrap();
