@@ -10,7 +10,7 @@ use super::{Channels, grid};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Source};
-use crate::backend::cpu::matmul::panel::{Product, Row};
+use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
 use crate::backend::cpu::matmul::workspace::{Workspace, piece};
 use crate::backend::cpu::threads::Threads;
 use crate::kernel::{self, ConvTarget};
@@ -269,6 +269,8 @@ impl Correlation {
             unsafe { self.bands.copy(image, read.len(), Pairing::Along, &rows, to) };
         }
         let out = out.wrapping_add(images.start * self.out_image + rows.start * self.out_row);
+        let words = self.depth.size.div_ceil(self.channels.engine.per_word);
+        let adjacent = if words.is_multiple_of(2) { Adjacent::Steps } else { Adjacent::Neither };
         for panel in panels {
             let columns = piece(panel, self.width, self.columns.size);
             let filter = packed.wrapping_add((group * self.panels() + panel) * self.panel_bytes());
@@ -277,11 +279,13 @@ impl Correlation {
                 let pixels =
                     images.len() * rows.end.min(phase.size[0]).saturating_sub(rows.start) * phase.size[1];
                 // A phase with no taps still takes one pass, which writes zeros.
-                let depth = even_share(phase.steps.len(), MAX_DEPTH);
+                let depth = even_share(phase.steps.len(), MAX_DEPTH).next_multiple_of(2);
                 for pass in 0..phase.steps.len().div_ceil(depth).max(1) {
                     let steps = piece(pass, depth, phase.steps.len());
                     let product = Product {
                         a: copy,
+                        ahead: None,
+                        adjacent,
                         rows: &phase.rows[..pixels],
                         b: filter.wrapping_add((phase.first_step + steps.start) * self.step_bytes()),
                         b_stride: self.step_bytes(),

@@ -9,7 +9,7 @@ use super::{Channels, grid};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Rounding, Source};
-use crate::backend::cpu::matmul::panel::{Product, Row};
+use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
 use crate::backend::cpu::matmul::workspace::{Workspace, piece, pieces};
 use crate::backend::cpu::threads::Threads;
 use crate::kernel;
@@ -199,8 +199,10 @@ impl FilterGradient {
         }
         let product = Product {
             a: copy,
+            ahead: None,
             rows: &self.rows[usize::from(block.inputs.len() < self.inputs)],
             steps: &self.steps[..image_words.len() * pixels],
+            adjacent: if block.inputs.len().is_multiple_of(2) { Adjacent::Rows } else { Adjacent::Neither },
             b: panel,
             b_stride: self.step_bytes(),
             columns: block.outputs.len(),

@@ -5,7 +5,9 @@ use super::engine::{Engine, even_share};
 /// The rows of A that are packed, and multiplied by a block of B, at a time. Every tile height divides it.
 pub(super) const STRIP: usize = 48;
 /// The most steps in a block.
-const MAX_DEPTH: usize = 512;
+const MAX_DEPTH: usize = 384;
+/// The most where both operands are packed for a single use, which then finds them in the first-level cache.
+const SINGLE_USE_DEPTH: usize = 64;
 /// The most bytes in a packed block of B, which stays in the second-level cache.
 const BLOCK_BYTES: usize = 384 << 10;
 const MAX_COLUMNS: usize = 1024;
@@ -19,7 +21,8 @@ const RUN_OUTPUTS: usize = 16 << 10;
 /// The sizes of one task, and of the blocks in it.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Blocking {
-    pub matrices: usize,
+    /// More than one only where a block is a whole matrix.
+    pub task_blocks: usize,
     pub rows: usize,
     pub columns: usize,
     /// The steps of one task. Fewer than all of them only where the output is too small to share out.
@@ -28,15 +31,18 @@ pub(super) struct Blocking {
     pub depth: usize,
     /// The columns of one panel.
     pub width: usize,
+    /// The steps between requests for lines that are needed next, unless the whole product fits in the cache.
+    pub fetch_period: Option<usize>,
 }
 
 impl Blocking {
-    pub fn new(engine: &Engine, [batch, m, n, steps]: [usize; 4], workers: usize) -> Self {
+    pub fn new(engine: &Engine, [batch, m, n, steps]: [usize; 4], a_along_k: bool, workers: usize) -> Self {
         let splits_steps = batch < workers && m * n <= 128 * 128 && steps >= 4 * m.max(n).max(64);
         let span = if splits_steps { steps.div_ceil(workers) } else { steps };
         let workers = if splits_steps { 1 } else { workers };
-        let depth = even_share(span, MAX_DEPTH).next_multiple_of(engine.lanes).min(span);
         let width = engine.panel_width(n);
+        let max_depth = if m <= STRIP && n <= width && !a_along_k { SINGLE_USE_DEPTH } else { MAX_DEPTH };
+        let depth = even_share(span, max_depth).next_multiple_of(engine.lanes).min(span);
         let panels = n.div_ceil(width);
         let most_panels = ((BLOCK_BYTES / (depth * engine.word)).min(MAX_COLUMNS) / width).max(1);
 
@@ -52,8 +58,18 @@ impl Blocking {
             tasks.div_ceil(workers) * (rows + PACKING_COST) * (columns + PACKING_COST)
         };
         let (rows, columns) = sizes.min_by_key(time).unwrap_or((m, width));
-        let whole = rows >= m && columns >= n;
-        let matrices = if whole { (RUN_OUTPUTS / (m * n)).min(batch / workers).max(1) } else { 1 };
-        Self { matrices, rows, columns, span, depth, width }
+        let whole = rows >= m && columns >= n && !splits_steps;
+        let task_blocks = if whole { (RUN_OUTPUTS / (m * n)).min(batch / workers).max(1) } else { 1 };
+
+        // The less an operand or a sum is reused, the less time there is to fetch the next.
+        let period = (2 * columns / width).min(rows / 24).min(depth / 24).clamp(2, 8);
+        let bytes = batch * (steps * (m + n) + m * n) * engine.word;
+        let fetch_period = (bytes > 2 * BLOCK_BYTES).then_some(period);
+        Self { task_blocks, rows, columns, span, depth, width, fetch_period }
+    }
+
+    /// The bytes between packed panels of B. The spare step keeps them from sharing cache sets.
+    pub fn panel_bytes(&self, word: usize) -> usize {
+        (self.depth + 1) * self.width * word
     }
 }

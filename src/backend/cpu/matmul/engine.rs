@@ -1,12 +1,14 @@
 //! The kernels for one instruction set and dtype, behind function pointers, so that drivers are compiled once.
 
 use super::pack::{self, Panels, Rounding, Source};
-use super::panel::{self, Product};
+use super::panel::{self, Adjacent, Product};
 use super::simd::{PortableDouble, PortableSingle, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2Double, Avx2Single, Avx512Double, Avx512Single};
 use crate::backend::cpu::isa::Isa;
 use crate::ir::DType;
+
+type NarrowProduct = unsafe fn(&Product) -> usize;
 
 /// Its functions need the CPU to have the instruction set, and valid pointers in their arguments.
 pub(crate) struct Engine {
@@ -17,6 +19,8 @@ pub(crate) struct Engine {
     pub per_word: usize,
     /// For panels of one vector, of two, and so on.
     products: &'static [unsafe fn(&Product)],
+    /// For one vector, where steps and where rows are adjacent.
+    narrow: Option<[NarrowProduct; 2]>,
     /// A product of one vector of columns that each have an A of their own.
     lanewise: unsafe fn(&Product),
     pub copy: unsafe fn(&Source, &Panels),
@@ -54,6 +58,7 @@ macro_rules! engine {
             word: size_of::<<$simd as Simd>::Word>(),
             per_word: if <$simd>::PAIRED { 2 } else { 1 },
             products: &[$(multiply::<$height, $short, $vectors, false>),*],
+            narrow: None,
             lanewise: multiply::<9, 4, 1, true>,
             copy,
             transpose,
@@ -69,26 +74,35 @@ static PORTABLE: [Engine; 2] = [
 
 #[cfg(target_arch = "x86_64")]
 static AVX2: [Engine; 2] = [
-    engine!(Avx2Single, #[target_feature(enable = "avx2,fma,f16c")], (12, 4, 1), (6, 2, 2)),
-    engine!(Avx2Double, #[target_feature(enable = "avx2,fma")], (12, 4, 1), (6, 2, 2)),
+    engine!(Avx2Single, #[target_feature(enable = "avx2,fma,f16c")], (8, 4, 1), (6, 2, 2)),
+    engine!(Avx2Double, #[target_feature(enable = "avx2,fma")], (8, 4, 1), (6, 2, 2)),
 ];
+
+/// An engine of 16 lanes, which is wide enough for whole products to have a single vector of columns.
+#[cfg(target_arch = "x86_64")]
+macro_rules! wide_engine {
+    ($simd:ty, #[$features:meta]) => {{
+        #[$features]
+        unsafe fn narrow<const ROWS: bool>(product: &Product) -> usize {
+            // SAFETY: the caller's contract is the kernel's.
+            unsafe { panel::multiply_narrow::<$simd, ROWS>(product) }
+        }
+        Engine {
+            narrow: Some([narrow::<false>, narrow::<true>]),
+            ..engine!($simd, #[$features], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4))
+        }
+    }};
+}
 
 #[cfg(target_arch = "x86_64")]
 static AVX512: [Engine; 2] = [
-    engine!(
-        Avx512Single<false>,
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl")],
-        (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)
-    ),
-    engine!(Avx512Double, #[target_feature(enable = "avx512f")], (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)),
+    wide_engine!(Avx512Single<false>, #[target_feature(enable = "avx512f,avx512bw,avx512vl")]),
+    engine!(Avx512Double, #[target_feature(enable = "avx512f")], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4)),
 ];
 
 #[cfg(target_arch = "x86_64")]
-static AVX512_BF16: Engine = engine!(
-    Avx512Single<true>,
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")],
-    (12, 4, 1), (12, 4, 2), (8, 4, 3), (6, 2, 4)
-);
+static AVX512_BF16: Engine =
+    wide_engine!(Avx512Single<true>, #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]);
 
 impl Engine {
     /// The fastest engine for inputs of `dtype`.
@@ -127,8 +141,18 @@ impl Engine {
     }
 
     pub unsafe fn multiply(&self, product: &Product) {
-        // SAFETY: the caller's contract is the kernel's.
-        unsafe { self.products[product.columns.div_ceil(self.lanes) - 1](product) }
+        let vectors = product.columns.div_ceil(self.lanes);
+        // SAFETY: the caller's contract is the kernels'.
+        unsafe {
+            let done = match (self.narrow.filter(|_| vectors == 1), product.adjacent) {
+                (Some([steps, _]), Adjacent::Steps) if product.steps.len().is_multiple_of(2) => {
+                    steps(product)
+                }
+                (Some([_, rows]), Adjacent::Rows) => rows(product),
+                _ => return self.products[vectors - 1](product),
+            };
+            self.products[0](&Product { rows: &product.rows[done..], ..*product });
+        }
     }
 
     /// A product whose columns each have an A of their own. These lie side by side, in whole vectors.

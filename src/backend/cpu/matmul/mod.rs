@@ -3,8 +3,10 @@
 //! A task owns a block of the output and all of its sum, so which worker takes it changes no bit. It packs a
 //! block of B into panels and runs strips of A past them; A is read in place where its layout allows.
 
+mod ahead;
 mod blocking;
 pub(super) mod engine;
+mod operand;
 pub(super) mod pack;
 pub(super) mod panel;
 mod simd;
@@ -16,20 +18,24 @@ mod x86;
 
 use std::ops::Range;
 
+use self::ahead::{Ahead, Lookahead};
 use self::blocking::{Blocking, STRIP};
 use self::engine::Engine;
-use self::pack::{Pairing, Panels, Rounding, Source};
-use self::panel::{Product, Row};
+use self::operand::{Operand, Part};
+use self::pack::{Panels, Rounding};
+use self::panel::{Adjacent, Product, Row};
 use self::workspace::{CACHE_LINE, Workspace, piece, pieces};
 use super::isa::Isa;
 use super::threads::Threads;
 use crate::ir::DType;
-use crate::kernel::{self, View};
+use crate::kernel;
 
 /// Finished outputs are reported in blocks of at least this many, where a task has them.
 const REPORTED_OUTPUTS: usize = 8 << 10;
 /// An operand that spans no more than this is cached whatever its strides.
 const SMALL_OPERAND_BYTES: usize = 128 << 10;
+/// The next block of B is fetched during this many last strips of A.
+const STRIPS_AHEAD: usize = 6;
 
 /// Told `(worker, rows, columns)` of each finished block of the output, seen as `[batch * m, n]`.
 pub(crate) type TileDone<'a> = dyn Fn(usize, Range<usize>, Range<usize>) + Sync + 'a;
@@ -37,7 +43,6 @@ pub(crate) type TileDone<'a> = dyn Fn(usize, Range<usize>, Range<usize>) + Sync 
 /// A matmul that is ready to run.
 pub(crate) struct Matmul {
     engine: &'static Engine,
-    dtype: DType,
     out_dtype: DType,
     batch: usize,
     m: usize,
@@ -50,92 +55,67 @@ pub(crate) struct Matmul {
     rows: Vec<Row>,
     steps: Vec<usize>,
     workspace: Workspace,
-    /// Offsets in a worker's part of the workspace.
-    packed_a: usize,
-    packed_b: usize,
+    /// Offsets in a worker's part of the workspace. An operand that has none is read in place.
+    packed_a: Option<usize>,
+    packed_b: Option<usize>,
     sums: usize,
 }
 
-/// An input's strides in bytes. A line is a row of A or a column of B.
-#[derive(Debug, Clone, Copy)]
-struct Operand {
-    matrix: usize,
-    line: usize,
-    k: usize,
-    /// Whether the elements of a line are adjacent. If not, the lines are.
-    along_k: bool,
-    in_place: bool,
-}
-
-impl Operand {
-    fn new(view: &View, line_axis: usize, k_axis: usize) -> Self {
-        let size = view.dtype.size();
-        let adjacent = |axis: usize| view.strides[axis] == 1 || view.shape[axis] == 1;
-        let along_k =
-            adjacent(k_axis) && !(adjacent(line_axis) && view.shape[line_axis] > view.shape[k_axis]);
-        let k = if along_k { size } else { view.strides[k_axis] * size };
-        Self {
-            matrix: view.strides[0] * size,
-            line: view.strides[line_axis] * size,
-            k,
-            along_k,
-            in_place: false,
-        }
-    }
-}
-
-/// The part of one matrix that a task computes.
+/// A rectangle of one matrix of the output, and the part of its sum that one task takes.
 struct Block {
+    /// The starts of the three matrices.
     a: *const u8,
     b: *const u8,
-    out: *mut u8,
+    out: (*mut u8, DType),
+    matrix: usize,
     rows: Range<usize>,
     columns: Range<usize>,
-    steps: Range<usize>,
+    k: Range<usize>,
 }
 
 impl Matmul {
     /// Plans a product for `threads` threads of a CPU that has `isa`. The epilogue is left to the caller.
     pub fn new(kernel: &kernel::Matmul, isa: Isa, threads: usize) -> Self {
-        let dtype = kernel.a.dtype;
-        let engine = Engine::new(isa, dtype);
+        let engine = Engine::new(isa, kernel.a.dtype);
         let (mut batch, mut m) = (kernel.out.shape[0], kernel.out.shape[1]);
         let (n, k) = (kernel.out.shape[2], kernel.a.shape[2]);
-        let (mut a, mut b) = (Operand::new(&kernel.a, 1, 2), Operand::new(&kernel.b, 2, 1));
+        let (a, b) = (Operand::new(&kernel.a, 1, 2), Operand::new(&kernel.b, 2, 1));
         if b.matrix == 0 && a.along_k && a.matrix == m * a.line {
             (batch, m) = (1, batch * m);
         }
-        let steps = k.div_ceil(engine.per_word);
-        let work = batch * m.next_multiple_of(4) * n.div_ceil(engine.lanes) * (steps + 4);
+        let (word, steps) = (engine.word, k.div_ceil(engine.per_word));
+        let work = batch * m.max(8) * n.div_ceil(engine.lanes) * (steps + 4);
         let mut workspace = Workspace::new(threads, work);
-        let blocking = Blocking::new(engine, [batch, m, n, steps], workspace.workers);
+        let blocking = Blocking::new(engine, [batch, m, n, steps], a.along_k, workspace.workers);
+        let Blocking { depth, width, .. } = blocking;
 
-        let is_words = engine.reads_in_place(dtype) && k.is_multiple_of(engine.per_word);
+        let is_words = engine.reads_in_place(kernel.a.dtype) && k.is_multiple_of(engine.per_word);
         let small_across = |operand: Operand| {
             engine.per_word == 1 && !operand.along_k && k * operand.k <= SMALL_OPERAND_BYTES
         };
-        a.in_place = is_words && (a.along_k || small_across(a));
-        b.in_place = is_words && small_across(b) && n.is_multiple_of(engine.lanes) && m <= 2 * STRIP;
-
-        let word = engine.word;
-        let padded_line = (blocking.depth * word).next_multiple_of(2 * CACHE_LINE) + CACHE_LINE;
-        let (row_stride, step_stride) = match (a.in_place, a.along_k) {
-            (true, _) => (a.line, a.k * engine.per_word),
-            (false, true) => (padded_line, word),
-            (false, false) => (word, STRIP * word),
+        let packs_a = !(is_words && (a.along_k || small_across(a)));
+        let packs_b = !(is_words && small_across(b) && n.is_multiple_of(engine.lanes) && m <= 2 * STRIP);
+        // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+        let packed_row = (depth * word).next_multiple_of(2 * CACHE_LINE) + CACHE_LINE;
+        let (row_stride, step_stride) = match (packs_a, a.along_k) {
+            (false, _) => (a.line, a.k * engine.per_word),
+            (true, true) => (packed_row, word),
+            (true, false) => (word, STRIP * word),
         };
-        let split = blocking.span < steps;
-        let out_stride = n * if split { word } else { kernel.out.dtype.size() };
-        let row = |row| Row { a: row * row_stride, sums: row * blocking.width * word, out: row * out_stride };
-        if split {
-            workspace.reserve_shared(steps.div_ceil(blocking.span) * batch * m * out_stride);
-        }
+        let splits = steps.div_ceil(blocking.span);
+        let out_stride = n * if splits > 1 { word } else { kernel.out.dtype.size() };
+        let row = |row| Row { a: row * row_stride, sums: row * width * word, out: row * out_stride };
         let carried = blocking.rows.next_multiple_of(STRIP) * blocking.columns * word;
-        let panel_bytes = panel_stride(&blocking, word);
+        workspace.reserve_shared(if splits > 1 { splits * batch * m * out_stride } else { 0 });
         Self {
-            engine,
-            dtype,
+            rows: (0..STRIP).map(row).collect(),
+            steps: (0..depth).map(|step| step * step_stride).collect(),
+            packed_a: packs_a.then(|| workspace.reserve(STRIP * packed_row)),
+            packed_b: packs_b
+                .then(|| workspace.reserve(blocking.columns / width * blocking.panel_bytes(word))),
+            sums: workspace.reserve(if depth < blocking.span { carried } else { 0 }),
             out_dtype: kernel.out.dtype,
+            engine,
             batch,
             m,
             n,
@@ -143,11 +123,6 @@ impl Matmul {
             a,
             b,
             blocking,
-            rows: (0..STRIP).map(row).collect(),
-            steps: (0..blocking.depth).map(|step| step * step_stride).collect(),
-            packed_a: workspace.reserve(if a.in_place { 0 } else { STRIP * padded_line }),
-            packed_b: workspace.reserve(blocking.columns / blocking.width * panel_bytes),
-            sums: workspace.reserve(if blocking.depth < blocking.span { carried } else { 0 }),
             workspace,
         }
     }
@@ -171,40 +146,52 @@ impl Matmul {
         threads: &Threads,
         tile_done: &TileDone,
     ) {
-        let Self { batch, m, n, blocking, .. } = *self;
-        let steps = self.k.div_ceil(self.engine.per_word);
-        let [splits, runs] = [steps.div_ceil(blocking.span), batch.div_ceil(blocking.matrices)];
-        let [row_blocks, column_blocks] = [m.div_ceil(blocking.rows), n.div_ceil(blocking.columns)];
+        let Self { batch, m, n, k, blocking, .. } = *self;
+        let span = blocking.span * self.engine.per_word;
+        let [splits, row_blocks, column_blocks] =
+            [k.div_ceil(span), m.div_ceil(blocking.rows), n.div_ceil(blocking.columns)];
+        let blocks = splits * batch * row_blocks * column_blocks;
         let partials = self.workspace.shared(workspace);
         let (target, dtype) =
-            if splits > 1 { (partials, self.dtype.widened()) } else { (out, self.out_dtype) };
+            if splits > 1 { (partials, self.out_dtype.widened()) } else { (out, self.out_dtype) };
+        let block = |index: usize| {
+            let (index, columns) = (index / column_blocks, piece(index % column_blocks, blocking.columns, n));
+            let (index, rows) = (index / row_blocks, piece(index % row_blocks, blocking.rows, m));
+            let (matrix, k) = (index % batch, piece(index / batch, span, k));
+            let (a, b) = (a.wrapping_add(matrix * self.a.matrix), b.wrapping_add(matrix * self.b.matrix));
+            Block {
+                a,
+                b,
+                out: (target.wrapping_add(index * m * n * dtype.size()), dtype),
+                matrix,
+                rows,
+                columns,
+                k,
+            }
+        };
 
         let task = |task: usize, worker: usize, scratch: *mut u8| {
-            let (task, columns) = (task / column_blocks, piece(task % column_blocks, blocking.columns, n));
-            let (task, rows) = (task / row_blocks, piece(task % row_blocks, blocking.rows, m));
-            let (split, matrices) = (task / runs, piece(task % runs, blocking.matrices, batch));
-            let (mut reported, end) = (matrices.start * m + rows.start, (matrices.end - 1) * m + rows.end);
-            for matrix in matrices {
-                let block = Block {
-                    a: a.wrapping_add(matrix * self.a.matrix),
-                    b: b.wrapping_add(matrix * self.b.matrix),
-                    out: target.wrapping_add((split * batch + matrix) * m * n * dtype.size()),
-                    rows: rows.clone(),
-                    columns: columns.clone(),
-                    steps: piece(split, blocking.span, steps),
-                };
+            let indices = piece(task, blocking.task_blocks, blocks);
+            let mut current = block(indices.start);
+            let mut reported = current.matrix * m + current.rows.start;
+            for index in indices.clone() {
+                // A worker usually goes on to the next task.
+                let next = block((index + 1) % blocks);
                 let mut finished_up_to = |row: usize| {
-                    let row = matrix * m + row;
-                    if splits == 1 && (row == end || (row - reported) * columns.len() >= REPORTED_OUTPUTS) {
-                        tile_done(worker, std::mem::replace(&mut reported, row)..row, columns.clone());
+                    let at_end = index + 1 == indices.end && row == current.rows.end;
+                    let rows = reported..current.matrix * m + row;
+                    if splits == 1 && (at_end || rows.len() * current.columns.len() >= REPORTED_OUTPUTS) {
+                        reported = rows.end;
+                        tile_done(worker, rows, current.columns.clone());
                     }
                 };
                 // SAFETY: the block lies within the operands, and `scratch` is this worker's.
-                unsafe { self.compute(&block, dtype, scratch, &mut finished_up_to) };
+                unsafe { self.compute(&current, &next, scratch, &mut finished_up_to) };
+                current = next;
             }
         };
-        // SAFETY: each task writes its own block of the output or of the partial sums.
-        unsafe { self.workspace.run(workspace, threads, splits * runs * row_blocks * column_blocks, &task) };
+        // SAFETY: each task writes its own blocks of the output or of the partial sums.
+        unsafe { self.workspace.run(workspace, threads, blocks.div_ceil(blocking.task_blocks), &task) };
 
         if splits > 1 {
             let count = batch * m * n;
@@ -225,41 +212,61 @@ impl Matmul {
         }
     }
 
-    /// Computes a block as `dtype`, and tells `finished_up_to` how far its rows have got.
+    /// Computes a block, and tells `finished_up_to` how far its rows have got. It fetches the start of `next`.
     unsafe fn compute(
         &self,
         block: &Block,
-        dtype: DType,
+        next: &Block,
         scratch: *mut u8,
         finished_up_to: &mut dyn FnMut(usize),
     ) {
-        let Self { engine, blocking, .. } = *self;
-        let (word, width) = (engine.word, blocking.width);
-        for steps in pieces(block.steps.clone(), blocking.depth) {
-            let k = steps.start * engine.per_word..self.k.min(steps.end * engine.per_word);
-            let (resume, last) = (steps.start > block.steps.start, steps.end == block.steps.end);
+        let Self { engine, blocking: Blocking { depth, width, .. }, .. } = *self;
+        let (depth, sums_bytes) = (depth * engine.per_word, STRIP * width * engine.word);
+        let (out, dtype) = block.out;
+        let front = |start: usize, size: usize, end: usize| start..end.min(start + size);
+        for k in pieces(block.k.clone(), depth) {
+            let (resume, last) = (k.start > block.k.start, k.end == block.k.end);
+            let (next, next_k) = if last { (next, next.k.start) } else { (block, k.end) };
+            let next_k = front(next_k, depth, next.k.end);
             // SAFETY: the columns and `k` lie within B.
-            let b = unsafe { self.panels_of_b(block, &k, scratch) };
+            let b = unsafe { self.panels(&self.b.part(block.b, &block.columns, &k), scratch) };
             let mut sums = scratch.wrapping_add(self.sums);
-            for rows in pieces(block.rows.clone(), STRIP) {
+            let mut ahead = Lookahead::default();
+            let fetches_b_at = block.rows.len().div_ceil(STRIP).saturating_sub(STRIPS_AHEAD);
+            for (strip, rows) in pieces(block.rows.clone(), STRIP).enumerate() {
                 // SAFETY: the rows and `k` lie within A.
-                let a = unsafe { self.strip_of_a(block, &rows, &k, scratch) };
+                let a = unsafe { self.strip(&self.a.part(block.a, &rows, &k), scratch) };
+                ahead.a = if rows.end < block.rows.end {
+                    self.a.part(block.a, &front(rows.end, STRIP, block.rows.end), &k).ahead()
+                } else {
+                    self.a.part(next.a, &front(next.rows.start, STRIP, next.rows.end), &next_k).ahead()
+                };
+                if strip == fetches_b_at {
+                    ahead.b = self.b.part(next.b, &next.columns, &next_k).ahead();
+                }
                 for (panel, columns) in pieces(block.columns.clone(), width).enumerate() {
-                    let out = block.out.wrapping_add((rows.start * self.n + columns.start) * dtype.size());
+                    let out = out.wrapping_add((rows.start * self.n + columns.start) * dtype.size());
+                    ahead.result = if resume || !last {
+                        Ahead::new(sums.wrapping_add(sums_bytes), 1, sums_bytes, sums_bytes)
+                    } else {
+                        Ahead::new(out, rows.len(), self.n * dtype.size(), columns.len() * dtype.size())
+                    };
                     let product = Product {
                         a,
                         rows: &self.rows[..rows.len()],
-                        steps: &self.steps[..steps.len()],
+                        steps: &self.steps[..k.len().div_ceil(engine.per_word)],
+                        adjacent: if self.a.along_k { Adjacent::Steps } else { Adjacent::Rows },
                         b: b.start.wrapping_add(panel * b.panel_stride),
                         b_stride: b.stride,
                         columns: columns.len(),
                         sums,
                         resume,
                         out: last.then_some((out, dtype)),
+                        ahead: self.blocking.fetch_period.map(|period| (&ahead, period)),
                     };
                     // SAFETY: the tables describe the strip, and `sums` is reserved wherever it is used.
                     unsafe { engine.multiply(&product) };
-                    sums = sums.wrapping_add(STRIP * width * word);
+                    sums = sums.wrapping_add(sums_bytes);
                 }
                 if last {
                     finished_up_to(rows.end);
@@ -268,86 +275,37 @@ impl Matmul {
         }
     }
 
-    unsafe fn strip_of_a(
-        &self,
-        block: &Block,
-        rows: &Range<usize>,
-        k: &Range<usize>,
-        scratch: *mut u8,
-    ) -> *const u8 {
-        let start = block.a.wrapping_add(rows.start * self.a.line + k.start * self.a.k);
-        if self.a.in_place {
-            return start;
-        }
-        let packed = scratch.wrapping_add(self.packed_a);
-        // SAFETY: the caller vouches for the source, and a strip is reserved.
+    /// Where the tables find a strip of A.
+    unsafe fn strip(&self, part: &Part, scratch: *mut u8) -> *const u8 {
+        let Some(offset) = self.packed_a else { return part.start };
+        // SAFETY: the caller vouches for the part, and a strip is reserved.
         unsafe {
+            let packed = scratch.add(offset);
             if self.a.along_k {
-                let lines = self.lines(start, self.a, rows.len(), k.len());
-                (self.engine.copy)(&lines, &Panels::plain(packed, self.rows[1].a));
+                (self.engine.copy)(&part.source(), &Panels::plain(packed, self.rows[1].a));
             } else {
-                let panel = Panels::plain(packed, STRIP * self.engine.word);
-                self.pack_across(start, self.a, rows.len(), k.len(), &panel);
+                part.pack_by_step(self.engine, &Panels::plain(packed, STRIP * self.engine.word));
             }
+            packed
         }
-        packed
     }
 
-    unsafe fn panels_of_b(&self, block: &Block, k: &Range<usize>, scratch: *mut u8) -> Panels {
-        let start = block.b.wrapping_add(block.columns.start * self.b.line + k.start * self.b.k);
+    /// Where the microkernel finds a block of B.
+    unsafe fn panels(&self, part: &Part, scratch: *mut u8) -> Panels {
         let (word, width) = (self.engine.word, self.blocking.width);
         let vectors = width / self.engine.lanes;
-        if self.b.in_place {
-            return Panels { start: start.cast_mut(), stride: self.b.k, vectors, panel_stride: width * word };
-        }
-        let panels = Panels {
-            start: scratch.wrapping_add(self.packed_b),
-            stride: width * word,
-            vectors,
-            panel_stride: panel_stride(&self.blocking, word),
+        let Some(offset) = self.packed_b else {
+            return Panels {
+                start: part.start.cast_mut(),
+                stride: self.b.k,
+                vectors,
+                panel_stride: width * word,
+            };
         };
-        // SAFETY: the caller vouches for the source, and a block is reserved.
-        unsafe {
-            if self.b.along_k {
-                (self.engine.transpose)(&self.lines(start, self.b, block.columns.len(), k.len()), &panels);
-            } else {
-                self.pack_across(start, self.b, block.columns.len(), k.len(), &panels);
-            }
-        }
+        let (start, panel_stride) = (scratch.wrapping_add(offset), self.blocking.panel_bytes(word));
+        let panels = Panels { start, stride: width * word, vectors, panel_stride };
+        // SAFETY: the caller vouches for the part, and a block is reserved.
+        unsafe { part.pack_by_step(self.engine, &panels) };
         panels
     }
-
-    /// Lines whose `k` elements are adjacent.
-    fn lines(&self, start: *const u8, operand: Operand, lines: usize, k: usize) -> Source {
-        Source {
-            start,
-            dtype: self.dtype,
-            rows: lines,
-            stride: operand.line,
-            count: k,
-            pairing: Pairing::Along,
-        }
-    }
-
-    /// Packs lines that lie side by side, a step to a row.
-    unsafe fn pack_across(&self, start: *const u8, operand: Operand, lines: usize, k: usize, to: &Panels) {
-        let per_word = self.engine.per_word;
-        let (rows, stride) = (k / per_word, operand.k * per_word);
-        let pairing = if per_word == 2 { Pairing::With(operand.k) } else { Pairing::Along };
-        let whole = Source { start, dtype: self.dtype, rows, stride, count: lines, pairing };
-        // SAFETY: the caller vouches for `k` elements of each line, and for the panels.
-        unsafe {
-            (self.engine.copy)(&whole, to);
-            if rows * per_word < k {
-                let odd =
-                    Source { start: start.add(rows * stride), rows: 1, pairing: Pairing::Alone, ..whole };
-                (self.engine.copy)(&odd, &Panels { start: to.start.add(rows * to.stride), ..*to });
-            }
-        }
-    }
-}
-
-/// The bytes between packed panels of B. The spare step keeps them from sharing cache sets.
-fn panel_stride(blocking: &Blocking, word: usize) -> usize {
-    (blocking.depth + 1) * blocking.width * word
 }

@@ -1,10 +1,12 @@
 //! Moves blocks between tensors and the workspace: widening, pairing, transposing and rounding.
 
-use super::simd::{MAX_LANES, Simd, get, prefetch, put, unroll};
+use super::simd::{MAX_LANES, Simd, prefetch, put, unroll};
+use super::workspace::CACHE_LINE;
 use crate::ir::DType;
 
 /// How many rows ahead a copy asks for its source; hardware does not prefetch across long strides.
 const ROWS_AHEAD: usize = 8;
+const LONG_STRIDE: usize = 1024;
 
 /// Which two bf16 inputs share a word. Where a word holds one input, this has no effect.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -83,27 +85,67 @@ impl Source {
     }
 }
 
+/// Evaluates `$body` with `$from` bound to a copy whose dtype and kind of pairing are constants.
+macro_rules! specialised {
+    ($simd:ty, $from:ident, $body:expr) => {{
+        macro_rules! with {
+            ($dtype:ident, $pairing:expr) => {{
+                let $from = Source { dtype: DType::$dtype, pairing: $pairing, ..*$from };
+                $body
+            }};
+        }
+        match ($from.dtype, $from.pairing) {
+            _ if const { size_of::<<$simd>::Word>() == 8 } => with!(Fp64, Pairing::Along),
+            (DType::Bf16, Pairing::With(gap)) if <$simd>::PAIRED => with!(Bf16, Pairing::With(gap)),
+            (DType::Bf16, Pairing::Alone) if <$simd>::PAIRED => with!(Bf16, Pairing::Alone),
+            (DType::Bf16, _) => with!(Bf16, Pairing::Along),
+            (DType::Fp16, _) if !<$simd>::PAIRED => with!(Fp16, Pairing::Along),
+            _ => with!(Fp32, Pairing::Along),
+        }
+    }};
+}
+
 /// Each row of the source becomes a row of words.
 #[inline(always)]
 pub(super) unsafe fn copy<S: Simd>(from: &Source, to: &Panels) {
-    let (from, to) = (*from, *to);
+    // SAFETY: the contract is the same.
+    specialised!(S, from, unsafe { copy_rows::<S>(from, *to) })
+}
+
+#[inline(always)]
+unsafe fn copy_rows<S: Simd>(from: Source, to: Panels) {
+    let vector = size_of::<S::Vector>();
     let elements = S::LANES * from.elements_per_word::<S>();
-    let bytes = elements * from.dtype.size();
+    let (whole, rest, bytes) = (from.count / elements, from.count % elements, elements * from.dtype.size());
+    let last = whole / to.vectors * to.panel_stride + whole % to.vectors * vector;
+    let far = from.stride >= LONG_STRIDE;
     let ahead = ROWS_AHEAD * from.stride;
     for row in 0..from.rows {
         let mut at = from.start.wrapping_add(row * from.stride);
-        let mut panel = to.start.wrapping_add(row * to.stride);
-        let (mut left, mut vector) = (from.count, 0);
-        while left > 0 {
-            prefetch(at.wrapping_add(ahead));
-            if let Pairing::With(gap) = from.pairing {
-                prefetch(at.wrapping_add(ahead + gap));
+        let start = to.start.wrapping_add(row * to.stride);
+        if far {
+            let mut line = 0;
+            while line < from.count * from.dtype.size() {
+                prefetch(at.wrapping_add(ahead + line));
+                if let Pairing::With(gap) = from.pairing {
+                    prefetch(at.wrapping_add(ahead + gap + line));
+                }
+                line += CACHE_LINE;
             }
-            // SAFETY: `left` elements of the row remain, and the panels have room for whole vectors.
-            unsafe { put(panel.wrapping_add(vector * size_of::<S::Vector>()), from.read::<S>(at, left)) };
-            (at, left, vector) = (at.wrapping_add(bytes), left.saturating_sub(elements), vector + 1);
-            if vector == to.vectors {
-                (panel, vector) = (panel.wrapping_add(to.panel_stride), 0);
+        }
+        let (mut target, mut panel, mut room) = (start, start, to.vectors);
+        // SAFETY: only the row's elements are read, and the panels have room for whole vectors.
+        unsafe {
+            for _ in 0..whole {
+                put(target, from.read::<S>(at, elements));
+                (at, target, room) = (at.wrapping_add(bytes), target.wrapping_add(vector), room - 1);
+                if room == 0 {
+                    panel = panel.wrapping_add(to.panel_stride);
+                    (target, room) = (panel, to.vectors);
+                }
+            }
+            if rest > 0 {
+                put(start.wrapping_add(last), from.read::<S>(at, rest));
             }
         }
     }
@@ -112,7 +154,12 @@ pub(super) unsafe fn copy<S: Simd>(from: &Source, to: &Panels) {
 /// Each row of the source becomes a column of words.
 #[inline(always)]
 pub(super) unsafe fn transpose<S: Simd>(from: &Source, to: &Panels) {
-    let (from, to) = (*from, *to);
+    // SAFETY: the contract is the same.
+    specialised!(S, from, unsafe { transpose_rows::<S>(from, *to) })
+}
+
+#[inline(always)]
+unsafe fn transpose_rows<S: Simd>(from: Source, to: Panels) {
     let per_word = from.elements_per_word::<S>();
     let (words, word_bytes) = (from.count.div_ceil(per_word), per_word * from.dtype.size());
     for group in 0..from.rows.div_ceil(S::LANES) {

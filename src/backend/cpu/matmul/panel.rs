@@ -5,10 +5,11 @@
 
 use std::mem::MaybeUninit;
 
-use super::simd::{Simd, get, prefetch, put, unroll};
+use super::ahead::Lookahead;
+use super::simd::{Interleave, Simd, get, put, unroll};
 use crate::ir::DType;
 
-const MAX_HEIGHT: usize = 12;
+const MAX_HEIGHT: usize = 9;
 const MAX_VECTORS: usize = 4;
 
 /// Where one row lies in each operand, in bytes.
@@ -26,6 +27,7 @@ pub(crate) struct Product<'a> {
     pub rows: &'a [Row],
     /// Offsets into A, in bytes.
     pub steps: &'a [usize],
+    pub adjacent: Adjacent,
     /// For each step, `columns` words and the rest of their last vector.
     pub b: *const u8,
     pub b_stride: usize,
@@ -36,6 +38,16 @@ pub(crate) struct Product<'a> {
     pub resume: bool,
     /// Where the rounded result goes. Without it, the result stays in `sums`.
     pub out: Option<(*mut u8, DType)>,
+    /// What to fetch meanwhile, and the steps from one line to the next.
+    pub ahead: Option<(&'a Lookahead, usize)>,
+}
+
+/// Which neighbours in a product's tables lie side by side in A, taken two by two from the first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Adjacent {
+    Neither,
+    Steps,
+    Rows,
 }
 
 /// Runs a product in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
@@ -53,17 +65,69 @@ pub(super) unsafe fn multiply<
 ) {
     let mut tile = MaybeUninit::<[[S::Vector; VECTORS]; HEIGHT]>::uninit();
     let tile = tile.as_mut_ptr().cast::<u8>();
+    let mut padded;
     for rows in product.rows.chunks(HEIGHT) {
+        let full: &[Row; HEIGHT] = match rows.try_into() {
+            Ok(full) => full,
+            Err(_) => {
+                // A tile that is not full computes its first row again, and drops the result.
+                padded = [rows[0]; HEIGHT];
+                padded[..rows.len()].copy_from_slice(rows);
+                &padded
+            }
+        };
         // SAFETY: the caller vouches for the product's pointers, and `tile` has room for `HEIGHT` rows.
         unsafe {
             if rows.len() > SHORT {
-                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(product, rows, tile);
+                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(product, full, tile);
             } else {
-                accumulate::<S, SHORT, VECTORS, LANEWISE>(product, rows, tile);
+                accumulate::<S, SHORT, VECTORS, LANEWISE>(product, full, tile);
             }
             finish::<S, VECTORS>(product, rows, tile);
         }
     }
+}
+
+/// Runs the whole tiles of a product of one vector of columns, and returns how many rows they had.
+///
+/// One load for each multiplication would hold such a product back. So a load here fetches two adjacent words,
+/// of two rows with `ROWS` and otherwise of two steps, and serves two vectors of half the columns each.
+#[inline(always)]
+pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &Product) -> usize {
+    const LOADS: usize = 8;
+    let (rows_at_once, steps_at_once) = if ROWS { (2, 1) } else { (1, 2) };
+    let mut tile = MaybeUninit::<[S::Vector; 2 * LOADS]>::uninit();
+    let (tile, vector) = (tile.as_mut_ptr().cast::<u8>(), size_of::<S::Vector>());
+    for rows in product.rows.chunks_exact(LOADS * rows_at_once) {
+        let mut starts = [product.a; LOADS];
+        unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
+            starts[LOAD] = product.a.wrapping_add(rows[LOAD * rows_at_once].a);
+        });
+        let (mut sums, mut b) = ([[S::zero(); 2]; LOADS], product.b);
+        // SAFETY: as for `multiply`; the second word of each load is that of the next row or step.
+        unsafe {
+            for steps in product.steps.chunks_exact(steps_at_once) {
+                let second = if ROWS { b } else { b.wrapping_add(product.b_stride) };
+                let right = S::interleave(get(b), get(second));
+                unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
+                    let left = S::splat_two(starts[LOAD].wrapping_add(steps[0]));
+                    sums[LOAD][0] = S::multiply_add(left, right[0], sums[LOAD][0]);
+                    sums[LOAD][1] = S::multiply_add(left, right[1], sums[LOAD][1]);
+                });
+                b = second.wrapping_add(product.b_stride);
+            }
+            unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
+                let [first, second] = S::deinterleave(sums[LOAD]);
+                if ROWS {
+                    put(tile.wrapping_add(2 * LOAD * vector), [first, second]);
+                } else {
+                    put(tile.wrapping_add(LOAD * vector), S::add(first, second));
+                }
+            });
+            finish::<S, 1>(product, rows, tile);
+        }
+    }
+    product.rows.len() - product.rows.len() % (LOADS * rows_at_once)
 }
 
 /// Sums over all steps in registers, and leaves the result in `tile`.
@@ -75,27 +139,31 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
 ) {
     let vector = size_of::<S::Vector>();
     let mut starts = [product.a; MAX_HEIGHT];
-    unroll!(ROW in [0 1 2 3 4 5 6 7 8 9 10 11] < HEIGHT, {
-        // A tile that is not full repeats its last row.
-        starts[ROW] = product.a.wrapping_add(rows[ROW.min(rows.len() - 1)].a);
+    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
+        starts[ROW] = product.a.wrapping_add(rows[ROW].a);
     });
     let mut sums = [[S::zero(); MAX_VECTORS]; MAX_HEIGHT];
     let mut b = product.b;
     // SAFETY: every row plus every step is a word of A, and B has `VECTORS` vectors for each step.
     unsafe {
-        for &step in product.steps {
-            let mut right = [S::zero(); MAX_VECTORS];
-            unroll!(COLUMN in [0 1 2 3] < VECTORS, { right[COLUMN] = get(b.wrapping_add(COLUMN * vector)) });
-            unroll!(ROW in [0 1 2 3 4 5 6 7 8 9 10 11] < HEIGHT, {
-                let at = starts[ROW].wrapping_add(step);
-                let left = if LANEWISE { get(at) } else { S::splat(get(at)) };
-                unroll!(COLUMN in [0 1 2 3] < VECTORS, {
-                    sums[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], sums[ROW][COLUMN]);
+        for steps in product.steps.chunks(product.ahead.map_or(usize::MAX, |(_, period)| period)) {
+            if let Some((ahead, _)) = product.ahead {
+                ahead.advance();
+            }
+            for &step in steps {
+                let mut right = [S::zero(); MAX_VECTORS];
+                unroll!(COLUMN in [0 1 2 3] < VECTORS, { right[COLUMN] = get(b.wrapping_add(COLUMN * vector)) });
+                unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
+                    let at = starts[ROW].wrapping_add(step);
+                    let left = if LANEWISE { get(at) } else { S::splat(get(at)) };
+                    unroll!(COLUMN in [0 1 2 3] < VECTORS, {
+                        sums[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], sums[ROW][COLUMN]);
+                    });
                 });
-            });
-            b = b.wrapping_add(product.b_stride);
+                b = b.wrapping_add(product.b_stride);
+            }
         }
-        unroll!(ROW in [0 1 2 3 4 5 6 7 8 9 10 11] < HEIGHT, {
+        unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
             unroll!(COLUMN in [0 1 2 3] < VECTORS, {
                 put(tile.wrapping_add((ROW * VECTORS + COLUMN) * vector), sums[ROW][COLUMN]);
             });

@@ -59,6 +59,18 @@ pub(super) trait Simd {
     }
 }
 
+/// Vectors whose lanes can alternate between two things. The contract is that of [`Simd`].
+pub(super) trait Interleave: Simd {
+    /// Repeats two adjacent words.
+    unsafe fn splat_two(from: *const u8) -> Self::Vector;
+
+    /// Puts each lane of `first` beside the same lane of `second`.
+    unsafe fn interleave(first: Self::Vector, second: Self::Vector) -> [Self::Vector; 2];
+
+    /// Undoes `interleave`.
+    unsafe fn deinterleave(mixed: [Self::Vector; 2]) -> [Self::Vector; 2];
+}
+
 /// Unlike `read_unaligned`, going through this costs no call in a build with debug assertions.
 #[repr(C, packed)]
 struct Unaligned<T>(T);

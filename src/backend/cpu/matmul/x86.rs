@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::simd::{MAX_LANES, Simd, get_prefix, put_prefix, unroll};
+use super::simd::{Interleave, MAX_LANES, Simd, get, get_prefix, put_prefix, unroll};
 use crate::ir::DType;
 
 /// Selects the first `count` of up to 32 lanes.
@@ -97,6 +97,23 @@ impl<const BF16: bool> Simd for Avx512Single<BF16> {
                 square[2 * ROW + 1] = _mm512_permutex2var_ps(rows[ROW], high, rows[ROW + 8]);
             });
         });
+    }
+}
+
+impl<const BF16: bool> Interleave for Avx512Single<BF16> {
+    #[inline(always)]
+    unsafe fn splat_two(from: *const u8) -> __m512 {
+        _mm512_castpd_ps(_mm512_set1_pd(get(from)))
+    }
+
+    #[inline(always)]
+    unsafe fn interleave(first: __m512, second: __m512) -> [__m512; 2] {
+        [_mm512_unpacklo_ps(first, second), _mm512_unpackhi_ps(first, second)]
+    }
+
+    #[inline(always)]
+    unsafe fn deinterleave([low, high]: [__m512; 2]) -> [__m512; 2] {
+        [_mm512_shuffle_ps::<0b10_00_10_00>(low, high), _mm512_shuffle_ps::<0b11_01_11_01>(low, high)]
     }
 }
 
