@@ -3,6 +3,7 @@
 mod device;
 mod loops;
 mod products;
+mod samples;
 mod spills;
 
 use std::ops::{Deref, DerefMut};
