@@ -1,5 +1,8 @@
 //! Holds a program's state on a device, and runs plans over it.
 
+#[cfg(test)]
+mod cuda_tests;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
