@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Channels;
+use crate::backend::cpu::matmul::ahead::Ahead;
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Source};
 use crate::backend::cpu::matmul::workspace::{CACHE_LINE, piece};
@@ -124,6 +125,17 @@ impl Bands {
 
     pub fn source_image_bytes(&self) -> usize {
         self.axes[0].size * self.axes[1].size * self.source_pixel
+    }
+
+    /// The pixels under `rows` of windows of `images`: `count` channels, from the one that `source` points to.
+    pub fn ahead(&self, source: *const u8, count: usize, images: Range<usize>, rows: &Range<usize>) -> Ahead {
+        let [down, across] = self.axes;
+        let (inside, first_row) = down.inside(rows);
+        let lines = inside.len() * down.pitch();
+        let start =
+            source.wrapping_add((images.start * down.size + first_row) * across.size * self.source_pixel);
+        Ahead::new(start, lines * across.size, self.source_pixel, count * self.channels.dtype.size())
+            .repeated(images.len(), self.source_image_bytes())
     }
 
     /// Where a window starts in the copy.

@@ -6,12 +6,14 @@
 use std::ops::Range;
 
 use super::band::{Axis, Bands};
-use super::{Channels, grid};
+use super::{Channels, TILE_ROWS, grid};
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::matmul::ahead::Lookahead;
 use crate::backend::cpu::matmul::engine::even_share;
+use crate::backend::cpu::matmul::operand::Operand;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Source};
 use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
-use crate::backend::cpu::matmul::workspace::{Workspace, piece};
+use crate::backend::cpu::matmul::workspace::{Workspace, piece, pieces};
 use crate::backend::cpu::threads::Threads;
 use crate::kernel::{self, ConvTarget};
 
@@ -60,6 +62,17 @@ struct Phase {
     /// The words of a window, and where they start in a packed panel.
     steps: Vec<usize>,
     first_step: usize,
+}
+
+/// Some panels of one group, over one band.
+struct Task {
+    /// The first of the `channels` that it reads, in the first image of the batch.
+    source: *const u8,
+    channels: usize,
+    images: Range<usize>,
+    rows: Range<usize>,
+    group: usize,
+    panels: Range<usize>,
 }
 
 /// Along one axis, the taps of each phase: their index in the filter and their cell in the window.
@@ -162,12 +175,17 @@ impl Correlation {
         self.columns.size.div_ceil(self.width)
     }
 
+    /// The words of one cell of a window.
+    fn words(&self) -> usize {
+        self.depth.size.div_ceil(self.channels.engine.per_word)
+    }
+
     fn step_bytes(&self) -> usize {
         self.width * self.channels.engine.word
     }
 
     fn panel_bytes(&self) -> usize {
-        self.channels.taps * self.depth.size.div_ceil(self.channels.engine.per_word) * self.step_bytes()
+        self.channels.taps * self.words() * self.step_bytes()
     }
 
     /// # Safety
@@ -181,97 +199,101 @@ impl Correlation {
         threads: &Threads,
     ) {
         let packed = self.workspace.shared(memory);
-        let (groups, words) = (self.channels.groups, self.depth.size.div_ceil(self.channels.engine.per_word));
+        let (groups, words) = (self.channels.groups, self.words());
         let panels = groups * self.panels();
         let large = panels * self.panel_bytes() >= PARALLEL_FILTER_BYTES;
         let shares = if large { self.workspace.workers } else { 1 };
+        let part_words = even_share(words, (panels * words).div_ceil(shares));
+        let parts = words.div_ceil(part_words);
         let pack = |share: usize, _, scratch: *mut u8| {
-            for index in piece(share, (panels * words).div_ceil(shares), panels * words) {
-                // SAFETY: the panel and the word exist, and `scratch` is this worker's.
-                unsafe { self.pack_filter(filter, index / words, index % words, packed, scratch) };
+            for index in piece(share, (panels * parts).div_ceil(shares), panels * parts) {
+                let words = piece(index % parts, part_words, words);
+                // SAFETY: the panel and the words exist, and `scratch` is this worker's.
+                unsafe { self.pack_filter(filter, index / parts, words, packed, scratch) };
             }
         };
         let column_blocks = self.panels().div_ceil(self.task_panels);
-        let compute = |task: usize, _, scratch: *mut u8| {
-            let (task, panels) =
-                (task / column_blocks, piece(task % column_blocks, self.task_panels, self.panels()));
-            // SAFETY: the band, group and panels exist, and `scratch` is this worker's.
-            unsafe { self.compute(source, packed, out, [task / groups, task % groups], panels, scratch) };
+        let tasks = self.bands.count() * groups * column_blocks;
+        let task = |index: usize| {
+            let (index, panels) =
+                (index / column_blocks, piece(index % column_blocks, self.task_panels, self.panels()));
+            let ((images, rows), group) = (self.bands.get(index / groups), index % groups);
+            let read = match self.channels.depthwise {
+                true => piece(panels.start, self.width, self.columns.size),
+                false => group * self.depth.size..(group + 1) * self.depth.size,
+            };
+            let source = source.wrapping_add(read.start * self.channels.dtype.size());
+            Task { source, channels: read.len(), images, rows, group, panels }
+        };
+        let compute = |index: usize, _, scratch: *mut u8| {
+            // SAFETY: the tasks exist, and `scratch` is this worker's.
+            unsafe { self.compute(&task(index), task((index + 1) % tasks), packed, out, scratch) };
         };
         // SAFETY: tasks pack different steps of the filter, and then write different parts of the result.
         unsafe {
             self.workspace.run(memory, threads, shares, &pack);
-            self.workspace.run(memory, threads, self.bands.count() * groups * column_blocks, &compute);
+            self.workspace.run(memory, threads, tasks, &compute);
         }
     }
 
-    /// Packs one word of channels, at every tap, of one of all the groups' panels.
+    /// Packs some words of channels, at every tap, of one of all the groups' panels.
     unsafe fn pack_filter(
         &self,
         filter: *const u8,
         panel: usize,
-        word: usize,
+        words: Range<usize>,
         packed: *mut u8,
         scratch: *mut u8,
     ) {
         let Channels { engine, dtype, inputs, outputs, taps, .. } = self.channels;
         let (group, columns) =
             (panel / self.panels(), piece(panel % self.panels(), self.width, self.columns.size));
-        let channel = word * engine.per_word;
-        let offset = group * outputs * inputs * taps * dtype.size()
-            + columns.start * self.columns.stride
-            + channel * self.depth.stride;
-        let source = Source {
-            start: filter.wrapping_add(offset),
-            dtype,
-            rows: columns.len(),
-            stride: self.columns.stride,
-            count: taps,
-            pairing: if channel + 1 < self.depth.size {
-                Pairing::With(self.depth.stride)
-            } else {
-                Pairing::Alone
-            },
-        };
-        let (step_bytes, words) = (self.step_bytes(), self.depth.size.div_ceil(engine.per_word));
+        let filter = filter.wrapping_add(group * outputs * inputs * taps * dtype.size());
+        let (line, k) = (self.columns.stride, self.depth.stride);
+        let operand = Operand { dtype, matrix: 0, line, k, along_k: k == dtype.size() };
+        let channels = words.start * engine.per_word..self.depth.size.min(words.end * engine.per_word);
+        let (panel, step_bytes) = (packed.wrapping_add(panel * self.panel_bytes()), self.step_bytes());
+        let step = |place: usize, word: usize| panel.wrapping_add((place * self.words() + word) * step_bytes);
+        if taps == 1 {
+            let to = Panels::plain(step(0, words.start), step_bytes);
+            // SAFETY: with one tap the group's filter is a matrix, and a step is reserved for each word.
+            return unsafe { operand.part(filter, &columns, &channels).pack_by_step(engine, &to) };
+        }
+        let by_tap = scratch.wrapping_add(self.taps);
         let used_bytes = columns.len().next_multiple_of(engine.lanes) * engine.word;
-        // SAFETY: the source lies within the filter, and a step is reserved for each tap in both targets.
-        unsafe {
-            let (by_tap, panel) = (scratch.add(self.taps), packed.add(panel * self.panel_bytes()));
-            (engine.transpose)(&source, &Panels::plain(by_tap, step_bytes));
-            for (tap, &place) in self.places.iter().enumerate().filter(|(_, place)| **place < taps) {
-                let step = panel.add((place * words + word) * step_bytes);
-                step.copy_from_nonoverlapping(by_tap.add(tap * step_bytes), used_bytes);
+        for (word, pair) in words.zip(pieces(channels, engine.per_word)) {
+            let start = operand.part(filter, &columns, &pair).start;
+            let pairing = if pair.len() == 2 { Pairing::With(k) } else { Pairing::Alone };
+            let source = Source { start, dtype, rows: columns.len(), stride: line, count: taps, pairing };
+            // SAFETY: the source lies within the filter, and a step is reserved for each tap in both targets.
+            unsafe {
+                (engine.transpose)(&source, &Panels::plain(by_tap, step_bytes));
+                for (tap, &place) in self.places.iter().enumerate().filter(|(_, place)| **place < taps) {
+                    step(place, word).copy_from_nonoverlapping(by_tap.add(tap * step_bytes), used_bytes);
+                }
             }
         }
     }
 
-    unsafe fn compute(
-        &self,
-        source: *const u8,
-        packed: *const u8,
-        out: *mut u8,
-        [band, group]: [usize; 2],
-        panels: Range<usize>,
-        scratch: *mut u8,
-    ) {
+    /// Computes a task, and fetches the source of the `next`, to which a worker usually goes on.
+    unsafe fn compute(&self, task: &Task, next: Task, packed: *const u8, out: *mut u8, scratch: *mut u8) {
+        let Task { images, rows, group, panels, .. } = task;
         let (dtype, copy) = (self.channels.dtype, scratch.wrapping_add(self.band));
-        let (images, rows) = self.bands.get(band);
-        let read = match self.channels.depthwise {
-            true => piece(panels.start, self.width, self.columns.size),
-            false => group * self.depth.size..(group + 1) * self.depth.size,
-        };
         for (place, image) in images.clone().enumerate() {
-            let image =
-                source.wrapping_add(image * self.bands.source_image_bytes() + read.start * dtype.size());
+            let image = task.source.wrapping_add(image * self.bands.source_image_bytes());
             let to = copy.wrapping_add(self.bands.window_offset(place, 0, 0));
             // SAFETY: the image exists, and a band is reserved.
-            unsafe { self.bands.copy(image, read.len(), Pairing::Along, &rows, to) };
+            unsafe { self.bands.copy(image, task.channels, Pairing::Along, rows, to) };
         }
         let out = out.wrapping_add(images.start * self.out_image + rows.start * self.out_row);
-        let words = self.depth.size.div_ceil(self.channels.engine.per_word);
-        let adjacent = if words.is_multiple_of(2) { Adjacent::Steps } else { Adjacent::Neither };
-        for panel in panels {
+        let adjacent = if self.words().is_multiple_of(2) { Adjacent::Steps } else { Adjacent::Neither };
+        let a = self.bands.ahead(next.source, next.channels, next.images, &next.rows);
+        let ahead = Lookahead { a, ..Lookahead::default() };
+        let tiles = panels.len() * self.phases[0].rows.len() / TILE_ROWS;
+        let ahead = ahead
+            .spread_over(tiles * self.channels.taps * self.words())
+            .filter(|_| self.channels.groups == 1);
+        for panel in panels.clone() {
             let columns = piece(panel, self.width, self.columns.size);
             let filter = packed.wrapping_add((group * self.panels() + panel) * self.panel_bytes());
             let out = out.wrapping_add((group * self.columns.size + columns.start) * dtype.size());
@@ -284,7 +306,7 @@ impl Correlation {
                     let steps = piece(pass, depth, phase.steps.len());
                     let product = Product {
                         a: copy,
-                        ahead: None,
+                        ahead,
                         adjacent,
                         rows: &phase.rows[..pixels],
                         b: filter.wrapping_add((phase.first_step + steps.start) * self.step_bytes()),

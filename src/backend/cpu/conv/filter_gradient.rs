@@ -5,8 +5,9 @@
 use std::ops::Range;
 
 use super::band::{Axis, Bands};
-use super::{Channels, grid};
+use super::{Channels, TILE_ROWS, grid};
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::matmul::ahead::{Ahead, Lookahead};
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Rounding, Source};
 use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
@@ -197,9 +198,22 @@ impl FilterGradient {
                 (engine.copy)(&gradient, &Panels::plain(to, self.step_bytes()));
             }
         }
+        let (next_words, next_rows) = self.bands.get((band + 1) % self.bands.count());
+        let next_images = next_words.start * engine.per_word..next_words.end * engine.per_word;
+        let next_y = y.wrapping_add(next_images.start * y_image + next_rows.start * across.windows * y_pixel);
+        let next_pixels = next_rows.len() * across.windows;
+        let ahead = Lookahead {
+            a: self.bands.ahead(x, read.len(), next_images.clone(), &next_rows),
+            b: Ahead::new(next_y, next_pixels, y_pixel, block.outputs.len() * dtype.size())
+                .repeated(next_images.len(), y_image),
+            ..Lookahead::default()
+        };
+        let ahead = ahead
+            .spread_over(self.rows[0].len().div_ceil(TILE_ROWS) * self.steps.len())
+            .filter(|_| groups == 1);
         let product = Product {
             a: copy,
-            ahead: None,
+            ahead,
             rows: &self.rows[usize::from(block.inputs.len() < self.inputs)],
             steps: &self.steps[..image_words.len() * pixels],
             adjacent: if block.inputs.len().is_multiple_of(2) { Adjacent::Rows } else { Adjacent::Neither },

@@ -19,6 +19,9 @@ use super::threads::Threads;
 use crate::ir::DType;
 use crate::kernel::{self, ConvTarget, View};
 
+/// About the rows of a register tile, to tell how long a task takes.
+const TILE_ROWS: usize = 8;
+
 /// A convolution, or one of its gradients, that is ready to run.
 pub(crate) struct Conv {
     target: ConvTarget,

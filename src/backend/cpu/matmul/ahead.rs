@@ -7,7 +7,7 @@ use std::cell::Cell;
 use super::simd::prefetch;
 use super::workspace::CACHE_LINE;
 
-/// The three things that a matmul fetches at once.
+/// The three things that a product fetches at once.
 #[derive(Default)]
 pub(crate) struct Lookahead {
     pub a: Ahead,
@@ -16,6 +16,14 @@ pub(crate) struct Lookahead {
 }
 
 impl Lookahead {
+    /// The steps between lines that gets all of them fetched within `steps`.
+    /// With too little arithmetic to hide them behind, they are left to the hardware.
+    pub fn spread_over(&self, steps: usize) -> Option<(&Self, usize)> {
+        let lines = self.a.lines.max(self.b.lines).max(self.result.lines);
+        let period = steps / lines.max(1);
+        (period >= 3).then_some((self, period.min(32)))
+    }
+
     #[inline(always)]
     pub fn advance(&self) {
         self.a.advance();
@@ -24,7 +32,7 @@ impl Lookahead {
     }
 }
 
-/// The lines that are left of some rows of memory.
+/// The cache lines that are left of some rows of memory. They need not be valid.
 #[derive(Default)]
 pub(crate) struct Ahead {
     next: Cell<usize>,
@@ -33,13 +41,28 @@ pub(crate) struct Ahead {
     end: usize,
     stride: usize,
     bytes: usize,
+    /// About how many there were at first.
+    lines: usize,
 }
 
 impl Ahead {
+    /// One run of memory in each of `count` images or matrices, unless its rows have gaps: then only the first.
+    pub fn repeated(self, count: usize, stride: usize) -> Self {
+        let start = self.row_start.get();
+        if self.end - start > self.bytes {
+            return self;
+        }
+        Self::new(std::ptr::without_provenance(start), count, stride, self.bytes)
+    }
+
     pub fn new(start: *const u8, rows: usize, stride: usize, bytes: usize) -> Self {
-        let start = start.addr();
+        // Rows with no whole line between them are one run.
+        let run = rows * stride.max(bytes);
+        let (rows, stride, bytes) =
+            if stride < bytes + CACHE_LINE { (1, run, run) } else { (rows, stride, bytes) };
+        let (start, lines) = (start.addr(), rows * bytes.div_ceil(CACHE_LINE));
         let end = start + rows * stride;
-        Self { next: Cell::new(start), row_start: Cell::new(start), end, stride, bytes }
+        Self { next: Cell::new(start), row_start: Cell::new(start), end, stride, bytes, lines }
     }
 
     #[inline(always)]

@@ -3,10 +3,10 @@
 //! A task owns a block of the output and all of its sum, so which worker takes it changes no bit. It packs a
 //! block of B into panels and runs strips of A past them; A is read in place where its layout allows.
 
-mod ahead;
+pub(super) mod ahead;
 mod blocking;
 pub(super) mod engine;
-mod operand;
+pub(super) mod operand;
 pub(super) mod pack;
 pub(super) mod panel;
 mod simd;

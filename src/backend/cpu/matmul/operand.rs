@@ -10,8 +10,8 @@ use crate::kernel::View;
 
 /// An input's layout, with strides in bytes.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Operand {
-    dtype: DType,
+pub(crate) struct Operand {
+    pub dtype: DType,
     pub matrix: usize,
     pub line: usize,
     pub k: usize,
@@ -20,7 +20,7 @@ pub(super) struct Operand {
 }
 
 /// Some elements of some lines of one matrix.
-pub(super) struct Part {
+pub(crate) struct Part {
     operand: Operand,
     pub start: *const u8,
     lines: usize,

@@ -42,6 +42,21 @@ pub(crate) struct Product<'a> {
     pub ahead: Option<(&'a Lookahead, usize)>,
 }
 
+impl Product<'_> {
+    /// The steps between calls of `fetch`.
+    #[inline(always)]
+    fn period(&self) -> usize {
+        self.ahead.map_or(self.steps.len().max(1), |(_, period)| period)
+    }
+
+    #[inline(always)]
+    fn fetch(&self) {
+        if let Some((ahead, _)) = self.ahead {
+            ahead.advance();
+        }
+    }
+}
+
 /// Which neighbours in a product's tables lie side by side in A, taken two by two from the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Adjacent {
@@ -106,15 +121,18 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &
         let (mut sums, mut b) = ([[S::zero(); 2]; LOADS], product.b);
         // SAFETY: as for `multiply`; the second word of each load is that of the next row or step.
         unsafe {
-            for steps in product.steps.chunks_exact(steps_at_once) {
-                let second = if ROWS { b } else { b.wrapping_add(product.b_stride) };
-                let right = S::interleave(get(b), get(second));
-                unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
-                    let left = S::splat_two(starts[LOAD].wrapping_add(steps[0]));
-                    sums[LOAD][0] = S::multiply_add(left, right[0], sums[LOAD][0]);
-                    sums[LOAD][1] = S::multiply_add(left, right[1], sums[LOAD][1]);
-                });
-                b = second.wrapping_add(product.b_stride);
+            for run in product.steps.chunks(product.period().next_multiple_of(2)) {
+                product.fetch();
+                for steps in run.chunks_exact(steps_at_once) {
+                    let second = if ROWS { b } else { b.wrapping_add(product.b_stride) };
+                    let right = S::interleave(get(b), get(second));
+                    unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
+                        let left = S::splat_two(starts[LOAD].wrapping_add(steps[0]));
+                        sums[LOAD][0] = S::multiply_add(left, right[0], sums[LOAD][0]);
+                        sums[LOAD][1] = S::multiply_add(left, right[1], sums[LOAD][1]);
+                    });
+                    b = second.wrapping_add(product.b_stride);
+                }
             }
             unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
                 let [first, second] = S::deinterleave(sums[LOAD]);
@@ -146,11 +164,9 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
     let mut b = product.b;
     // SAFETY: every row plus every step is a word of A, and B has `VECTORS` vectors for each step.
     unsafe {
-        for steps in product.steps.chunks(product.ahead.map_or(usize::MAX, |(_, period)| period)) {
-            if let Some((ahead, _)) = product.ahead {
-                ahead.advance();
-            }
-            for &step in steps {
+        for run in product.steps.chunks(product.period()) {
+            product.fetch();
+            for &step in run {
                 let mut right = [S::zero(); MAX_VECTORS];
                 unroll!(COLUMN in [0 1 2 3] < VECTORS, { right[COLUMN] = get(b.wrapping_add(COLUMN * vector)) });
                 unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
