@@ -165,11 +165,6 @@ impl Bands {
         let (columns, first_column) = across.inside(&(0..across.windows));
         let stride = across.pitch() * self.source_pixel;
         let mut pixels = Source { start: image, dtype, rows: columns.len(), stride, count, pairing };
-        let per_word = if pairing == Pairing::Along { engine.per_word } else { 1 };
-        if stride == count * dtype.size() && self.pixel * per_word == count * engine.word {
-            // With no gaps on either side, a row is a single run, however few channels there are.
-            (pixels.rows, pixels.count) = (1, columns.len() * count);
-        }
         for row in 0..down.copied(rows.len()) {
             // SAFETY: only cells inside the image are read. Whole vectors may spill past a row, but only into
             // what is written later.

@@ -16,9 +16,9 @@ use crate::backend::cpu::threads::Threads;
 use crate::kernel;
 
 /// The most pixels of `y` in a band.
-const BAND_WINDOWS: usize = 256;
+const BAND_WINDOWS: usize = 512;
 /// About the most rows in a block of the filter, whose sums stay in the second-level cache.
-const BLOCK_ROWS: usize = 576;
+const BLOCK_ROWS: usize = 1152;
 
 pub(super) struct FilterGradient {
     channels: Channels,

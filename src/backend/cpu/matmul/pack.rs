@@ -113,7 +113,13 @@ pub(super) unsafe fn copy<S: Simd>(from: &Source, to: &Panels) {
 }
 
 #[inline(always)]
-unsafe fn copy_rows<S: Simd>(from: Source, to: Panels) {
+unsafe fn copy_rows<S: Simd>(mut from: Source, to: Panels) {
+    let gapless = from.stride == from.count * from.dtype.size()
+        && to.stride * from.elements_per_word::<S>() == from.count * size_of::<S::Word>();
+    if gapless && to.vectors == usize::MAX {
+        // One long row fills its vectors, however short the real ones are.
+        (from.rows, from.count, from.stride) = (1, from.rows * from.count, 0);
+    }
     let vector = size_of::<S::Vector>();
     let elements = S::LANES * from.elements_per_word::<S>();
     let (whole, rest, bytes) = (from.count / elements, from.count % elements, elements * from.dtype.size());

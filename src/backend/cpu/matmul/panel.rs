@@ -3,8 +3,6 @@
 //! A word of A lies at a row's offset plus a step's offset, both from tables. That one form covers a matrix
 //! in place, a packed one, and the windows of a convolution, which therefore need no copy each.
 
-use std::mem::MaybeUninit;
-
 use super::ahead::Lookahead;
 use super::simd::{Interleave, Simd, get, put, unroll};
 use crate::ir::DType;
@@ -65,6 +63,9 @@ pub(crate) enum Adjacent {
     Rows,
 }
 
+/// The sums of a tile. Only constants index it, so it lives in registers, and the part not in use vanishes.
+type Tile<S> = [[<S as Simd>::Vector; MAX_VECTORS]; MAX_HEIGHT];
+
 /// Runs a product in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
 ///
 /// With `LANEWISE`, each column has an A of its own: they lie side by side, as B's columns do.
@@ -78,8 +79,6 @@ pub(super) unsafe fn multiply<
 >(
     product: &Product,
 ) {
-    let mut tile = MaybeUninit::<[[S::Vector; VECTORS]; HEIGHT]>::uninit();
-    let tile = tile.as_mut_ptr().cast::<u8>();
     let mut padded;
     for rows in product.rows.chunks(HEIGHT) {
         let full: &[Row; HEIGHT] = match rows.try_into() {
@@ -91,14 +90,15 @@ pub(super) unsafe fn multiply<
                 &padded
             }
         };
-        // SAFETY: the caller vouches for the product's pointers, and `tile` has room for `HEIGHT` rows.
+        let mut tile = [[S::zero(); MAX_VECTORS]; MAX_HEIGHT];
+        // SAFETY: the caller vouches for the product's pointers.
         unsafe {
             if rows.len() > SHORT {
-                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(product, full, tile);
+                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(product, full, &mut tile);
             } else {
-                accumulate::<S, SHORT, VECTORS, LANEWISE>(product, full, tile);
+                accumulate::<S, SHORT, VECTORS, LANEWISE>(product, full, &mut tile);
             }
-            finish::<S, VECTORS>(product, rows, tile);
+            finish::<S, HEIGHT, VECTORS>(product, rows, &mut tile);
         }
     }
 }
@@ -111,8 +111,8 @@ pub(super) unsafe fn multiply<
 pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &Product) -> usize {
     const LOADS: usize = 8;
     let (rows_at_once, steps_at_once) = if ROWS { (2, 1) } else { (1, 2) };
-    let mut tile = MaybeUninit::<[S::Vector; 2 * LOADS]>::uninit();
-    let (tile, vector) = (tile.as_mut_ptr().cast::<u8>(), size_of::<S::Vector>());
+    // A step takes longer with more rows, and a run must not part two steps that are loaded together.
+    let period = product.period().div_ceil(rows_at_once).next_multiple_of(steps_at_once);
     for rows in product.rows.chunks_exact(LOADS * rows_at_once) {
         let mut starts = [product.a; LOADS];
         unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
@@ -121,7 +121,7 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &
         let (mut sums, mut b) = ([[S::zero(); 2]; LOADS], product.b);
         // SAFETY: as for `multiply`; the second word of each load is that of the next row or step.
         unsafe {
-            for run in product.steps.chunks(product.period().next_multiple_of(2)) {
+            for run in product.steps.chunks(period) {
                 product.fetch();
                 for steps in run.chunks_exact(steps_at_once) {
                     let second = if ROWS { b } else { b.wrapping_add(product.b_stride) };
@@ -134,81 +134,99 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &
                     b = second.wrapping_add(product.b_stride);
                 }
             }
+            let mut tiles = [[[S::zero(); MAX_VECTORS]; MAX_HEIGHT]; 2];
             unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
                 let [first, second] = S::deinterleave(sums[LOAD]);
                 if ROWS {
-                    put(tile.wrapping_add(2 * LOAD * vector), [first, second]);
+                    tiles[2 * LOAD / LOADS][2 * LOAD % LOADS][0] = first;
+                    tiles[2 * LOAD / LOADS][2 * LOAD % LOADS + 1][0] = second;
                 } else {
-                    put(tile.wrapping_add(LOAD * vector), S::add(first, second));
+                    tiles[0][LOAD][0] = S::add(first, second);
                 }
             });
-            finish::<S, 1>(product, rows, tile);
+            finish::<S, LOADS, 1>(product, &rows[..LOADS], &mut tiles[0]);
+            if ROWS {
+                finish::<S, LOADS, 1>(product, &rows[LOADS..], &mut tiles[1]);
+            }
         }
     }
     product.rows.len() - product.rows.len() % (LOADS * rows_at_once)
 }
 
-/// Sums over all steps in registers, and leaves the result in `tile`.
+/// Adds the products of all steps to the first `HEIGHT` rows of a tile.
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const LANEWISE: bool>(
     product: &Product,
     rows: &[Row],
-    tile: *mut u8,
+    tile: &mut Tile<S>,
 ) {
-    let vector = size_of::<S::Vector>();
     let mut starts = [product.a; MAX_HEIGHT];
-    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
-        starts[ROW] = product.a.wrapping_add(rows[ROW].a);
-    });
-    let mut sums = [[S::zero(); MAX_VECTORS]; MAX_HEIGHT];
+    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, { starts[ROW] = product.a.wrapping_add(rows[ROW].a) });
     let mut b = product.b;
-    // SAFETY: every row plus every step is a word of A, and B has `VECTORS` vectors for each step.
-    unsafe {
-        for run in product.steps.chunks(product.period()) {
-            product.fetch();
-            for &step in run {
-                let mut right = [S::zero(); MAX_VECTORS];
-                unroll!(COLUMN in [0 1 2 3] < VECTORS, { right[COLUMN] = get(b.wrapping_add(COLUMN * vector)) });
+    for run in product.steps.chunks(product.period()) {
+        product.fetch();
+        for &step in run {
+            let mut right = [S::zero(); MAX_VECTORS];
+            // SAFETY: every row plus every step is a word of A, and B has `VECTORS` vectors for each step.
+            unsafe {
+                unroll!(COLUMN in [0 1 2 3] < VECTORS, {
+                    right[COLUMN] = get(b.wrapping_add(COLUMN * size_of::<S::Vector>()));
+                });
                 unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
                     let at = starts[ROW].wrapping_add(step);
                     let left = if LANEWISE { get(at) } else { S::splat(get(at)) };
                     unroll!(COLUMN in [0 1 2 3] < VECTORS, {
-                        sums[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], sums[ROW][COLUMN]);
+                        tile[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], tile[ROW][COLUMN]);
                     });
                 });
-                b = b.wrapping_add(product.b_stride);
             }
+            b = b.wrapping_add(product.b_stride);
         }
-        unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
-            unroll!(COLUMN in [0 1 2 3] < VECTORS, {
-                put(tile.wrapping_add((ROW * VECTORS + COLUMN) * vector), sums[ROW][COLUMN]);
-            });
-        });
     }
 }
 
 /// Adds the earlier sums to a tile, and stores it.
 #[inline(always)]
-unsafe fn finish<S: Simd, const VECTORS: usize>(product: &Product, rows: &[Row], tile: *const u8) {
-    let vector = size_of::<S::Vector>();
+unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
+    product: &Product,
+    rows: &[Row],
+    tile: &mut Tile<S>,
+) {
+    macro_rules! each_vector {
+        ($row:ident, $column:ident, $sum:ident, $body:expr) => {
+            unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
+                if ROW < rows.len() {
+                    let $row = rows[ROW];
+                    unroll!(COLUMN in [0 1 2 3] < VECTORS, {
+                        let ($column, $sum) = (COLUMN, &mut tile[ROW][COLUMN]);
+                        $body;
+                    });
+                }
+            })
+        };
+    }
     let Product { sums, resume, out, columns, .. } = *product;
-    let out_vector = out.map_or(0, |(_, dtype)| dtype.size() * S::LANES);
-    for (index, row) in rows.iter().enumerate() {
-        for column in 0..VECTORS {
-            let carried = sums.wrapping_add(row.sums + column * vector);
-            // SAFETY: `sums` holds whole vectors for each row, and `out` has `columns` elements in each.
-            unsafe {
-                let mut total = get(tile.wrapping_add((index * VECTORS + column) * vector));
-                if resume {
-                    total = S::add(total, get(carried));
-                }
-                match out {
-                    Some((out, dtype)) => {
-                        let count = if column + 1 < VECTORS { S::LANES } else { columns - column * S::LANES };
-                        S::write(dtype, out.wrapping_add(row.out + column * out_vector), total, count);
-                    }
-                    None => put(carried, total),
-                }
+    let carried = |row: Row, column: usize| sums.wrapping_add(row.sums + column * size_of::<S::Vector>());
+    macro_rules! write_as {
+        ($out:ident, $dtype:expr, $size:expr) => {{
+            each_vector!(row, column, sum, {
+                let count = if column + 1 < VECTORS { S::LANES } else { columns - column * S::LANES };
+                S::write($dtype, $out.wrapping_add(row.out + column * S::LANES * $size), *sum, count)
+            });
+        }};
+    }
+    let single = size_of::<S::Word>() == 4;
+    // SAFETY: `sums` holds whole vectors for each row, and `out` has `columns` elements in each.
+    unsafe {
+        if resume {
+            each_vector!(row, column, sum, *sum = S::add(*sum, get(carried(row, column))));
+        }
+        match out {
+            Some((out, DType::Bf16)) if single => write_as!(out, DType::Bf16, 2),
+            Some((out, DType::Fp16)) if single && !S::PAIRED => write_as!(out, DType::Fp16, 2),
+            Some((out, _)) => write_as!(out, DType::Fp32, size_of::<S::Word>()),
+            None => {
+                each_vector!(row, column, sum, put(carried(row, column), *sum));
             }
         }
     }
