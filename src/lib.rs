@@ -6,6 +6,8 @@
 #[cfg(feature = "run")]
 mod backend;
 mod build;
+#[cfg(feature = "cli")]
+mod cli;
 mod error;
 mod formats;
 mod ir;
@@ -19,6 +21,8 @@ mod train;
 mod verify;
 
 pub use build::{Builder, Conv2d, Init, Value};
+#[cfg(feature = "cli")]
+pub use cli::command_line;
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
@@ -29,4 +33,6 @@ pub use passes::{
     append_cast_op, append_optimizer, copy_to_master_param, create_master_params_grads,
     master_param_to_train_param,
 };
+#[cfg(feature = "run")]
+pub use train::{DeviceChoice, Evaluation, Session, SessionOptions, StepReport};
 pub use verify::verify;

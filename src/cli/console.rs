@@ -1,0 +1,100 @@
+//! Results go to stdout; notes, warnings and progress go to stderr. No failed write panics.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Stdout, Write};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) struct Console {
+    stdout: BufWriter<Stdout>,
+    /// The first failure to write to stdout, after which nothing more is written.
+    failure: Option<io::Error>,
+    bar: Option<ProgressBar>,
+}
+
+impl Console {
+    pub fn new() -> Self {
+        Self { stdout: BufWriter::with_capacity(1 << 16, io::stdout()), failure: None, bar: None }
+    }
+
+    /// Writes text to stdout, at once.
+    pub fn print(&mut self, text: impl Display) {
+        if self.failure.is_none() {
+            let stdout = &mut self.stdout;
+            let mut write = || write!(stdout, "{text}").and_then(|()| stdout.flush());
+            self.failure = match &self.bar {
+                Some(bar) => bar.suspend(write),
+                None => write(),
+            }
+            .err();
+        }
+    }
+
+    pub fn line(&mut self, text: impl Display) {
+        self.print(format_args!("{text}\n"));
+    }
+
+    /// Whether anyone still receives stdout.
+    pub fn is_heard(&self) -> bool {
+        self.failure.is_none()
+    }
+
+    pub fn note(&self, text: impl Display) {
+        self.aside("note", text);
+    }
+
+    pub fn warn(&self, text: impl Display) {
+        self.aside("warning", text);
+    }
+
+    pub fn error(&self, text: impl Display) {
+        self.aside("error", text);
+    }
+
+    fn aside(&self, kind: &str, text: impl Display) {
+        // If stderr fails too, there is nowhere left to say so.
+        let write = || drop(io::stderr().write_all(format!("{kind}: {text}\n").as_bytes()));
+        match &self.bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+
+    /// Shows a progress bar, if stderr is a terminal.
+    pub fn start_progress(&mut self, done: u64, total: u64) {
+        let style = ProgressStyle::with_template("{bar:24} {pos}/{len}  {wide_msg} {eta} left");
+        let bar = ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden());
+        self.bar.iter().for_each(ProgressBar::reset_eta);
+    }
+
+    pub fn progress(&self, done: u64, message: impl FnOnce() -> String) {
+        if let Some(bar) = &self.bar {
+            bar.set_message(message());
+            bar.set_position(done);
+        }
+    }
+
+    pub fn end_progress(&mut self) {
+        self.bar.take().iter().for_each(ProgressBar::finish_and_clear);
+    }
+
+    /// Fails if results were lost, unless the reader closed the pipe because it had enough.
+    pub fn finish(&mut self) -> Result<()> {
+        self.end_progress();
+        let written = self.failure.take().map_or(Ok(()), allow_closed_pipe);
+        written.map_err(|error| Error::new(ErrorKind::File, format!("cannot write to stdout: {error}")))
+    }
+}
+
+pub(super) fn allow_closed_pipe(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+}
+
+/// A JSON number, or the string `inf`, `-inf` or `nan`.
+pub(super) fn json_number(value: f64) -> Value {
+    if value.is_finite() { value.into() } else { value.to_string().to_lowercase().into() }
+}

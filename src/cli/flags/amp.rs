@@ -1,0 +1,214 @@
+//! The settings of the mixed-precision rewrite.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::Args;
+
+use super::refuse;
+use crate::error::Result;
+use crate::formats;
+use crate::ir::{DType, Program};
+use crate::passes::{Amp, DynamicScale, Level, LossScale, Policy};
+use crate::train;
+
+/// For commands that make one rewrite.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Mixed precision")]
+pub(in crate::cli) struct AmpFlags {
+    /// fp16 or bf16; fp32 widens a half program. `rewrite` defaults to the program's half type, else fp16
+    #[arg(long, value_name = "DTYPE", value_parser = float_dtype)]
+    dtype: Option<DType>,
+    /// Weights in fp32 (o1), in half with fp32 masters (o2), or in half alone (o3) [default: o2]
+    #[arg(long)]
+    level: Option<Level>,
+    #[command(flatten)]
+    pub tuning: AmpTuning,
+}
+
+/// The settings beside dtype and level, which commands that compare several modes also take.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Mixed precision")]
+pub(in crate::cli) struct AmpTuning {
+    /// A number, dynamic or none [default: dynamic for fp16, else none]
+    #[arg(long, value_name = "SCALE")]
+    loss_scale: Option<LossScale>,
+    /// The first dynamic scale [default: 32768]
+    #[arg(long, value_name = "N")]
+    init_scale: Option<f64>,
+    /// Clean steps in a row after which a dynamic scale grows [default: 2000]
+    #[arg(long, value_name = "N")]
+    scale_window: Option<u32>,
+    /// What a dynamic scale grows by, and shrinks by on overflow [default: 2]
+    #[arg(long, value_name = "N")]
+    scale_factor: Option<f64>,
+    /// The floor of a dynamic scale [default: 2^-14]
+    #[arg(long, value_name = "N")]
+    min_scale: Option<f64>,
+    /// The cap of a dynamic scale [default: 2^24]
+    #[arg(long, value_name = "N")]
+    max_scale: Option<f64>,
+    /// Apply the update even when a gradient is not finite
+    #[arg(long)]
+    no_overflow_check: bool,
+    /// Keep the ops whose type or output matches in fp32; repeatable
+    #[arg(long, value_name = "GLOB")]
+    keep_fp32: Vec<String>,
+    /// Run the ops whose type or output matches in half precision; repeatable
+    #[arg(long, value_name = "GLOB")]
+    keep_half: Vec<String>,
+    /// Such patterns in a file: {"version": 1, "fp32": [...], "half": [...]}; flags beat the file
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+}
+
+/// A dtype with a level, such as `bf16-o2`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::cli) struct Mode {
+    dtype: DType,
+    level: Level,
+}
+
+impl AmpFlags {
+    /// The rewrite that the flags ask for; without `--dtype`, to the program's own half type or fp16.
+    pub fn amp(&self) -> Result<Amp> {
+        if self.dtype == Some(DType::Fp32) {
+            let no_check = self.tuning.no_overflow_check && self.tuning.loss_scale.is_none();
+            let level = [("--level", self.level.is_some()), ("--no-overflow-check", no_check)];
+            refuse(&[&level[..], &self.tuning.placement_flags()].concat(), "does nothing with --dtype fp32")?;
+        }
+        self.tuning.check_scaler(&[self.dtype.unwrap_or(DType::Fp16)])?;
+        self.tuning.amp(self.dtype, self.level.unwrap_or_default())
+    }
+
+    /// As [`Self::amp`], but there is no rewrite without `--dtype`.
+    pub fn optional_amp(&self) -> Result<Option<Amp>> {
+        if self.dtype.is_some() {
+            return self.amp().map(Some);
+        }
+        refuse(&[("--level", self.level.is_some())], NEEDS_DTYPE)?;
+        refuse(&self.tuning.all_flags(), NEEDS_DTYPE)?;
+        Ok(None)
+    }
+}
+
+const NEEDS_DTYPE: &str = "does nothing without --dtype fp16 or bf16; a rewritten program keeps its settings";
+
+impl AmpTuning {
+    /// One rewrite for each mode. The fp32 mode is the plain baseline, which no flag touches.
+    pub fn amps(&self, modes: &[Mode]) -> Result<Vec<Amp>> {
+        let halves: Vec<DType> =
+            modes.iter().map(|mode| mode.dtype).filter(|dtype| dtype.is_half()).collect();
+        if halves.is_empty() {
+            refuse(&self.all_flags(), "does nothing when the only mode is fp32")?;
+        }
+        self.check_scaler(&halves)?;
+        let amp = |mode: &Mode| match mode.dtype {
+            DType::Fp32 => Ok(Amp::new(DType::Fp32)),
+            dtype => self.amp(Some(dtype), mode.level),
+        };
+        modes.iter().map(amp).collect()
+    }
+
+    /// Refuses flags that are about gradients if the program, as it goes into the rewrite, has none.
+    pub fn check_against(&self, program: &Program) -> Result<()> {
+        let mut flags = [&self.scale_flags()[..], &self.scaler_flags()].concat();
+        // Asking for no scale where there is none contradicts nothing.
+        flags[0].1 &= self.loss_scale != Some(LossScale::None);
+        if train::trains(program) {
+            return Ok(());
+        }
+        refuse(&flags, "does nothing, since the program has no backward pass; add one with --optimizer")
+    }
+
+    fn amp(&self, dtype: Option<DType>, level: Level) -> Result<Amp> {
+        let is_tuned = self.scaler_flags().iter().any(|(_, given)| *given);
+        let loss_scale = if is_tuned && self.is_dynamic(dtype.unwrap_or(DType::Fp16)) {
+            let usual = DynamicScale::default();
+            Some(LossScale::Dynamic(DynamicScale {
+                init: self.init_scale,
+                window: self.scale_window.unwrap_or(usual.window),
+                factor: self.scale_factor.unwrap_or(usual.factor),
+                min: self.min_scale,
+                max: self.max_scale,
+                ..usual
+            }))
+        } else {
+            self.loss_scale
+        };
+        let policy = match &self.policy {
+            Some(path) => {
+                Policy::from_json(&formats::read_text(path)?).map_err(|it| it.context(path.display()))?
+            }
+            None => Policy::default(),
+        };
+        let keep = Policy { fp32: self.keep_fp32.clone(), half: self.keep_half.clone() };
+        Ok(Amp { dtype, level, loss_scale, overflow_check: !self.no_overflow_check, policy, keep })
+    }
+
+    fn is_dynamic(&self, dtype: DType) -> bool {
+        self.loss_scale.map_or(dtype == DType::Fp16, |scale| matches!(scale, LossScale::Dynamic(_)))
+    }
+
+    fn check_scaler(&self, dtypes: &[DType]) -> Result<()> {
+        if dtypes.iter().any(|&dtype| self.is_dynamic(dtype)) {
+            return Ok(());
+        }
+        refuse(&self.scaler_flags(), "does nothing unless the scale is dynamic; use --loss-scale dynamic")
+    }
+
+    fn all_flags(&self) -> Vec<(&'static str, bool)> {
+        [&self.scale_flags()[..], &self.scaler_flags(), &self.placement_flags()].concat()
+    }
+
+    fn scale_flags(&self) -> [(&'static str, bool); 2] {
+        [("--loss-scale", self.loss_scale.is_some()), ("--no-overflow-check", self.no_overflow_check)]
+    }
+
+    fn scaler_flags(&self) -> [(&'static str, bool); 5] {
+        [
+            ("--init-scale", self.init_scale.is_some()),
+            ("--scale-window", self.scale_window.is_some()),
+            ("--scale-factor", self.scale_factor.is_some()),
+            ("--min-scale", self.min_scale.is_some()),
+            ("--max-scale", self.max_scale.is_some()),
+        ]
+    }
+
+    fn placement_flags(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--keep-fp32", !self.keep_fp32.is_empty()),
+            ("--keep-half", !self.keep_half.is_empty()),
+            ("--policy", self.policy.is_some()),
+        ]
+    }
+}
+
+impl Mode {
+    pub const FP32: Self = Self { dtype: DType::Fp32, level: Level::O2 };
+}
+
+impl FromStr for Mode {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (dtype, level) = text.trim().split_once('-').map_or((text.trim(), None), |it| (it.0, Some(it.1)));
+        match (float_dtype(dtype), level.map(str::parse)) {
+            (Ok(dtype), None) => Ok(Self { dtype, level: Level::default() }),
+            (Ok(dtype), Some(Ok(level))) if dtype.is_half() => Ok(Self { dtype, level }),
+            _ => Err("a mode is fp32, or fp16 or bf16 followed by -o1, -o2 or -o3"),
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.dtype.is_half() { write!(f, "{}-{}", self.dtype, self.level) } else { self.dtype.fmt(f) }
+    }
+}
+
+fn float_dtype(text: &str) -> Result<DType, &'static str> {
+    let dtype = text.parse::<DType>().ok().filter(|dtype| dtype.is_half() || *dtype == DType::Fp32);
+    dtype.ok_or("use fp16, bf16 or fp32")
+}

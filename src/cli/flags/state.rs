@@ -1,0 +1,107 @@
+//! The state to start from, and the state to write.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::at_least_one;
+use crate::error::{Error, Result};
+use crate::formats;
+use crate::train::Session;
+use crate::train::checkpoint::Checkpointer;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "State")]
+pub(in crate::cli) struct StateFlags {
+    /// Values for any parameters or other state, by name; loaded after startup
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// Write every persistable variable as it is, as safetensors
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Write fp32 parameters and statistics under their original names, as .safetensors or .pdiparams
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
+    /// Write all that --resume needs, at the end and when interrupted; the name may hold {step}
+    #[arg(long, value_name = "FILE")]
+    pub checkpoint: Option<PathBuf>,
+    /// Also write the checkpoint every N steps
+    #[arg(long, value_name = "N", requires = "checkpoint", value_parser = at_least_one::<u64>)]
+    checkpoint_every: Option<u64>,
+    /// Keep only the newest N checkpoints; needs {step} in their name
+    #[arg(long, value_name = "N", requires = "checkpoint", value_parser = at_least_one::<usize>)]
+    checkpoint_keep: Option<usize>,
+    /// Go on from a checkpoint: bit for bit with the same flags, or in another dtype or on another device
+    #[arg(long, value_name = "FILE")]
+    pub resume: Option<PathBuf>,
+}
+
+impl StateFlags {
+    pub fn checkpointer(&self) -> Result<Option<Checkpointer>> {
+        let new = |pattern| Checkpointer::new(pattern, self.checkpoint_every, self.checkpoint_keep);
+        self.checkpoint.as_deref().map(new).transpose()
+    }
+
+    /// Whether the run leaves any file behind.
+    pub fn writes(&self) -> bool {
+        self.outputs().next().is_some()
+    }
+
+    /// Finds out before training whether its results could be written, and would destroy none of `inputs`.
+    pub fn check_outputs(&self, inputs: &[&Path]) -> Result<()> {
+        for (index, (flag, path)) in self.outputs().enumerate() {
+            if let Some((other, _)) = self.outputs().take(index).find(|(_, other)| same_file(path, other)) {
+                let path = path.display();
+                return Err(Error::setting(format!(
+                    "{other} and {flag} both write {path}; give each its own file"
+                )));
+            }
+            let resumed = self.resume.as_deref().filter(|_| flag != "--checkpoint");
+            if inputs.iter().copied().chain(resumed).any(|input| same_file(path, input)) {
+                let path = path.display();
+                return Err(Error::setting(format!(
+                    "{flag} would overwrite the input {path}; give another file"
+                )));
+            }
+        }
+        for (flag, path) in self.outputs() {
+            let is_pdiparams = flag == "--export" && has_extension(path, "pdiparams");
+            let other = ["onnx", "npz", "npy", "json", "pdmodel", "pdparams", "pdiparams"];
+            if let Some(extension) = other.iter().find(|it| has_extension(path, it) && !is_pdiparams) {
+                let formats = if flag == "--export" { ".safetensors or .pdiparams" } else { ".safetensors" };
+                return Err(Error::setting(format!("{flag} writes {formats}, not .{extension}")));
+            }
+        }
+        self.save.iter().chain(&self.export).try_for_each(|path| formats::check_writable(path))?;
+        self.checkpointer()?.iter().try_for_each(Checkpointer::check_writable)
+    }
+
+    pub fn load_weights(&self, session: &mut Session) -> Result<()> {
+        let Some(path) = &self.weights else { return Ok(()) };
+        session.load_weights(&formats::read_tensors(path)?).map_err(|error| error.context(path.display()))
+    }
+
+    /// Writes `--save` and `--export`. If one fails, the other is still tried.
+    pub fn write(&self, session: &mut Session) -> Result<()> {
+        let saved = self.save.iter().try_for_each(|path| formats::write_tensors(path, &session.state()?));
+        let exported = self.export.iter().try_for_each(|path| match has_extension(path, "pdiparams") {
+            true => formats::write_pdiparams(path, &session.export()?),
+            false => formats::write_tensors(path, &session.export()?),
+        });
+        saved.and(exported)
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let flags = [("--save", &self.save), ("--export", &self.export), ("--checkpoint", &self.checkpoint)];
+        flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+fn same_file(one: &Path, other: &Path) -> bool {
+    let resolved = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    resolved(one).is_some_and(|one| Some(one) == resolved(other))
+}

@@ -1,0 +1,25 @@
+//! What happens to gradients before the optimizer gets them.
+
+use clap::Args;
+
+use crate::passes::UpdateRule;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Update")]
+pub(in crate::cli) struct UpdateFlags {
+    /// Shrink the unscaled gradients, taken as one vector, to at most this length
+    #[arg(long, value_name = "N")]
+    clip_norm: Option<f64>,
+    /// Update once every K clean steps, on the mean of their gradients
+    #[arg(long, value_name = "K")]
+    accumulate: Option<u32>,
+    /// Divide every gradient by this
+    #[arg(long, value_name = "N")]
+    grad_divisor: Option<f64>,
+}
+
+impl UpdateFlags {
+    pub fn rule(&self) -> UpdateRule {
+        UpdateRule { grad_divisor: self.grad_divisor, accumulate: self.accumulate, clip_norm: self.clip_norm }
+    }
+}

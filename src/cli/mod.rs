@@ -1,0 +1,113 @@
+//! The command line: flags, progress and tables. Nothing else in the crate prints.
+
+mod bench;
+mod console;
+mod doctor;
+mod flags;
+mod inspect;
+mod pipeline;
+mod rewrite;
+mod run;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::console::Console;
+use crate::error::{ErrorKind, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  halfpass rewrite main.pdmodel --startup startup.pdmodel --dtype fp16 -o half.json
+  halfpass run net.json --optimizer adam --dtype bf16 --data train.safetensors --epochs 10
+  halfpass bench net.json --optimizer adam --batch-size 64
+
+Exit status: 0 on success, 1 for a bad input or a failed run, 2 for bad usage.";
+
+/// A mixed-precision compiler for training programs.
+#[derive(Debug, Parser)]
+#[command(name = "halfpass", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Check(inspect::Check),
+    Show(inspect::Show),
+    Convert(inspect::Convert),
+    Rewrite(Box<rewrite::Rewrite>),
+    Run(Box<run::Run>),
+    Bench(Box<bench::Bench>),
+    Doctor(doctor::Doctor),
+    /// Print a script that completes commands and flags in a shell
+    #[command(
+        after_help = "Examples:\n  halfpass completions bash > ~/.local/share/bash-completion/completions/halfpass"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Runs the `halfpass` binary on the process's arguments. Not part of the library's API.
+#[doc(hidden)]
+pub fn command_line() -> ExitCode {
+    let mut console = Console::new();
+    let outcome = match Cli::try_parse() {
+        Ok(cli) => cli.command.execute(&mut console),
+        Err(usage) => {
+            let printed = usage.print().or_else(console::allow_closed_pipe);
+            return ExitCode::from(if usage.use_stderr() { 2 } else { u8::from(printed.is_err()) });
+        }
+    };
+    let flushed = console.finish();
+    match outcome.and(flushed) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            console.error(&error);
+            ExitCode::from(if error.kind() == ErrorKind::Setting { 2 } else { 1 })
+        }
+    }
+}
+
+impl Command {
+    fn execute(self, console: &mut Console) -> Result<()> {
+        match self {
+            Self::Check(command) => command.execute(console),
+            Self::Show(command) => command.execute(console),
+            Self::Convert(command) => command.execute(console),
+            Self::Rewrite(command) => command.execute(console),
+            Self::Run(command) => command.execute(console),
+            Self::Bench(command) => command.execute(console),
+            Self::Doctor(command) => command.execute(console),
+            Self::Completions { shell } => {
+                // The generator panics when a write fails, so it gets a buffer.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "halfpass", &mut script);
+                console.print(String::from_utf8_lossy(&script));
+                Ok(())
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_every_flag_has_help() {
+        let mut cli = Cli::command();
+        cli.clone().debug_assert();
+        for command in cli.get_subcommands_mut() {
+            let (name, help) = (command.get_name().to_owned(), command.render_help().to_string());
+            assert!(help.contains(&format!("Examples:\n  halfpass {name}")), "{help}");
+            for flag in command.get_arguments() {
+                assert!(flag.get_help().is_some(), "{name}: {}", flag.get_id());
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `halfpass` command.
+
+fn main() -> std::process::ExitCode {
+    halfpass::command_line()
+}

@@ -1,0 +1,381 @@
+//! Data sets: tensors checked against a program's data variables, and cut into batches.
+//!
+//! A tensor keeps its file's dtype until a batch is taken, so a mapped file is never copied whole.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::domain::Domain;
+use crate::error::{Error, Result, suggest};
+use crate::ir::{DType, Tensor, TensorType};
+use crate::kernel::scalar::derive_key;
+use crate::plan::BadIndex;
+
+pub(super) const DEFAULT_BATCH_SIZE: usize = 32;
+
+/// A data variable that a step reads.
+#[derive(Debug, Clone)]
+pub(crate) struct Input {
+    pub name: String,
+    pub ty: TensorType,
+    pub domain: Domain,
+}
+
+/// One step's data, in the dtypes and shapes that the program declares.
+#[derive(Debug, Clone)]
+pub(crate) struct Batch {
+    pub tensors: BTreeMap<String, Tensor>,
+    /// The data set's rows, in the order they appear here.
+    pub rows: Vec<usize>,
+    source: Arc<str>,
+}
+
+impl Batch {
+    pub fn feeds(&self) -> Vec<&[u8]> {
+        self.tensors.values().map(Tensor::bytes).collect()
+    }
+
+    /// The error for an index that the device found out of range, with its row in the data set.
+    pub fn blame(&self, mut bad: BadIndex) -> Error {
+        let is_fed =
+            self.tensors.get(&bad.variable).is_some_and(|it| it.shape().first() == Some(&self.rows.len()));
+        let place = match self.rows.get(bad.row) {
+            Some(&row) if is_fed => {
+                bad.row = row;
+                self.source.to_string()
+            }
+            Some(row) => {
+                format!("{}, in the batch whose row {} is row {row} of the data", self.source, bad.row)
+            }
+            None => self.source.to_string(),
+        };
+        Error::data(format!("{place}: {bad}"))
+    }
+}
+
+/// Tensors that fit a program's inputs, with the size of the batches to take from them.
+#[derive(Debug, Clone)]
+pub(crate) struct Dataset {
+    /// Names the data in messages: its files.
+    pub source: Arc<str>,
+    columns: Vec<Column>,
+    pub rows: usize,
+    pub batch_size: usize,
+}
+
+#[derive(Debug, Clone)]
+struct Column {
+    input: Input,
+    tensor: Tensor,
+    layout: Layout,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Layout {
+    /// A batch is some of the rows. The variable may fix how many.
+    Rows { fixed: Option<usize> },
+    /// The tensor has one axis more than the variable, and each step takes one row.
+    Stacked,
+    /// The tensor has the variable's own, fixed shape, and every step gets all of it.
+    Whole,
+}
+
+impl Dataset {
+    /// Without a batch size, it is the one that the program fixes, else 32 or all rows if there are fewer.
+    pub fn new(
+        source: &str,
+        tensors: &BTreeMap<String, Tensor>,
+        inputs: &[Input],
+        batch_size: Option<usize>,
+    ) -> Result<Self> {
+        let checked = || {
+            let columns =
+                inputs.iter().map(|input| Column::new(input, tensors)).collect::<Result<Vec<_>>>()?;
+            let (rows, batch_size) = count_rows(&columns, batch_size)?;
+            Ok(Self { source: source.into(), columns, rows, batch_size })
+        };
+        checked().map_err(|error: Error| error.context(source))
+    }
+
+    /// All the rows as one batch.
+    pub fn single_batch(source: &str, tensors: &BTreeMap<String, Tensor>, inputs: &[Input]) -> Result<Batch> {
+        let data = Self::new(source, tensors, inputs, None)?;
+        let rows = data.rows;
+        Self::new(source, tensors, inputs, Some(rows))?.batch((0..rows).collect())
+    }
+
+    /// The order of the rows in one epoch of training.
+    pub fn shuffled_rows(&self, seed: u64, epoch: u64) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.rows).collect();
+        // One batch of everything needs no order, and must stay in step with inputs that are fed whole.
+        if self.batch_size < self.rows {
+            let key = derive_key(super::Stream::Shuffle.key(seed), epoch);
+            for last in (1..self.rows).rev() {
+                let chosen = (u128::from(derive_key(key, last as u64)) * (last as u128 + 1)) >> 64;
+                order.swap(last, chosen as usize);
+            }
+        }
+        order
+    }
+
+    /// Batches that hold each row once; the last may be smaller.
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
+        let (rows, size) = (self.rows, self.batch_size);
+        (0..rows).step_by(size).map(move |start| start..rows.min(start.saturating_add(size)))
+    }
+
+    /// Converts and checks these rows.
+    pub fn batch(&self, rows: Vec<usize>) -> Result<Batch> {
+        let take = |column: &Column| Ok((column.input.name.clone(), column.take(&rows)?));
+        let tensors = self.columns.iter().map(take).collect::<Result<_>>();
+        Ok(Batch {
+            tensors: tensors.map_err(|error| error.context(&self.source))?,
+            rows,
+            source: self.source.clone(),
+        })
+    }
+}
+
+/// The number of rows and the batch size, on which all columns must agree.
+fn count_rows(columns: &[Column], wanted: Option<usize>) -> Result<(usize, usize)> {
+    if wanted == Some(0) {
+        return Err(Error::setting("the batch size must be at least 1"));
+    }
+    let batched: Vec<&Column> = columns.iter().filter(|column| column.layout != Layout::Whole).collect();
+    let Some(first) = batched.first() else { return count_fixed_rows(columns, wanted) };
+    let (name, rows) = (&first.input.name, first.tensor.shape()[0]);
+    if let Some(other) = batched.iter().find(|column| column.tensor.shape()[0] != rows) {
+        let (other, count) = (&other.input.name, other.tensor.shape()[0]);
+        return Err(Error::data(format!(
+            "`{name}` has {rows} rows but `{other}` has {count}; give every tensor one row for each sample"
+        )));
+    }
+    if rows == 0 {
+        return Err(Error::data(format!("`{name}` has no rows")));
+    }
+    let fixed: Vec<_> = batched.iter().filter_map(|column| Some((column, column.fixed_rows()?))).collect();
+    let size = wanted.or(fixed.first().map(|(_, size)| *size)).unwrap_or(DEFAULT_BATCH_SIZE.min(rows));
+    match fixed.iter().find(|(_, fixed)| *fixed != size) {
+        Some((column, fixed)) => Err(fixed_size_error(&column.input, *fixed, size)),
+        None => Ok((rows, size)),
+    }
+}
+
+/// Every tensor is exactly one step's worth. Its rows are samples only if all have equally many.
+fn count_fixed_rows(columns: &[Column], wanted: Option<usize>) -> Result<(usize, usize)> {
+    let Some(first) = columns.first() else { return Ok((wanted.unwrap_or(1), wanted.unwrap_or(1))) };
+    let leads = |size: usize| move |column: &Column| column.tensor.shape().first() == Some(&size);
+    let rows = first.tensor.shape().first().copied().unwrap_or(1).max(1);
+    let are_samples = columns.iter().all(leads(rows)) && first.tensor.shape().len() > 1;
+    match wanted {
+        None => Ok((rows, rows)),
+        Some(size) if columns.iter().any(leads(size)) || (size == 1 && !are_samples) => Ok((size, size)),
+        Some(size) => Err(fixed_size_error(&first.input, rows, size)),
+    }
+}
+
+fn fixed_size_error(input: &Input, fixed: usize, asked: usize) -> Error {
+    Error::data(format!(
+        "`{}` is declared {}, which fixes the batch size at {fixed}, not {asked}; \
+         use that size, or declare its first axis as -1",
+        input.name, input.ty
+    ))
+}
+
+impl Column {
+    fn new(input: &Input, tensors: &BTreeMap<String, Tensor>) -> Result<Self> {
+        let Input { name, ty, .. } = input;
+        let Some(given) = tensors.get(name) else {
+            let names: Vec<&str> = tensors.keys().map(String::as_str).collect();
+            let listed = names.iter().take(8).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+            let held = if names.is_empty() { String::new() } else { format!(", only {listed}") };
+            return Err(Error::data(format!(
+                "there is no tensor for the data variable `{name}` ({ty}){held}{}",
+                suggest(name, names)
+            )));
+        };
+        check_dtype(input, given)?;
+        let Some((layout, shape)) = fit(&ty.shape, given.shape()) else {
+            return Err(Error::data(format!(
+                "`{name}` has the shape {:?}, but the program declares {ty}; \
+                 apart from the number of rows, they must agree",
+                given.shape()
+            )));
+        };
+        Ok(Self { input: input.clone(), tensor: given.reshaped(&shape)?, layout })
+    }
+
+    fn fixed_rows(&self) -> Option<usize> {
+        match self.layout {
+            Layout::Rows { fixed } => fixed,
+            Layout::Stacked => Some(1),
+            Layout::Whole => None,
+        }
+    }
+
+    fn take(&self, rows: &[usize]) -> Result<Tensor> {
+        let taken = match self.layout {
+            Layout::Whole => self.tensor.clone(),
+            Layout::Rows { .. } => gather(&self.tensor, rows)?,
+            Layout::Stacked => gather(&self.tensor, rows)?.reshaped(&self.tensor.shape()[1..])?,
+        };
+        let Some((position, problem)) = first_bad_value(&self.input, &taken) else {
+            return Ok(taken.cast(self.input.ty.dtype));
+        };
+        let row = position / self.tensor.shape().iter().skip(1).product::<usize>();
+        let row = if self.layout == Layout::Whole { row } else { rows[row] };
+        Err(Error::data(format!("row {row} of `{}` holds {problem}", self.input.name)))
+    }
+}
+
+/// How a tensor feeds a variable, and the shape to read it in: `[N]` and `[N, 1]` stand for each other.
+fn fit(declared: &[i64], given: &[usize]) -> Option<(Layout, Vec<usize>)> {
+    let agree = |declared: &[i64], given: &[usize]| {
+        declared.len() == given.len() && declared.iter().zip(given).all(|(&d, &g)| d < 0 || d as usize == g)
+    };
+    let mut shapes = vec![given.to_vec()];
+    if declared.last() == Some(&1) {
+        shapes.push([given, &[1]].concat());
+    }
+    shapes.extend(given.strip_suffix(&[1]).map(<[usize]>::to_vec));
+    let layout = |shape: &[usize]| match declared.split_first() {
+        Some((-1, _)) => agree(declared, shape).then_some(Layout::Rows { fixed: None }),
+        _ if agree(declared, shape) => Some(Layout::Whole),
+        Some((&size, rest)) if size > 0 && !shape.is_empty() && agree(rest, &shape[1..]) => {
+            Some(Layout::Rows { fixed: Some(size as usize) })
+        }
+        _ => None,
+    };
+    let stacked = declared.first() != Some(&-1) && !given.is_empty() && agree(declared, &given[1..]);
+    let direct = shapes.into_iter().find_map(|shape| Some((layout(&shape)?, shape)));
+    direct.or_else(|| stacked.then(|| (Layout::Stacked, given.to_vec())))
+}
+
+/// Integers for a floating variable are usually raw pixels or the wrong tensor, so they are not converted.
+fn check_dtype(input: &Input, given: &Tensor) -> Result<()> {
+    let (name, declared, dtype) = (&input.name, input.ty.dtype, given.dtype());
+    let holds_whole_numbers =
+        !input.domain.ranges.is_empty() || input.domain.floats == super::domain::Floats::Binary;
+    if declared.is_float() && !dtype.is_float() && dtype != DType::Bool && !holds_whole_numbers {
+        return Err(Error::data(format!(
+            "`{name}` is {dtype}, but the program declares {declared}; \
+             if these integers are what it expects, store them as {declared}"
+        )));
+    }
+    Ok(())
+}
+
+/// The position of the first element that the input cannot take, and what is wrong with it.
+fn first_bad_value(input: &Input, tensor: &Tensor) -> Option<(usize, String)> {
+    let declared = input.ty.dtype;
+    let ranges: Vec<_> = input.domain.ranges.iter().filter(|range| range.binding).collect();
+    let converted = !declared.is_float() && declared != tensor.dtype();
+    if ranges.is_empty() && !converted {
+        return None;
+    }
+    let (least, most) = match declared {
+        DType::Bool => (0.0, 1.0),
+        DType::Uint8 => (0.0, 255.0),
+        DType::Int32 => (i32::MIN.into(), i32::MAX.into()),
+        // Beyond this, a float no longer tells whole numbers apart.
+        _ => (-(2f64.powi(53)), 2f64.powi(53)),
+    };
+    let problem = |value: f64| {
+        if converted && (value.fract() != 0.0 || !(least..=most).contains(&value)) {
+            let given = tensor.dtype();
+            return Some(format!(
+                "{value} ({given}), but the program declares {declared}, which cannot hold it"
+            ));
+        }
+        let range = ranges.iter().find(|range| {
+            !(0.0..range.limit as f64).contains(&value) && range.ignored.is_none_or(|it| it as f64 != value)
+        })?;
+        let (limit, of, last) = (range.limit, &range.of, range.limit.saturating_sub(1));
+        Some(format!("{value}, which is out of range: the {limit} {of} are numbered 0 to {last}"))
+    };
+    tensor.values().enumerate().find_map(|(position, value)| Some((position, problem(value)?)))
+}
+
+fn gather(tensor: &Tensor, rows: &[usize]) -> Result<Tensor> {
+    let total = tensor.shape()[0];
+    if rows.iter().copied().eq(0..total) {
+        return Ok(tensor.clone());
+    }
+    let width = tensor.bytes().len() / total;
+    let mut bytes = Vec::with_capacity(rows.len() * width);
+    for row in rows {
+        bytes.extend_from_slice(&tensor.bytes()[row * width..][..width]);
+    }
+    Tensor::from_bytes(tensor.dtype(), &[&[rows.len()], &tensor.shape()[1..]].concat(), bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn input(name: &str, dtype: DType, shape: &[i64]) -> Input {
+        Input { name: name.to_owned(), ty: TensorType::new(dtype, shape), domain: Domain::default() }
+    }
+
+    /// A tensor that counts from 0.
+    fn counting(name: &str, dtype: DType, shape: &[usize]) -> (String, Tensor) {
+        let values = (0..shape.iter().product()).map(|value: usize| value as f64);
+        (name.to_owned(), Tensor::from_values(dtype, shape, values).unwrap())
+    }
+
+    #[test]
+    fn shapes_fit_by_rows_whole_or_stacked() {
+        let rows = |fixed| Layout::Rows { fixed };
+        assert_eq!(fit(&[-1, 3], &[8, 3]), Some((rows(None), vec![8, 3])));
+        assert_eq!(fit(&[-1, 1], &[8]), Some((rows(None), vec![8, 1])));
+        assert_eq!(fit(&[-1], &[8, 1]), Some((rows(None), vec![8])));
+        assert_eq!(fit(&[-1, -1], &[8, 5]), Some((rows(None), vec![8, 5])));
+        assert_eq!(fit(&[4, 3], &[8, 3]), Some((rows(Some(4)), vec![8, 3])));
+        assert_eq!(fit(&[4, 3], &[4, 3]), Some((Layout::Whole, vec![4, 3])));
+        assert_eq!(fit(&[], &[1]), Some((Layout::Whole, vec![])));
+        assert_eq!(fit(&[3], &[8, 3]), Some((Layout::Stacked, vec![8, 3])));
+        assert_eq!(fit(&[-1, 3], &[8, 4]), None);
+        assert_eq!(fit(&[-1, 3], &[3]), None);
+        assert_eq!(fit(&[-1, 2, 3], &[8, 6]), None);
+    }
+
+    #[test]
+    fn a_variable_without_a_batch_axis_is_fed_whole_beside_batches() {
+        let inputs = [input("x", DType::Fp32, &[-1, 1]), input("mask", DType::Fp32, &[2, 2])];
+        let tensors = [counting("x", DType::Fp64, &[6]), counting("mask", DType::Fp32, &[2, 2])].into();
+        let batch = Dataset::new("data", &tensors, &inputs, Some(3)).unwrap().batch(vec![5, 0, 2]).unwrap();
+        assert_eq!(batch.tensors["x"], Tensor::from_f32(&[3, 1], &[5.0, 0.0, 2.0]).unwrap());
+        assert_eq!(batch.tensors["mask"], tensors["mask"]);
+    }
+
+    #[test]
+    fn a_fixed_first_axis_sets_the_batch_size() {
+        let (inputs, tensors) =
+            ([input("x", DType::Fp32, &[4, 3])], [counting("x", DType::Fp32, &[8, 3])].into());
+        assert_eq!(Dataset::new("data", &tensors, &inputs, None).unwrap().batch_size, 4);
+        let error = Dataset::new("data", &tensors, &inputs, Some(2)).unwrap_err().to_string();
+        assert!(error.contains("fixes the batch size at 4, not 2"), "{error}");
+    }
+
+    #[test]
+    fn narrowing_an_integer_that_does_not_fit_names_its_row() {
+        let tensors = [("id".to_owned(), Tensor::from_i64(&[3], &[1, 2, 1 << 40]).unwrap())].into();
+        let data = Dataset::new("ids.npy", &tensors, &[input("id", DType::Int32, &[-1])], Some(2)).unwrap();
+        assert_eq!(data.batch(vec![0, 1]).unwrap().tensors["id"].dtype(), DType::Int32);
+        let error = data.batch(vec![2, 0]).unwrap_err().to_string();
+        assert!(error.starts_with("ids.npy: row 2 of `id` holds 1099511627776"), "{error}");
+    }
+
+    #[test]
+    fn shuffling_permutes_evenly_and_depends_on_seed_and_epoch() {
+        let tensors = [counting("x", DType::Fp32, &[3])].into();
+        let data = Dataset::new("data", &tensors, &[input("x", DType::Fp32, &[-1])], Some(1)).unwrap();
+        let mut counts = BTreeMap::new();
+        for epoch in 0..6000 {
+            *counts.entry(data.shuffled_rows(7, epoch)).or_insert(0) += 1;
+        }
+        assert!(counts.len() == 6 && counts.values().all(|count| (880..1120).contains(count)), "{counts:?}");
+        assert!((0..20).any(|epoch| data.shuffled_rows(7, epoch) != data.shuffled_rows(8, epoch)));
+    }
+}

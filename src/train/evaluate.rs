@@ -1,0 +1,237 @@
+//! Evaluation: the forward pass alone, with running statistics and no dropout.
+
+use std::collections::BTreeMap;
+
+use super::Session;
+use super::data::{Batch, Dataset};
+use super::session::Purpose;
+use crate::error::Result;
+use crate::ir::graph::{DefUse, OpId};
+use crate::ir::{Block, Tensor};
+use crate::ops::{self, Call};
+
+/// How a program does on a data set.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The loss that one batch of all the rows would give, if the program has a loss.
+    pub loss: Option<f64>,
+    /// For a classifier, the share of labels that it predicts; ignored labels do not count.
+    pub accuracy: Option<f64>,
+    /// The number of rows read.
+    pub rows: usize,
+}
+
+/// What evaluation measures in a program.
+#[derive(Debug, Clone)]
+pub(super) struct Metrics {
+    loss: Option<(String, Reduction)>,
+    classifier: Option<Classifier>,
+}
+
+/// How the loss combines its samples, and so how the losses of batches combine.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Reduction {
+    Mean,
+    /// The mean over the labels that are not ignored.
+    MeanOfCounted,
+    Sum,
+}
+
+#[derive(Debug, Clone)]
+struct Classifier {
+    logits: String,
+    label: String,
+    /// The axis of the classes; `None` if each logit answers a question of its own with yes or no.
+    axis: Option<i64>,
+    ignored: i64,
+}
+
+/// The running totals of an evaluation.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct Tally {
+    loss: Option<f64>,
+    /// What the loss is divided by; 0 for a loss that is a sum.
+    weight: f64,
+    correct: usize,
+    counted: usize,
+    rows: usize,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.loss = other.loss.map(|loss| loss + self.loss.unwrap_or(0.0));
+        self.weight += other.weight;
+        self.correct += other.correct;
+        self.counted += other.counted;
+        self.rows += other.rows;
+    }
+
+    pub fn evaluation(&self) -> Evaluation {
+        Evaluation {
+            loss: self.loss.map(|total| total / self.weight.max(1.0)),
+            accuracy: (self.counted > 0).then(|| self.correct as f64 / self.counted as f64),
+            rows: self.rows,
+        }
+    }
+}
+
+impl Session {
+    /// Reads each row of `data` once, in batches of `batch_size`, and changes no state.
+    ///
+    /// Batch norm uses its running statistics, and dropout is off.
+    ///
+    /// # Errors
+    /// If the data does not fit the program, or the device fails.
+    pub fn evaluate(&mut self, data: &BTreeMap<String, Tensor>, batch_size: usize) -> Result<Evaluation> {
+        self.evaluate_all(&Dataset::new("the data", data, &self.inputs, Some(batch_size))?)
+    }
+
+    /// Computes variables of the forward pass for one batch, as evaluation does, and changes no state.
+    ///
+    /// # Errors
+    /// If the forward pass lacks one of the variables, the batch does not fit, or the device fails.
+    pub fn predict(&mut self, batch: &BTreeMap<String, Tensor>, names: &[&str]) -> Result<Vec<Tensor>> {
+        let names: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
+        let inputs = self.inputs_behind(&names);
+        let batch = Dataset::single_batch("the batch", batch, &inputs)?;
+        let plan = self.plan(Purpose::Evaluate, &batch, names)?;
+        self.run(&plan, self.step, &batch)
+    }
+
+    pub(crate) fn evaluate_all(&mut self, data: &Dataset) -> Result<Evaluation> {
+        let mut tally = Tally::default();
+        for span in data.spans() {
+            let batch = data.batch(span.collect())?;
+            tally.add(self.evaluate_batch(&batch, &[])?.0);
+        }
+        Ok(tally.evaluation())
+    }
+
+    /// Measures one batch, and also returns the variables called `fetch`.
+    pub(crate) fn evaluate_batch(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
+        let Metrics { loss, classifier } = self.forward().metrics.clone();
+        let mut names = fetch.to_vec();
+        names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));
+        names.extend(loss.iter().map(|(name, _)| name.clone()));
+        let plan = self.plan(Purpose::Evaluate, batch, names)?;
+        let mut fetched = self.run(&plan, self.step, batch)?;
+        let measured = fetched.split_off(fetch.len());
+
+        let mut tally = Tally { rows: batch.rows.len(), ..Tally::default() };
+        if let Some(classifier) = &classifier {
+            (tally.correct, tally.counted) = classifier.score(&measured[0], &measured[1]);
+        }
+        if let (Some((_, reduction)), Some(value)) = (loss, measured.last().map(super::session::mean)) {
+            tally.weight = match reduction {
+                Reduction::Sum => 0.0,
+                Reduction::MeanOfCounted if classifier.is_some() => tally.counted as f64,
+                Reduction::Mean | Reduction::MeanOfCounted => tally.rows as f64,
+            };
+            tally.loss = Some(match reduction {
+                Reduction::Sum => value,
+                // With no label counted, the batch's loss may be 0 / 0.
+                _ if tally.weight == 0.0 => 0.0,
+                _ => value * tally.weight,
+            });
+        }
+        Ok((tally, fetched))
+    }
+}
+
+impl Metrics {
+    pub fn of(block: &Block, loss: Option<&str>) -> Self {
+        let graph = DefUse::of(block);
+        let Some((name, value)) = loss.and_then(|name| Some((name, graph.last_value(name)?))) else {
+            return Self { loss: None, classifier: None };
+        };
+        let behind = graph.ops_behind([value]);
+        let mut loss_ops = block.ops.iter().zip(behind).filter(|(_, behind)| *behind).rev();
+        let classifier = loss_ops.find_map(|(op, _)| Classifier::of(Call { op, def: ops::find(&op.kind)? }));
+        let reduction = graph.writer(value).map_or(Reduction::Mean, |it| reduction(block, &graph, it.op));
+        Self { loss: Some((name.to_owned(), reduction)), classifier }
+    }
+
+    /// Whether evaluation has anything to report.
+    pub fn has_loss(&self) -> bool {
+        self.loss.is_some()
+    }
+}
+
+/// Follows the loss back along first operands to the op that reduces over the samples.
+fn reduction(block: &Block, graph: &DefUse, mut id: OpId) -> Reduction {
+    let mut found = Reduction::Sum;
+    loop {
+        let op = &block.ops[id.0];
+        match op.kind.as_str() {
+            "elementwise_div" => found = Reduction::MeanOfCounted,
+            "assign" | "cast" | "reshape2" | "scale" | "squeeze2" | "unsqueeze2" => {}
+            "reduce_sum"
+                if block
+                    .ty(op.outputs.first("Out").unwrap_or_default())
+                    .is_some_and(|ty| ty.shape.iter().all(|&size| size == 1)) =>
+            {
+                return found;
+            }
+            _ => return Reduction::Mean,
+        }
+        let operand = graph.reads(id).into_iter().find(|read| read.slot == "X");
+        match operand.and_then(|read| graph.writer(read.value)) {
+            Some(writer) => id = writer.op,
+            None => return Reduction::Mean,
+        }
+    }
+}
+
+impl Classifier {
+    fn of(call: Call) -> Option<Self> {
+        let (logits, axis) = match call.op.kind.as_str() {
+            "softmax_with_cross_entropy" => ("Logits", Some(call.int("axis"))),
+            "sigmoid_cross_entropy_with_logits" => ("X", None),
+            _ => return None,
+        };
+        let name = |slot| call.op.inputs.first(slot).map(str::to_owned);
+        Some(Self { logits: name(logits)?, label: name("Label")?, axis, ignored: call.int("ignore_index") })
+    }
+
+    /// How many labels are predicted, and how many count.
+    fn score(&self, logits: &Tensor, label: &Tensor) -> (usize, usize) {
+        let (shape, scores, labels) = (logits.shape(), logits.to_f64(), label.to_f64());
+        let counts = |label: f64| label != self.ignored as f64;
+        let hits: Vec<bool> = match self.axis.and_then(|axis| axis.checked_rem_euclid(shape.len() as i64)) {
+            None => {
+                let counted = scores.iter().zip(&labels).filter(|(_, label)| counts(**label));
+                counted.map(|(score, label)| !score.is_nan() && (*score > 0.0) == (*label > 0.5)).collect()
+            }
+            Some(axis) => {
+                let classes = shape[axis as usize];
+                let stride: usize = shape[axis as usize + 1..].iter().product();
+                let best = |values: &[f64], sample: usize| {
+                    let start = sample / stride * stride * classes + sample % stride;
+                    arg_max(values[start..].iter().step_by(stride).take(classes).copied())
+                };
+                let wanted = |sample: usize| match label.dtype().is_float() {
+                    true => best(&labels, sample),
+                    false => counts(labels[sample]).then_some(labels[sample] as usize),
+                };
+                let samples = 0..scores.len().checked_div(classes).unwrap_or(0);
+                samples.filter_map(|sample| Some(best(&scores, sample) == Some(wanted(sample)?))).collect()
+            }
+        };
+        (hits.iter().filter(|hit| **hit).count(), hits.len())
+    }
+}
+
+/// The first of the largest values; `None` if any is NaN.
+fn arg_max(values: impl Iterator<Item = f64>) -> Option<usize> {
+    let mut best: Option<(usize, f64)> = None;
+    for (index, value) in values.enumerate() {
+        if value.is_nan() {
+            return None;
+        }
+        if best.is_none_or(|(_, most)| value > most) {
+            best = Some((index, value));
+        }
+    }
+    best.map(|(index, _)| index)
+}

@@ -1,0 +1,384 @@
+//! A program with its state on a device.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::data::{Batch, Dataset, Input};
+use super::diagnose::{Diagnosis, Examiner};
+use super::domain::domains;
+use super::engine::{Engine, EngineOptions, PlanId};
+use super::evaluate::Metrics;
+use super::{DeviceChoice, Stream};
+use crate::error::{Error, Result, suggest};
+use crate::ir::graph::DefUse;
+use crate::ir::{Block, Op, Program, Role, Tensor, TensorType, Var, VarKind};
+use crate::kernel::scalar::derive_key;
+use crate::passes::{Landmarks, forward_only};
+use crate::plan::check_runnable;
+use crate::verify::declare_temporaries;
+
+/// Runs a program: trains it step by step, evaluates it, and reads and writes its state.
+///
+/// ```
+/// use halfpass::{Program, Session, SessionOptions, Tensor};
+///
+/// # fn main() -> halfpass::Result<()> {
+/// let program = Program::from_json(
+///     r#"{"format": "halfpass", "version": 1, "loss": "loss",
+///         "main": {"vars": [{"name": "x", "kind": "data", "dtype": "fp32", "shape": [-1, 1]}],
+///                  "ops": [{"type": "mean", "inputs": {"X": ["x"]}, "outputs": {"Out": ["loss"]}}]}}"#,
+/// )?;
+/// let mut session = Session::new(&program, SessionOptions::default())?;
+/// let batch = [("x".to_owned(), Tensor::from_f32(&[2, 1], &[1.0, 2.0])?)].into();
+/// assert_eq!(session.step(&batch)?.loss, Some(1.5));
+/// # Ok(())
+/// # }
+/// ```
+pub struct Session {
+    /// Has its temporaries declared, and no weights.
+    pub(super) program: Program,
+    pub(super) landmarks: Landmarks,
+    pub(super) engine: Engine,
+    pub(super) options: SessionOptions,
+    /// The data variables that the main program reads.
+    pub(super) inputs: Vec<Input>,
+    /// The number of the next step.
+    pub(super) step: u64,
+
+    /// What was loaded into half variables that have no master and never change.
+    pub(super) unrounded: BTreeMap<String, Tensor>,
+    /// Numbers that startup sets and no step changes, such as a learning rate, as startup set them.
+    pub(super) settings: BTreeMap<String, f64>,
+    /// The loss scale that the next step uses, once it has been read.
+    pub(super) scale: Option<f64>,
+
+    fallback: Option<String>,
+    step_fetches: Vec<String>,
+    /// Holds in the steps that clip, which with accumulation are not all.
+    clips: Option<String>,
+    plans: HashMap<(Purpose, Vec<TensorType>, Vec<String>), Plan>,
+    forward: Option<Forward>,
+    examiner: Option<(Vec<TensorType>, Examiner)>,
+}
+
+/// How a [`Session`] runs.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct SessionOptions {
+    /// Where to run.
+    pub device: DeviceChoice,
+    /// The number of CPU threads; 0, the default, is one for each core.
+    pub threads: usize,
+    /// Decides initial weights and dropout masks.
+    pub seed: u64,
+    /// Whether kernels are fused, as they are by default. Fusion keeps every declared rounding.
+    pub fusion: bool,
+    /// Variables that every step returns.
+    pub fetch: Vec<String>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self { device: DeviceChoice::Auto, threads: 0, seed: 0, fusion: true, fetch: Vec::new() }
+    }
+}
+
+/// What one step did.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The step's number, from 0.
+    pub step: u64,
+    /// The unscaled loss, before the update.
+    pub loss: Option<f64>,
+    /// The loss scale after the step.
+    pub loss_scale: Option<f64>,
+    /// Whether a gradient was not finite, so that the step changed nothing but the loss scale.
+    pub skipped: bool,
+    /// The gradients that caused a skip.
+    pub non_finite: Vec<String>,
+    /// The learning rate.
+    pub lr: Option<f64>,
+    /// The global norm of the unscaled gradients before clipping, in a program that clips.
+    pub grad_norm: Option<f64>,
+    /// The last value of each variable in [`SessionOptions::fetch`].
+    pub fetched: Vec<(String, Tensor)>,
+    /// The loss scale that the step ran with.
+    pub(crate) scale_used: Option<f64>,
+}
+
+/// Which block a plan runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Purpose {
+    Step,
+    Evaluate,
+}
+
+/// A block that is compiled for one batch shape.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Plan {
+    pub id: PlanId,
+    fetches: usize,
+}
+
+pub(super) struct Forward {
+    pub block: Block,
+    pub metrics: Metrics,
+}
+
+impl Session {
+    /// Verifies the program, opens the device, runs startup and loads [`Program::weights`].
+    ///
+    /// # Errors
+    /// If the program is invalid or has an op that cannot run, or the device is missing or too small.
+    pub fn new(program: &Program, options: SessionOptions) -> Result<Self> {
+        let mut program = program.clone();
+        declare_temporaries(&mut program)?;
+        check_runnable(&program.startup).map_err(|error| error.context("startup"))?;
+        check_runnable(&program.main)?;
+        check_fetches(&program.main, &options.fetch)?;
+        let weights = std::mem::take(&mut program.weights);
+        let landmarks = Landmarks::of(&program);
+        let clips = landmarks.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
+
+        let (device, fallback) = options.device.open(options.threads)?;
+
+        let engine_options = EngineOptions { fusion: options.fusion, ..EngineOptions::default() };
+        let mut session = Self {
+            engine: Engine::new(device, &program, engine_options)?,
+            inputs: inputs_of(&program.main),
+            step: 0,
+
+            unrounded: BTreeMap::new(),
+            settings: BTreeMap::new(),
+            scale: None,
+
+            fallback,
+            step_fetches: step_fetches(&program, &landmarks, options.fetch.iter().chain(&clips)),
+            clips,
+            plans: HashMap::new(),
+            forward: None,
+            examiner: None,
+            program,
+            landmarks,
+            options,
+        };
+        session.run_startup().map_err(|error| error.context("startup"))?;
+        session.settings = session.read_settings()?;
+        session.load_weights(&weights)?;
+        Ok(session)
+    }
+
+    /// `cpu` or `cuda`.
+    pub fn device(&self) -> &'static str {
+        self.engine.device_name()
+    }
+
+    /// Runs the main program once. `batch` has a tensor for each data variable that the program reads.
+    ///
+    /// The first step with a new batch shape also compiles a plan for that shape.
+    ///
+    /// # Errors
+    /// If the batch does not fit the program, an index in it is out of range, or the device fails.
+    pub fn step(&mut self, batch: &BTreeMap<String, Tensor>) -> Result<StepReport> {
+        let batch = Dataset::single_batch("the batch", batch, &self.inputs)?;
+        self.train_on(&batch)
+    }
+
+    /// What CUDA lacks, if the automatic choice fell back to the CPU.
+    pub(crate) fn fallback(&self) -> Option<&str> {
+        self.fallback.as_deref()
+    }
+
+    pub(crate) fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// The data variables that evaluation needs in order to measure the program and compute `names`.
+    pub(crate) fn evaluation_inputs(&mut self, names: &[String]) -> Vec<Input> {
+        let names: Vec<String> = names.iter().chain(&self.program.loss).cloned().collect();
+        self.inputs_behind(&names)
+    }
+
+    pub(super) fn inputs_behind(&mut self, names: &[String]) -> Vec<Input> {
+        let mut block = self.forward().block.clone();
+        let graph = DefUse::of(&block);
+        let mut needed = graph.ops_behind(names.iter().filter_map(|name| graph.last_value(name))).into_iter();
+        block.ops.retain(|_| needed.next().unwrap_or(true));
+        let read = inputs_of(&block);
+        let is_needed =
+            |input: &&Input| names.contains(&input.name) || read.iter().any(|it| it.name == input.name);
+        self.inputs.iter().filter(is_needed).cloned().collect()
+    }
+
+    /// A step that also finds out, if it is skipped, which gradients are to blame.
+    pub(crate) fn train_on(&mut self, batch: &Batch) -> Result<StepReport> {
+        let mut report = self.advance(batch)?;
+        if report.skipped {
+            let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
+            // The replay needs memory of its own; a run that cannot spare it only goes without the names.
+            let names =
+                self.examine(batch, |examiner, this| examiner.bad_gradients(this, batch, step, scale));
+            report.non_finite = names.unwrap_or_default();
+        }
+        Ok(report)
+    }
+
+    /// Why the step that gave `report` was not finite. State must not have changed since that step began.
+    pub(crate) fn diagnose(&mut self, batch: &Batch, report: &StepReport) -> Result<Option<Diagnosis>> {
+        let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
+        self.examine(batch, |examiner, this| examiner.diagnose(this, batch, step, scale))
+    }
+
+    /// One step and nothing else.
+    pub(crate) fn advance(&mut self, batch: &Batch) -> Result<StepReport> {
+        let plan = self.step_plan(batch)?;
+        if let (None, Some(name)) = (self.scale, self.landmarks.loss_scale.clone()) {
+            self.scale = self.get(&name).ok().as_ref().map(mean);
+        }
+        let values = self.run(&plan, self.step, batch)?;
+        let value = |name: &String| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
+        let number = |name: &Option<String>| name.as_ref().and_then(value).map(mean);
+        let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
+        let skipped = number(&self.landmarks.found_infinite).is_some_and(|flag| flag != 0.0);
+        let report = StepReport {
+            step: self.step,
+            loss: number(&self.program.loss),
+            loss_scale: number(&self.landmarks.loss_scale),
+            skipped,
+            non_finite: Vec::new(),
+            lr: number(&self.landmarks.learning_rate),
+            grad_norm: number(&self.landmarks.grad_norm)
+                .filter(|_| !skipped && number(&self.clips) != Some(0.0)),
+            fetched: fetched.collect(),
+            scale_used: self.scale,
+        };
+        self.scale = report.loss_scale;
+        self.step += 1;
+        Ok(report)
+    }
+
+    pub(crate) fn step_plan(&mut self, batch: &Batch) -> Result<Plan> {
+        self.plan(Purpose::Step, batch, self.step_fetches.clone())
+    }
+
+    /// The plan for this batch's shape, compiled if it is the first of that shape.
+    pub(crate) fn plan(&mut self, purpose: Purpose, batch: &Batch, fetch: Vec<String>) -> Result<Plan> {
+        let key = (purpose, types_of(batch), fetch);
+        if let Some(plan) = self.plans.get(&key) {
+            return Ok(*plan);
+        }
+        let block = match purpose {
+            Purpose::Step => self.program.main.clone(),
+            Purpose::Evaluate => self.forward().block.clone(),
+        };
+        check_fetches(&block, &key.2)?;
+        let plan = self.compile(&block, batch, key.2.clone())?;
+        self.plans.insert(key, plan);
+        Ok(plan)
+    }
+
+    pub(crate) fn compile(&mut self, block: &Block, batch: &Batch, fetch: Vec<String>) -> Result<Plan> {
+        let feeds = batch.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect();
+        Ok(Plan { id: self.engine.compile(block, &feeds, &fetch)?, fetches: fetch.len() })
+    }
+
+    /// Runs a plan with the random numbers of `step`, and returns what it fetches.
+    pub(crate) fn run(&mut self, plan: &Plan, step: u64, batch: &Batch) -> Result<Vec<Tensor>> {
+        let ran = self.engine.run(plan.id, self.key(step), &batch.feeds());
+        ran.map_err(|error| self.engine.bad_index().map_or(error, |bad| batch.blame(bad.clone())))?;
+        (0..plan.fetches).map(|index| self.engine.fetched_tensor(plan.id, index)).collect()
+    }
+
+    pub(super) fn key(&self, step: u64) -> u64 {
+        const RANK: u64 = 0;
+        derive_key(derive_key(Stream::Step.key(self.options.seed), step), RANK)
+    }
+
+    pub(super) fn forward(&mut self) -> &Forward {
+        self.forward.get_or_insert_with(|| {
+            let block = forward_only(&self.program);
+            Forward { metrics: Metrics::of(&block, self.program.loss.as_deref()), block }
+        })
+    }
+
+    fn examine<T>(
+        &mut self,
+        batch: &Batch,
+        ask: impl FnOnce(&Examiner, &mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let types = types_of(batch);
+        let examiner = match self.examiner.take() {
+            Some((known, examiner)) if known == types => examiner,
+            _ => Examiner::new(self, batch)?,
+        };
+        let answer = ask(&examiner, self);
+        self.examiner = Some((types, examiner));
+        answer
+    }
+
+    fn run_startup(&mut self) -> Result<()> {
+        let plan = self.engine.compile(&self.program.startup, &BTreeMap::new(), &[])?;
+        self.engine.run(plan, Stream::Startup.key(self.options.seed), &[])?;
+        self.engine.unload(plan);
+        Ok(())
+    }
+}
+
+/// Whether running the main program does more than evaluate it.
+pub(crate) fn trains(program: &Program) -> bool {
+    program.has_role(Role::Backward) || updates_parameters(program)
+}
+
+/// Whether the program has an optimizer, even one whose ops do not say so in their role.
+pub(crate) fn updates_parameters(program: &Program) -> bool {
+    program.main.nested_ops().any(|op| op.role == Role::Optimize || op.outputs.first("ParamOut").is_some())
+}
+
+/// The value of a tensor that is expected to hold one number.
+pub(super) fn mean(tensor: &Tensor) -> f64 {
+    tensor.values().sum::<f64>() / tensor.len() as f64
+}
+
+fn types_of(batch: &Batch) -> Vec<TensorType> {
+    batch.tensors.values().map(Tensor::ty).collect()
+}
+
+fn inputs_of(block: &Block) -> Vec<Input> {
+    let mut domains = domains(block);
+    let input = |var: &Var| {
+        Some(Input { domain: domains.remove(&var.name)?, name: var.name.clone(), ty: var.ty.clone()? })
+    };
+    block.vars().filter_map(input).collect()
+}
+
+/// The condition of the innermost conditional block that writes `name`.
+fn condition_of(block: &Block, name: &str) -> Option<String> {
+    let writes = |op: &Op| op.blocks.is_empty() && op.outputs.names().any(|output| output == name);
+    let owner = block.nested_ops().find(|op| op.blocks.iter().flat_map(|body| &body.ops).any(writes))?;
+    owner.inputs.first("Cond").map(str::to_owned)
+}
+
+fn step_fetches<'a>(
+    program: &'a Program,
+    landmarks: &'a Landmarks,
+    asked: impl Iterator<Item = &'a String>,
+) -> Vec<String> {
+    let Landmarks { learning_rate, loss_scale, found_infinite, grad_norm, .. } = landmarks;
+    let reported =
+        [&program.loss, loss_scale, found_infinite, learning_rate, grad_norm].into_iter().flatten();
+    reported.chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+}
+
+fn check_fetches(block: &Block, names: &[String]) -> Result<()> {
+    let written = || block.nested_ops().flat_map(|op| op.outputs.names());
+    for name in names {
+        let lasts = block.var(name).is_some_and(|var| var.kind != VarKind::Temp);
+        if !lasts && !written().any(|written| written == name) {
+            let hint = suggest(name, block.vars().map(|var| var.name.as_str()).chain(written()));
+            return Err(Error::program(format!(
+                "cannot fetch `{name}`: the program does not compute it{hint}"
+            )));
+        }
+    }
+    Ok(())
+}

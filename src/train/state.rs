@@ -1,0 +1,141 @@
+//! Reading and writing a session's persistable variables.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::Session;
+use super::session::mean;
+use crate::error::{Error, Result, suggest};
+use crate::ir::{Tensor, TensorType, Var, VarKind};
+
+impl Session {
+    /// The value of a parameter or other persistable variable.
+    ///
+    /// # Errors
+    /// If there is no such variable, or it has no value yet.
+    pub fn get(&mut self, name: &str) -> Result<Tensor> {
+        self.persistable(name)?;
+        self.engine.get(name)
+    }
+
+    /// Sets persistable variables by name, rounding floats to each variable's dtype.
+    ///
+    /// A master takes its parameter's unrounded value, and a parameter its master's, unless both are given.
+    ///
+    /// # Errors
+    /// If a name is unknown or a tensor does not fit its variable. Nothing has changed then.
+    pub fn load_weights(&mut self, weights: &BTreeMap<String, Tensor>) -> Result<()> {
+        let partners: HashMap<&str, &str> = (self.landmarks.masters.iter())
+            .flat_map(|(param, master)| [(param.as_str(), master.as_str()), (master, param)])
+            .collect();
+        let mut loads = Vec::new();
+        for (name, tensor) in weights {
+            // Startup may set up state that only another main program has, such as its optimizer's.
+            if self.program.main.var(name).is_none() && self.program.startup.var(name).is_some() {
+                continue;
+            }
+            let partner = partners.get(name.as_str()).filter(|partner| !weights.contains_key(**partner));
+            for target in std::iter::once(name.as_str()).chain(partner.copied()) {
+                let ty = self.persistable(target)?;
+                loads.push((target.to_owned(), fitted(name, tensor, ty)?, ty.dtype));
+            }
+        }
+        let written = self.written_by_main();
+        let frozen: HashSet<String> = loads
+            .iter()
+            .map(|(name, ..)| name)
+            .filter(|name| !written.contains(name.as_str()))
+            .cloned()
+            .collect();
+        for (name, tensor, dtype) in loads {
+            self.engine.set(&name, &tensor.cast(dtype))?;
+
+            self.unrounded.remove(&name);
+            if dtype.is_half() && !tensor.dtype().is_half() && frozen.contains(&name) {
+                self.unrounded.insert(name, tensor);
+            }
+        }
+        self.scale = None;
+        Ok(())
+    }
+
+    /// Every persistable variable that has a value, as it is: half weights, masters, optimizer state and all.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn state(&mut self) -> Result<BTreeMap<String, Tensor>> {
+        let names: Vec<String> = self.initialised().map(|var| var.name.clone()).collect();
+        names.into_iter().map(|name| Ok((name.clone(), self.engine.get(&name)?))).collect()
+    }
+
+    /// The parameters and statistics in fp32, under the names they had before the rewrite.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn export(&mut self) -> Result<BTreeMap<String, Tensor>> {
+        let read: HashSet<String> =
+            self.forward().block.nested_ops().flat_map(|op| op.inputs.names()).map(str::to_owned).collect();
+        let masters: HashMap<String, String> = self.landmarks.masters.iter().cloned().collect();
+        let copies: HashSet<&String> = masters.values().collect();
+        let of_model =
+            self.initialised().filter(|var| var.kind == VarKind::Param || read.contains(&var.name));
+        let names: Vec<String> =
+            of_model.map(|var| var.name.clone()).filter(|name| !copies.contains(name)).collect();
+        let mut exported = BTreeMap::new();
+        for name in names {
+            let tensor = match self.unrounded.get(&name) {
+                Some(tensor) => tensor.cast(crate::ir::DType::Fp32),
+                None => self.engine.get(masters.get(&name).unwrap_or(&name))?,
+            };
+            exported.insert(name, tensor.cast(tensor.dtype().widened()));
+        }
+        Ok(exported)
+    }
+
+    pub(super) fn persistables(&self) -> impl Iterator<Item = &Var> {
+        self.program.main.vars().filter(|var| var.is_persistable() && var.ty.is_some())
+    }
+
+    pub(super) fn read_settings(&mut self) -> Result<BTreeMap<String, f64>> {
+        let written = self.written_by_main();
+        let is_setting = |var: &&Var| {
+            let is_number = var.ty.as_ref().is_some_and(|ty| ty.elements_given(0) == 1);
+            var.kind == VarKind::State && is_number && !written.contains(var.name.as_str())
+        };
+        let names: Vec<String> = self.initialised().filter(is_setting).map(|var| var.name.clone()).collect();
+        names.into_iter().map(|name| Ok((name.clone(), mean(&self.engine.get(&name)?)))).collect()
+    }
+
+    fn initialised(&self) -> impl Iterator<Item = &Var> {
+        self.persistables().filter(|var| self.engine.is_initialised(&var.name))
+    }
+
+    fn written_by_main(&self) -> HashSet<&str> {
+        self.program.main.nested_ops().flat_map(|op| op.outputs.names()).collect()
+    }
+
+    fn persistable(&self, name: &str) -> Result<&TensorType> {
+        let ty =
+            self.program.main.var(name).filter(|var| var.is_persistable()).and_then(|var| var.ty.as_ref());
+        ty.ok_or_else(|| {
+            let hint = suggest(name, self.persistables().map(|var| var.name.as_str()));
+            Error::data(format!("the program has no parameter or state called `{name}`{hint}"))
+        })
+    }
+}
+
+/// The tensor in the variable's shape. One number fits `[]` and `[1]` alike.
+fn fitted(name: &str, tensor: &Tensor, ty: &TensorType) -> Result<Tensor> {
+    let tensor = match ty.dims() {
+        Some(dims) if tensor.len() == 1 && ty.elements_given(0) == 1 => tensor.reshaped(&dims)?,
+        _ => tensor.clone(),
+    };
+    if ty.shape_agrees(&tensor.ty()) && ty.dtype.is_float() == tensor.dtype().is_float() {
+        return Ok(tensor);
+    }
+    let is_transposed = ty.shape.len() == 2 && ty.shape.iter().eq(tensor.ty().shape.iter().rev());
+    let advice = match is_transposed && ty.shape[0] != ty.shape[1] {
+        true => "it may need transposing",
+        false => "use the weights that belong to this program",
+    };
+    Err(Error::data(format!("`{name}` is {}, but the program declares {ty}; {advice}", tensor.ty())))
+}

@@ -1,0 +1,57 @@
+//! One batch of random data that a program accepts.
+
+use std::collections::BTreeMap;
+
+use super::Stream;
+use super::data::{DEFAULT_BATCH_SIZE, Dataset, Input};
+use super::domain::Floats;
+use crate::error::{Error, Result};
+use crate::ir::Tensor;
+use crate::kernel::scalar::random;
+
+/// The size of an axis other than the first that the program leaves open.
+const OPEN_AXIS: usize = 16;
+
+impl Dataset {
+    /// Exactly one batch, which every step reads again, so that the data costs neither time nor memory.
+    pub fn synthetic(inputs: &[Input], batch_size: Option<usize>, seed: u64) -> Result<Self> {
+        let key = Stream::Synthetic.key(seed) as i64;
+        let mut tensors = BTreeMap::new();
+        for (stream, input) in inputs.iter().enumerate() {
+            let open = |axis| if axis == 0 { batch_size.unwrap_or(DEFAULT_BATCH_SIZE) } else { OPEN_AXIS };
+            let sizes = input.ty.shape.iter().enumerate();
+            let shape: Vec<usize> =
+                sizes.map(|(axis, &size)| usize::try_from(size).unwrap_or_else(|_| open(axis))).collect();
+            let uniform = |position: usize| f64::from(random(key, stream as u32, position as u64));
+            tensors.insert(input.name.clone(), generate(input, &shape, uniform)?);
+        }
+        Self::new("synthetic data", &tensors, inputs, batch_size)
+    }
+}
+
+fn generate(input: &Input, shape: &[usize], uniform: impl Fn(usize) -> f64) -> Result<Tensor> {
+    let dtype = input.ty.dtype;
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+    let Some(bytes) = bytes.filter(|&bytes| Vec::<u8>::new().try_reserve_exact(bytes).is_ok()) else {
+        return Err(Error::data(format!(
+            "a batch of `{}` would be {dtype}{shape:?}, which does not fit in memory; lower the batch size",
+            input.name
+        )));
+    };
+    let limit = input.domain.ranges.iter().map(|range| range.limit).min();
+    let element = |position: usize| match (limit, input.domain.floats) {
+        (Some(limit), _) => (uniform(position) * limit as f64).floor(),
+        (_, floats) if floats == Floats::Binary || !dtype.is_float() => (uniform(position) * 2.0).floor(),
+        (_, Floats::Positive) => 0.5 + uniform(position),
+        (_, Floats::Distribution(axis)) if !shape.is_empty() => {
+            let axis = axis.rem_euclid(shape.len() as i64) as usize;
+            let stride: usize = shape[axis + 1..].iter().product();
+            let class = position / stride % shape[axis];
+            let chosen = uniform(position - class * stride) * shape[axis] as f64;
+            f64::from(class == chosen as usize)
+        }
+        // Mean 0 and variance 1, as normalised inputs have.
+        _ => (uniform(position) - 0.5) * 12f64.sqrt(),
+    };
+    Tensor::from_values(dtype, shape, (0..bytes / dtype.size()).map(element))
+}
