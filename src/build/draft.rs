@@ -86,16 +86,23 @@ impl Draft {
         Ok(name)
     }
 
+    /// Keeps the names that a user gave an op's outputs from being handed out again.
+    pub(super) fn reserve_outputs(&mut self, op: &Op) -> OpResult {
+        for name in op.outputs.names() {
+            if self.program.main.var(name).is_none() {
+                self.claim(name)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Appends an op and declares the variables that it is the first to write.
     pub(super) fn push(&mut self, op: Op) -> OpResult {
         for (name, ty) in self.infer(&op)? {
             match self.program.main.ty(&name) {
                 Some(old) if old.dtype == ty.dtype && old.shape_agrees(&ty) => {}
                 Some(old) => return Err(format!("`{name}` is {old}, but the op gives {ty}; use a new name")),
-                None => {
-                    self.names.fresh(&name);
-                    self.program.main.declare(Var::new(name, VarKind::Temp, ty));
-                }
+                None => self.program.main.declare(Var::new(name, VarKind::Temp, ty)),
             }
         }
         self.program.main.ops.push(op);

@@ -18,7 +18,7 @@ pub use layers::Conv2d;
 pub use value::Value;
 
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Op, Program, TensorType};
+use crate::ir::{DType, Op, Program, TensorType, VarKind};
 use crate::ops::OpResult;
 use crate::verify::verify;
 
@@ -81,14 +81,16 @@ impl Builder {
     ///
     /// An output may name an existing variable, which is then overwritten.
     pub fn op(&self, op: Op) {
-        self.step(&format!("op `{}`", op.kind), [], |draft, []| draft.push(op).map(|()| String::new()));
+        self.step(&format!("op `{}`", op.kind), [], |draft, []| {
+ draft.reserve_outputs(&op)?;
+ draft.push(op).map(|()| String::new()) });
     }
 
     /// Leaves the parameters declared so far untrained if they match `pattern`; `*` and `?` are wildcards.
     pub fn freeze(&self, pattern: &str) {
         self.step("freeze", [], |draft, []| {
             let (glob, Program { main, startup, .. }) = (WildMatch::new(pattern), &mut draft.program);
-            let params = || main.vars().filter(|var| var.kind == crate::ir::VarKind::Param);
+            let params = || main.vars().filter(|var| var.kind == VarKind::Param);
             let matched: Vec<_> = params().filter(|var| glob.matches(&var.name)).cloned().collect();
             if matched.is_empty() {
                 let hint = suggest(pattern, params().map(|var| var.name.as_str()));

@@ -53,6 +53,7 @@ impl Value<'_> {
             if op.inputs.iter().skip(1).any(|(slot, _)| slot == "X") {
                 return Err("`apply` fills the slot `X`; to fill it yourself, use `Builder::op`".to_owned());
             }
+            draft.reserve_outputs(&op)?;
             draft.compute(&kind, op.input("X", x))
         })
     }
