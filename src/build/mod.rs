@@ -82,8 +82,9 @@ impl Builder {
     /// An output may name an existing variable, which is then overwritten.
     pub fn op(&self, op: Op) {
         self.step(&format!("op `{}`", op.kind), [], |draft, []| {
- draft.reserve_outputs(&op)?;
- draft.push(op).map(|()| String::new()) });
+            draft.reserve_outputs(&op)?;
+            draft.push(op).map(|()| String::new())
+        });
     }
 
     /// Leaves the parameters declared so far untrained if they match `pattern`; `*` and `?` are wildcards.
