@@ -1,6 +1,17 @@
 //! Tests of the library and the command line, in one binary because linking is slow.
-mod random_programs;
 
+#[cfg(feature = "cli")]
+mod backward;
+#[cfg(feature = "cli")]
+mod builder;
+#[cfg(feature = "cli")]
+mod custom_ops;
+mod examples;
 mod ir_examples;
 mod judge;
+#[cfg(feature = "cli")]
+mod minimize;
+mod random_programs;
 mod rewrite_cases;
+#[cfg(feature = "cli")]
+mod slow_reference;
