@@ -159,6 +159,7 @@ impl<'a> Lowering<'a> {
             ops: vec![op.kind.clone()],
             variable: variable.to_owned(),
             role,
+            in_update: false,
         }));
     }
 

@@ -136,9 +136,8 @@ fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
 
 /// Maps outputs of loops to the dying inputs that they may overwrite.
 fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<BufferId, BufferId> {
-    let mut writers = vec![0; work.buffers.len()];
-    work.tasks.iter().flat_map(|task| task.kernel.writes()).for_each(|buffer| writers[buffer.0] += 1);
-    let is_scratch = |buffer: BufferId| work.storage[buffer.0] == Storage::Scratch;
+    let writers = work.store_counts();
+    let is_scratch = |buffer: BufferId| work.storage[buffer.0].is_scratch();
     let mut overwritten = HashMap::new();
     for (step, task) in work.tasks.iter().enumerate() {
         let mut reads: HashMap<BufferId, usize> = HashMap::new();

@@ -3,11 +3,17 @@
 //! [`lower`] gives the kernels of each op as they are; [`Plan::new`] optimises them. Nothing here knows a device.
 
 mod checks;
+mod display;
+mod fusion;
+mod graph;
 mod lower;
 mod memory;
+mod order;
 mod prune;
 mod runnable;
 mod state;
+#[cfg(test)]
+mod tests;
 mod work;
 
 pub(crate) use checks::{BadIndex, IndexCheck};
@@ -44,6 +50,8 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(mut work: Work, options: Options) -> Self {
         prune::prune(&mut work);
+        let graph = if options.fusion { fusion::fuse(&mut work) } else { graph::Graph::take(&mut work) };
+        work.tasks = order::order(&work, graph, options.fusion);
         let memory = Memory::plan(&work, !options.exact_allocations);
         Self { work, memory }
     }

@@ -1,7 +1,7 @@
 //! Removes the kernels, stores and nodes whose results nothing needs.
 
 use super::work::Work;
-use crate::kernel::{Kernel, Loop};
+use crate::kernel::{Kernel, Loop, Node, Store};
 
 pub(super) fn prune(work: &mut Work) {
     let mut needed = work.results();
@@ -9,7 +9,7 @@ pub(super) fn prune(work: &mut Work) {
     work.tasks.retain_mut(|task| {
         if let Kernel::Loop(body) = &mut task.kernel {
             body.stores.retain(|store| needed[store.to.buffer.0]);
-            drop_unused_nodes(body);
+            tidy(body);
         }
         let is_needed = task.kernel.writes().any(|buffer| needed[buffer.0]);
         if is_needed {
@@ -20,7 +20,22 @@ pub(super) fn prune(work: &mut Work) {
     work.tasks.reverse();
 }
 
-pub(super) fn drop_unused_nodes(body: &mut Loop) {
+/// Drops the nodes that no store needs, and the axes that the rest does not need.
+pub(super) fn tidy(body: &mut Loop) {
+    drop_unused_nodes(body);
+    if !body.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
+        for axis in 0..body.shape.len() {
+            let moves = |store: &Store| store.to.at.strides[axis] > 0;
+            if !body.stores.iter().any(moves) {
+                body.shape[axis] = 1;
+            }
+            body.reduced[axis] &= !body.stores.iter().all(moves);
+        }
+    }
+    body.coalesce();
+}
+
+fn drop_unused_nodes(body: &mut Loop) {
     let mut used = vec![false; body.nodes.len()];
     body.stores.iter().for_each(|store| used[store.value] = true);
     for (id, node) in body.nodes.iter().enumerate().rev() {

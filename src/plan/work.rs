@@ -30,10 +30,16 @@ pub(crate) struct Work {
 pub(crate) enum Storage {
     Scratch,
     Constant,
-    /// The home with this index, as the step finds it.
+    /// The home with this index, as the step finds it. The buffer has that index too.
     Old(usize),
     /// The same memory, as the step leaves it.
     New(usize),
+}
+
+impl Storage {
+    pub fn is_scratch(self) -> bool {
+        self == Self::Scratch
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -46,6 +52,8 @@ pub(crate) struct Task {
     /// A variable that it computes.
     pub variable: String,
     pub role: Role,
+    /// It can wait for the end of the step, where the loops of all parameters run together.
+    pub in_update: bool,
 }
 
 impl Work {
@@ -55,6 +63,24 @@ impl Work {
         let checks = self.checks.iter().map(|check| check.first_bad);
         self.fetches.iter().map(|view| view.buffer).chain(checks).for_each(|buffer| kept[buffer.0] = true);
         kept
+    }
+
+    /// For each buffer of a home that the step writes, the home's other buffer.
+    pub fn partners(&self) -> Vec<Option<BufferId>> {
+        let mut partners = vec![None; self.buffers.len()];
+        for (id, storage) in self.storage.iter().enumerate() {
+            if let Storage::New(home) = *storage {
+                (partners[id], partners[home]) = (Some(BufferId(home)), Some(BufferId(id)));
+            }
+        }
+        partners
+    }
+
+    /// For each buffer, how many stores and kernels write a part of it.
+    pub fn store_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.buffers.len()];
+        self.tasks.iter().flat_map(|task| task.kernel.writes()).for_each(|buffer| counts[buffer.0] += 1);
+        counts
     }
 
     pub fn bytes(&self, buffer: BufferId) -> usize {
