@@ -12,6 +12,8 @@ mod npz;
 mod output;
 mod paddle;
 mod safetensors;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;

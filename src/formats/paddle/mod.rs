@@ -12,6 +12,8 @@ mod op;
 mod params;
 mod read;
 mod roles;
+#[cfg(test)]
+mod tests;
 mod var;
 mod wire;
 mod write;
@@ -73,15 +75,19 @@ pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Re
                        (in the library: `save_with_startup`)";
         return Err(Error::setting(message).context(main.display()));
     }
-    let program = complete::for_paddle(program).map_err(|error| error.context(main.display()))?;
-    let (main_bytes, startup_bytes) = write::files(&program).map_err(|message| Error::file(main, message))?;
+    let (main_bytes, startup_bytes) = to_bytes(program).map_err(|error| error.context(main.display()))?;
     let mut outputs = Outputs::default();
-    stage_weights(&mut outputs, &program, main)?;
+    stage_weights(&mut outputs, program, main)?;
     if let Some(startup) = startup {
         outputs.stage(startup, |out| out.write_all(&startup_bytes))?;
     }
     outputs.stage(main, |out| out.write_all(&main_bytes))?;
     outputs.commit()
+}
+
+/// The main file and the startup file.
+pub(super) fn to_bytes(program: &Program) -> Result<(Vec<u8>, Vec<u8>)> {
+    write::files(&*complete::for_paddle(program)?).map_err(Error::program)
 }
 
 /// The files beside a `.pdmodel` that can hold its weights.
