@@ -67,7 +67,7 @@ fn rectifiers() -> Vec<OpDef> {
         })
         .attr("alpha", 0.02f32)
         .constants(|cx| vec![cx.float("alpha")])
-        .gradient(from(&["X"], |cx, x, grad| x.gt(0.0).select(grad, grad * cx.float("alpha")))),
+        .gradient(from(&["X"], |cx, x, grad| x.lt(0.0).select(grad * cx.float("alpha"), grad))),
         floating("elu", "`x` if positive, else `alpha * (exp(x) - 1)`.", |cx, x| {
             x.gt(0.0).select(x, (x.exp() - 1.0) * cx.float("alpha"))
         })

@@ -26,8 +26,10 @@ pub(super) fn defs() -> Vec<OpDef> {
         arithmetic("elementwise_pow", "`x` to the power `y`.", power)
             .precision(Precision::Fp32)
             .gradient(partials(reads, |x, y, grad| [grad * y * x.pow(y - 1.0), grad * x.log() * x.pow(y)])),
-        arithmetic("elementwise_mod", "The remainder of `x / y`, with the sign of `y`.", remainder),
-        arithmetic("elementwise_floordiv", "`x / y` rounded toward zero, as in Paddle 2.6.", quotient),
+        arithmetic("elementwise_mod", "The remainder of `x / y`, with the sign of `y`.", |x, y| {
+            x - quotient(x, y) * y
+        }),
+        arithmetic("elementwise_floordiv", "`x / y` rounded down.", quotient),
         sum(),
     ]
 }
@@ -109,17 +111,12 @@ pub(super) fn power(x: &Expr, y: &Expr) -> Expr {
 
 /// Floats divide in fp64, where the quotient of two narrower ones does not round up to a whole number.
 fn quotient(x: &Expr, y: &Expr) -> Expr {
-    if x.ty() <= Ty::Int {
-        return x / y;
+    if x.ty() > Ty::Int {
+        return (x.to(Ty::F64) / y).floor();
     }
-    let exact = x.to(Ty::F64) / y;
-    exact.lt(0.0).select(-exact.abs().floor(), exact.floor())
-}
-
-fn remainder(x: &Expr, y: &Expr) -> Expr {
-    let rest = x - quotient(x, y) * y;
-    let wrong_sign = rest.differs(0).and(rest.lt(0).differs(y.lt(0)));
-    wrong_sign.select(&rest + y, &rest)
+    let truncated = x / y;
+    let rounded_up = (&truncated * y).differs(x).and(x.lt(0).differs(y.lt(0)));
+    truncated - rounded_up
 }
 
 fn sum() -> OpDef {

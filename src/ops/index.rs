@@ -170,7 +170,7 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
                     return Err(format!("{} has no axis; unsqueeze it", cx.describe("X")));
                 }
                 [] => &[][..],
-                [count] | [count, 1] => std::slice::from_ref(count),
+                [count] | [count, 1 | -1] => std::slice::from_ref(count),
                 _ => return Err(format!("{} must be a list of indices; flatten it", cx.describe("Index"))),
             };
             cx.set(

@@ -185,9 +185,6 @@ fn windows(cx: &Call, shape: &[i64]) -> OpResult<Vec<(usize, Option<Range<usize>
     let window = |(axis, (start, end)): (usize, (i64, i64))| {
         let size = shape[axis];
         let cell = |place: i64| (if place < 0 { place + size } else { place }).clamp(0, size) as usize;
-        // Paddle writes the index -1 as the range from -1 to 0.
-        let last = start == -1 && end == 0 && cx.ints("decrease_axis").contains(&(axis as i64));
-        let end = if last { size } else { end };
         (axis, (size >= 0).then(|| cell(start)..cell(end).max(cell(start))))
     };
     Ok(axes.into_iter().zip(starts.into_iter().zip(ends)).map(window).collect())

@@ -22,6 +22,7 @@ mod matmul;
 mod norm;
 mod optimizer;
 mod pool;
+mod position;
 mod random;
 mod reduce;
 mod rows;
@@ -29,6 +30,8 @@ mod rules;
 mod scaler;
 mod shape;
 mod softmax;
+#[cfg(all(test, feature = "run"))]
+mod tests;
 mod window;
 
 use std::collections::HashMap;
@@ -57,6 +60,7 @@ const FAMILIES: &[Family] = &[
     ("Shapes", shape::defs),
     ("Joining and slicing", join::defs),
     ("Indexing", index::defs),
+    ("Positions", position::defs),
     ("Constants", create::defs),
     ("Random numbers", random::defs),
     ("Matrix products", matmul::defs),

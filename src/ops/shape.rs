@@ -69,20 +69,16 @@ fn reshape(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
     if inferred.len() > 1 || asked.iter().any(|&size| size < -1) {
         return Err(misfit("give at most one -1, and no other negative size"));
     }
-    // Among no elements, a 0 is a size like any other, unless a -1 needs it to be a copy.
-    let zeros_copy = !x.contains(&0) || !inferred.is_empty();
-    let copied: Vec<usize> = (0..asked.len()).filter(|&axis| zeros_copy && asked[axis] == 0).collect();
+    let copied: Vec<usize> = (0..asked.len().min(x.len())).filter(|&axis| asked[axis] == 0).collect();
     let mut shape = asked.clone();
-    for &axis in &copied {
-        shape[axis] = *x.get(axis).ok_or_else(|| misfit("a 0 copies an axis that the input lacks"))?;
-    }
+    copied.iter().for_each(|&axis| shape[axis] = x[axis]);
     // Copied axes cancel out, so that an unknown batch size among them hides nothing.
     let have = product(&without(x, &copied))?;
     let given = product(&without(&asked, &[&copied[..], &inferred].concat()))?;
     match inferred.first() {
         Some(&axis) if have < 0 => shape[axis] = -1,
-        Some(&axis) if have % given == 0 => shape[axis] = have / given,
-        None if merged(have, given).is_some() => {}
+        Some(&axis) if given > 0 && have % given == 0 => shape[axis] = have / given,
+        None if merged(have, given).is_some() || x.contains(&0) && shape.contains(&0) => {}
         _ => return Err(misfit("it must keep the number of elements")),
     }
     Ok(shape)

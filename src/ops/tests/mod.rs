@@ -1,0 +1,10 @@
+//! Tests of every built-in op, driven by one table of cases.
+//!
+//! The table is `tests/paddle/op_cases.py`; `tests/data/ops` holds what Paddle gives for it.
+
+mod behaviour;
+mod hostile;
+mod manual;
+mod registry;
+mod results;
+mod table;
