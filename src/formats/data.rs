@@ -22,9 +22,6 @@ pub(crate) fn read_data(
 ) -> Result<Tensors> {
     let sources: Vec<Source> =
         sources.iter().map(|text| Source::open(text, program)).collect::<Result<_>>()?;
-    if label_column.is_some() && sources.iter().all(|source| source.format != TensorFormat::Csv) {
-        return Err(Error::setting("--label-column picks a column of a CSV file, and no data file is one"));
-    }
     let is_bound =
         |var: &Var| sources.iter().any(|source| source.var.is_some_and(|own| own.name == var.name));
     let unbound: Vec<&Var> = program.data().filter(|var| !is_bound(var)).collect();
@@ -39,6 +36,9 @@ pub(crate) fn read_data(
                 )));
             }
         }
+    }
+    if label_column.is_some() && sources.iter().all(|source| source.format != TensorFormat::Csv) {
+        return Err(Error::setting("--label-column picks a column of a CSV file, and no data file is one"));
     }
     let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
     let read: HashSet<&str> = forward.flat_map(|op| op.inputs.names()).collect();

@@ -39,7 +39,11 @@ pub(super) fn assign<'a>(
     match vars[..] {
         [] => Err("the program has no data variable left for this file".to_owned()),
         [var] => {
-            let hint = if label.is_none() { "; --label-column sets one aside" } else { " besides the label" };
+            let hint = if label.is_none() {
+                "; --label-column sets one aside"
+            } else {
+                " besides the label; remove any that are no features, such as ids"
+            };
             share(var, columns, hint).map(|share| shares.push(share))
         }
         _ => by_name(header, &vars, &columns).map(|named| shares.extend(named)),

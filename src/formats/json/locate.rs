@@ -92,6 +92,8 @@ fn syntax_message(message: &str, error: &serde_json::Error, text: &str) -> Strin
         "; JSON has no comments"
     } else if starts(&["'", "\u{201C}", "\u{201D}", "\u{2018}"]) {
         "; strings take straight double quotes"
+    } else if starts(&["```"]) {
+        "; remove the Markdown fence around it"
     } else if starts(&["NaN", "Infinity"]) {
         "; write a non-finite number as the string \"inf\", \"-inf\" or \"nan\""
     } else if starts(&["True", "False", "TRUE", "FALSE"]) {
