@@ -66,12 +66,18 @@ impl<'a> Call<'a> {
         self.op.outputs.get(slot).iter().any(|name| name != crate::ir::EMPTY)
     }
 
-    /// Whether the op takes a shape or an attribute from a variable, which no definition describes.
+    /// Whether the op takes a shape or an attribute from a variable, or is one of Paddle's with a dtype
+    /// that we lack, such as int8. No definition describes those.
     /// Such an op is treated as an unknown one: carried through at its declared types, and never run.
     pub fn is_dynamic(&self) -> bool {
         let undescribed =
             |(slot, _): (&str, &str)| self.def.input_slot(slot).is_none() && self.op.paddle.is_some();
+        let foreign_dtype = |(name, value): (&str, &Attr)| {
+            matches!((value, self.def.default_attr(name)), (Attr::Int(0..), Some(Attr::DType(_))))
+                && value.as_dtype().is_none()
+        };
         self.op.inputs.entries().any(undescribed)
+            || (self.op.paddle.is_some() && self.op.attrs.iter().any(foreign_dtype))
             || self.op.attrs.iter().any(|(_, value)| matches!(value, Attr::Var(_) | Attr::Vars(_)))
     }
 

@@ -31,13 +31,14 @@ fn judge(program: &Program, case: &Path) -> Vec<f64> {
 
 #[test]
 #[ignore = "needs Paddle"]
-fn unusual_programs_come_back_byte_for_byte() {
+fn unusual_programs_verify_and_come_back_byte_for_byte() {
     let folder = Folder::new();
     python("odd_programs.py", &[&folder.path("")]);
     assert_eq!(folder.files().len(), 16);
     for case in folder.files() {
         let startup = Some(folder.path(&case).join("startup.pdmodel")).filter(|path| path.exists());
         assert_round_trip(&folder.path(&case).join("main.pdmodel"), startup.as_deref());
+        crate::verify(&Program::load(folder.path(&case).join("main.pdmodel")).unwrap()).expect(&case);
     }
 }
 
