@@ -152,6 +152,7 @@ pub(super) fn is_notable(name: &str, value: &Attr, def: Option<&OpDef>) -> bool 
         (Attr::DType(_) | Attr::Block(_) | Attr::Blocks(_), _) => true,
         (_, Some(default)) => !is_default(value, default),
         (Attr::Bool(false), None) if def.is_some() => false,
+        (Attr::Int(0), None) if def.is_some() => name != "seed",
         _ => !is_idle_hint(name, value),
     }
 }
