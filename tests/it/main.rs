@@ -15,3 +15,5 @@ mod random_programs;
 mod rewrite_cases;
 #[cfg(feature = "cli")]
 mod slow_reference;
+#[cfg(feature = "cli")]
+mod support;
