@@ -39,7 +39,7 @@ class Case:
 CASES: list[Case] = []
 
 
-def case(op: str, attrs: dict[str, Any] | None = None, **inputs: Any) -> Case:
+def case(op: str, attrs: Any = None, /, **inputs: Any) -> Case:
     """An input is a shape, a `Draw`, an array, or a list of those."""
     CASES.append(Case(op, inputs, attrs or {}))
     return CASES[-1]
@@ -310,7 +310,7 @@ def norms() -> None:
         ({}, (1, 3)),
     ]:
         added = case("batch_norm", attrs, X=x, Scale=(3,), Bias=(3,), Mean=(3,), Variance=positive(3))
-        if x == (1, 3) or attrs.keys() & {"use_global_stats", "is_test"}:
+        if x == (1, 3) or added.attrs.keys() & {"use_global_stats", "is_test"}:
             added.undefined = ("SavedMean", "SavedVariance")
     case("batch_norm", X=(4, 2), Mean=(2,), Variance=positive(2)).backward = False
     case("layer_norm", {"begin_norm_axis": 2}, X=(2, 2, 5), Scale=(5,), Bias=(5,))

@@ -112,7 +112,9 @@ def filled(slots: Slots) -> list[str]:
 
 def run(case: Case) -> dict[str, Any]:
     source, program = Source(case), static.Program()
-    block, feed, inputs = program.global_block(), {}, {}
+    block = program.global_block()
+    feed: dict[str, np.ndarray] = {}
+    inputs: Slots = {}
     for slot, specs in case.inputs.items():
         tensors = [source.tensor(spec) for spec in (specs if isinstance(specs, list) else [specs])]
         inputs[slot] = [f"{slot}.{place}" for place in range(len(tensors))]

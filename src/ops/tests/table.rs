@@ -26,6 +26,8 @@ impl From<(String, Vec<usize>, Vec<Value>)> for Stored {
     }
 }
 
+/// An op's type, input slots and output slots.
+type Signature = (String, Vec<String>, Vec<String>);
 type BySlot = BTreeMap<String, Vec<Stored>>;
 
 #[derive(Clone, Deserialize)]
@@ -47,8 +49,8 @@ pub(super) struct Case {
     /// The gradients of inputs.
     #[serde(default)]
     pub grads: BySlot,
-    /// Paddle's backward ops: type, input slots and output slots.
-    pub backward: Option<Vec<(String, Vec<String>, Vec<String>)>>,
+    /// Paddle's backward ops.
+    pub backward: Option<Vec<Signature>>,
 }
 
 pub(super) const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/ops");
