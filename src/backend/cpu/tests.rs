@@ -1,10 +1,17 @@
 //! Holds the device against the reference, on every instruction set and on several threads.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use super::{Cpu, Isa};
 use crate::backend::reference::Reference;
-use crate::backend::samples::{self, Case};
-use crate::backend::self_test;
+use crate::backend::samples::{self, Case, Sampler};
+use crate::backend::{Address, Device, self_test};
+use crate::error::ErrorKind;
 use crate::ir::DType;
+use crate::kernel::{Emitter, Expr, Kernel, Loop, Scalar, Unary, View};
 
 const FLOATS: [DType; 4] = [DType::Fp32, DType::Bf16, DType::Fp16, DType::Fp64];
 
@@ -62,5 +69,167 @@ fn pooling_and_scatters_match_the_reference() {
     for (first, dtype) in (0..).step_by(24).zip(FLOATS) {
         check((first..first + 24).map(|seed| samples::pool(seed, dtype, 150)));
         check((first..first + 4).map(|seed| samples::scatter_add(seed, dtype, 3000)));
+    }
+}
+
+/// One loop over `shape` that stores each value to its view.
+fn body(shape: &[usize], reduced: &[usize], stores: &[(&View, Expr)]) -> Loop {
+    let mut emitter = Emitter::default();
+    emitter.run(shape, reduced, stores);
+    emitter.kernels[0].loops()[0].clone()
+}
+
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect()
+}
+
+/// A case whose buffer 0 holds these fp32 and whose buffer 1 gets a function of them.
+fn mapping(inputs: &[u32], dtype: DType, function: impl Fn(Expr) -> Expr) -> Case {
+    let mut sampler = Sampler::new(0);
+    let [x, y] = [DType::Fp32, dtype].map(|dtype| sampler.tensor(dtype, &[inputs.len()], |_| 0.0));
+    sampler.buffers[0].bytes = inputs.iter().flat_map(|bits| bits.to_le_bytes()).collect();
+    let body = body(&x.shape, &[], &[(&y, function(Expr::load(&x)))]);
+    sampler.finish("mapping".into(), Kernel::Loop(body), None)
+}
+
+#[test]
+fn functions_are_within_three_ulp_everywhere() {
+    let edges = [0.0, 1.0, 1e-45, 88.722_83, 88.722_84, 103.9, f32::MAX, f32::INFINITY, f32::NAN];
+    let edges = edges.into_iter().flat_map(|edge| [edge, -edge]);
+    let near = (-20_000..20_000).map(|step| step as f32 * 2.5e-4);
+    let inputs: Vec<u32> = (0..u32::MAX).step_by(65_521).chain(edges.chain(near).map(f32::to_bits)).collect();
+    for op in [Unary::Exp, Unary::Log, Unary::Log1p, Unary::Tanh, Unary::Erf] {
+        let case = mapping(&inputs, DType::Fp32, |x| x.unary(op));
+        for isa in Isa::available() {
+            let results = case.run(&mut Cpu::with_isa(1, isa).unwrap()).unwrap();
+            for (x, found) in floats(&results[0]).into_iter().zip(floats(&results[1])) {
+                let expected = Scalar::F32(x).unary(op).to_f64() as f32;
+                let ulps = if expected.is_finite() && expected != 0.0 { 3 } else { 0 };
+                let close = found.to_bits().abs_diff(expected.to_bits()) <= ulps;
+                assert!(
+                    close || (found.is_nan() && expected.is_nan()),
+                    "{op:?}({x:e}) is {found:e} on {isa:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn halves_round_to_nearest_even() {
+    // Every bf16, with tails on and beside a tie of either type.
+    let tails = [0, 0x1000, 0x3000, 0x7fff, 0x8000, 0x8001, 0xefff, 0xf000];
+    let inputs: Vec<u32> =
+        (0..1 << 16).map(|head: u32| head << 16 | tails[(head / 2 + head / 128) as usize % 8]).collect();
+    for half in [DType::Fp16, DType::Bf16] {
+        check([mapping(&inputs, half, |x| x), mapping(&inputs, DType::Fp32, |x| x.round(half))]);
+    }
+    let ties = mapping(&[257.0, 259.0].map(f32::to_bits), DType::Fp32, |x| x.round(DType::Bf16));
+    assert_eq!(floats(&ties.run(&mut Cpu::new(1).unwrap()).unwrap()[1]), [256.0, 260.0]);
+}
+
+#[test]
+fn sums_do_not_depend_on_how_axes_are_split() {
+    let patterns: [([usize; 4], &[usize]); 6] = [
+        ([3, 5, 7, 11], &[2, 3]),
+        ([2, 9, 49, 77], &[2, 3]),
+        ([3, 70, 49, 11], &[0, 1, 2, 3]),
+        ([90, 70, 3, 6], &[0, 1]),
+        ([30, 3, 49, 30], &[0, 2, 3]),
+        ([3, 7, 11, 600], &[1, 2]),
+    ];
+    for (shape, reduced) in patterns {
+        let mut sampler = Sampler::new(0);
+        let x = Expr::load(&sampler.tensor(DType::Fp32, &shape, Sampler::real));
+        let row = [0, 1, 2, 3].map(|axis| if reduced.contains(&axis) { 1 } else { shape[axis] });
+        let [plain, split, other] = [(); 3].map(|()| sampler.tensor(DType::Fp32, &row, Sampler::real));
+        // No two neighbouring axes of this one walk as one.
+        let splitter = Expr::load(&sampler.tensor(DType::Fp32, &[1, shape[1], 1, shape[3]], Sampler::real));
+        let bodies = vec![
+            body(&shape, reduced, &[(&plain, x.sum())]),
+            body(&shape, reduced, &[(&other, (&x * splitter - x.sum()).sum()), (&split, x.sum())]),
+        ];
+        assert!(bodies[0].shape.len() < bodies[1].shape.len());
+        let case = sampler.finish("sums".into(), Kernel::Group(bodies), None);
+        for isa in Isa::available() {
+            let results = case.run(&mut Cpu::with_isa(2, isa).unwrap()).unwrap();
+            assert!(
+                results[plain.buffer.0] == results[split.buffer.0],
+                "{shape:?} over {reduced:?} on {isa:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn long_sums_stay_accurate() {
+    for (shape, reduced) in [([1, 1 << 24], 1), ([1 << 22, 2], 0)] {
+        let mut sampler = Sampler::new(0);
+        let row = [1, if reduced == 0 { shape[1] } else { 1 }];
+        let [x, total] = [(); 2].map(|()| sampler.tensor(DType::Fp32, &row, |_| 0.1));
+        let body = body(&shape, &[reduced], &[(&total, Expr::load(&x).sum())]);
+        let results =
+            sampler.finish("sum".into(), Kernel::Loop(body), None).run(&mut Cpu::new(2).unwrap()).unwrap();
+        assert!((floats(&results[1])[0] / shape[reduced] as f32 - 0.1).abs() < 1e-7);
+    }
+}
+
+#[test]
+fn bad_memory_is_an_error() {
+    let mut cpu = Cpu::new(1).unwrap();
+    assert_eq!(cpu.alloc(usize::MAX / 4).unwrap_err().kind(), ErrorKind::Device);
+    let steps = mapping(&[0; 8], DType::Fp32, |x| x).steps;
+    let region = cpu.alloc(64).unwrap();
+    let at = |offset| Address { region, offset };
+    assert!(cpu.write(at(61), &[0; 4]).is_err());
+    assert!(cpu.load(&steps, &[at(0), at(36)]).unwrap_err().to_string().starts_with("mapping: 32 bytes"));
+    let schedule = cpu.load(&steps, &[at(0), at(32)]).unwrap();
+    assert_eq!(cpu.profile(schedule).unwrap().len(), 1);
+    cpu.free(region);
+    assert!(cpu.run(schedule).is_err());
+}
+
+/// Counts the allocations of the threads that ask for it.
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local!(static COUNTED: Cell<bool> = const { Cell::new(false) });
+
+// SAFETY: it leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if COUNTED.get() {
+            ALLOCATIONS.fetch_add(1, Relaxed);
+        }
+        // SAFETY: the caller's conditions are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[test]
+fn running_allocates_nothing() {
+    let (mut cpu, both) = (Cpu::new(2).unwrap(), Barrier::new(2));
+    cpu.threads.run(2, &|_, _| {
+        both.wait();
+        COUNTED.set(true);
+    });
+    let dtype = DType::Bf16;
+    let loops =
+        [samples::group(0, 20, 20_000), samples::norms(dtype, 4000, 20), samples::matmul(2, dtype, 300)];
+    let others =
+        [samples::conv(0, dtype), samples::pool(1, dtype, 900), samples::scatter_add(0, dtype, 9000)];
+    for case in loops.into_iter().chain(others) {
+        let (schedule, _) = case.load(&mut cpu).unwrap();
+        let before = ALLOCATIONS.load(Relaxed);
+        cpu.run(schedule).unwrap();
+        assert!(before > 0 && ALLOCATIONS.load(Relaxed) == before, "{}", case.name);
     }
 }

@@ -113,7 +113,8 @@ impl<'a> Builder<'a> {
     fn grow(&mut self) -> NodeId {
         use Binary::{Add, And, Div, Eq, Le, Lt, Max, Min, Mul, Ne, Or, Sub};
         let ty = self.sampler.pick(&TYPES);
-        let node = match self.sampler.within(0..20) {
+        let node = match self.sampler.within(0..26) {
+            20..26 => self.idiom(),
             0..3 => return self.load(),
             3..7 if self.body.reduced.contains(&true) => return self.reduce(ty.max(Ty::Int)),
             7 => Node::Const(Scalar::F64(self.sampler.real()).convert(ty)),
@@ -148,6 +149,24 @@ impl<'a> Builder<'a> {
             }
         };
         self.push(node)
+    }
+
+    /// Two nodes that a back end may well treat as one.
+    fn idiom(&mut self) -> Node {
+        use Binary::{Add, Eq, Le, Lt, Mul, Sub};
+        let [a, b, c, d] = [(); 4].map(|()| self.operand(Ty::F32));
+        let [first, second] = [(); 2].map(|()| self.sampler.pick(&[Add, Sub, Mul]));
+        let comparison = self.sampler.pick(&[Eq, Le, Lt]);
+        match self.sampler.within(0..5) {
+            0 => Node::Binary(second, self.push(Node::Binary(first, a, b)), c),
+            1 => Node::Binary(second, c, self.push(Node::Binary(first, a, b))),
+            2 => Node::Round(DType::Bf16, self.push(Node::Binary(first, a, b))),
+            3 => Node::Select(self.push(Node::Binary(comparison, a, b)), c, d),
+            _ => {
+                let (class, position) = (self.operand(Ty::Int), self.position());
+                Node::Binary(comparison, self.push(Node::Position(position)), class)
+            }
+        }
     }
 
     fn reduce(&mut self, ty: Ty) -> NodeId {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::reference::Reference;
-use super::{Address, Device};
+use super::{Address, Device, ScheduleId};
 use crate::error::Result;
 use crate::ir::DType;
 use crate::kernel::scalar::derive_key;
@@ -61,14 +61,19 @@ pub(crate) struct Data {
 }
 
 impl Case {
-    /// What each buffer holds after one run.
-    pub fn run(&self, device: &mut dyn Device) -> Result<Vec<Vec<u8>>> {
+    /// Puts each buffer in a region of its own.
+    pub fn load(&self, device: &mut dyn Device) -> Result<(ScheduleId, Vec<Address>)> {
         let mut addresses = Vec::new();
         for data in &self.buffers {
             addresses.push(Address { region: device.alloc(data.bytes.len())?, offset: 0 });
             device.write(addresses[addresses.len() - 1], &data.bytes)?;
         }
-        let schedule = device.load(&self.steps, &addresses)?;
+        Ok((device.load(&self.steps, &addresses)?, addresses))
+    }
+
+    /// What each buffer holds after one run.
+    pub fn run(&self, device: &mut dyn Device) -> Result<Vec<Vec<u8>>> {
+        let (schedule, addresses) = self.load(device)?;
         device.run(schedule)?;
         let mut results: Vec<Vec<u8>> = self.buffers.iter().map(|data| vec![0; data.bytes.len()]).collect();
         device.read(&mut Vec::from_iter(

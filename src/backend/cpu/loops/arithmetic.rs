@@ -2,21 +2,41 @@
 
 use super::super::Isa;
 use super::super::memory::Pointer;
-use super::super::simd::{SIGN, Vector, WIDEST, math};
-use super::instruction::{Detail, Frame, Instruction, Lanes, Primitive, primitive};
+use super::super::simd::{SIGN, Vector, WIDEST, four_times, math};
+use super::instruction::{Detail, Frame, INPUTS, Instruction, Lanes, Primitive, SCALAR_LANES, primitive};
 use crate::ir::DType;
 use crate::kernel::scalar::{derive_key, random};
 use crate::kernel::{Binary, Node, Scalar, Ty, Unary};
 
-/// A primitive from an expression of vectors.
+/// A primitive from an expression of vectors. Only a short one is worth unrolling.
 macro_rules! vectors {
     ($isa:expr, |$($input:ident),*| $value:expr) => {
+        vectors!($isa, unrolled: true, |$($input),*| $value)
+    };
+    ($isa:expr, unrolled: $unrolled:literal, |$($input:ident),*| $value:expr) => {
         primitive!($isa, |instruction, frame| {
             let [$($input,)* ..] = inputs::<u32>(instruction, frame);
-            let (out, len, mut lane) = (instruction.output::<u32>(frame), frame.len, 0);
+            let (out, len, mut lane) = (instruction.output::<u32>(frame), frame.len, 0_usize);
+            let mut ahead = frame.ahead();
+            if const { $unrolled && V::LANES > 4 } {
+                while lane.wrapping_add(4 * V::LANES) <= len {
+                    $(let $input = $input.at(lane);)*
+                    let to = out.wrapping_add(lane);
+                    four_times!(|at| {
+                        $(let $input = V::read($input.wrapping_add(at * V::LANES));)*
+                        V::write($value, to.wrapping_add(at * V::LANES));
+                    });
+                    ahead.pass(32);
+                    if 4 * V::LANES > 32 {
+                        ahead.pass(32);
+                    }
+                    lane = lane.wrapping_add(4 * V::LANES);
+                }
+            }
             while lane < len {
                 $(let $input = V::read($input.at(lane));)*
                 V::write($value, out.wrapping_add(lane));
+                ahead.pass(V::LANES);
                 lane = lane.wrapping_add(V::LANES);
             }
         })
@@ -25,7 +45,7 @@ macro_rules! vectors {
 
 /// A primitive from an expression of numbers, in blocks that the compiler can turn into vectors.
 macro_rules! numbers {
-    ($isa:expr, |$($input:ident: $ty:ty),*| $value:expr) => {
+    ($isa:tt, |$($input:ident: $ty:ty),*| $value:expr) => {
         primitive!($isa, |instruction, frame| {
             let mut index = 0..;
             $(let $input = instruction.input::<$ty>(index.next().unwrap_or(0), frame);)*
@@ -47,9 +67,16 @@ pub(super) use vectors;
 const BLOCK: usize = 8;
 
 #[inline(always)]
-pub(super) unsafe fn inputs<T>(instruction: &Instruction, frame: &Frame) -> [Lanes<T>; 3] {
+pub(super) unsafe fn inputs<T>(instruction: &Instruction, frame: &Frame) -> [Lanes<T>; INPUTS] {
     // SAFETY: an input that the instruction lacks names the first slot.
-    unsafe { [instruction.input(0, frame), instruction.input(1, frame), instruction.input(2, frame)] }
+    unsafe {
+        [
+            instruction.input(0, frame),
+            instruction.input(1, frame),
+            instruction.input(2, frame),
+            instruction.input(3, frame),
+        ]
+    }
 }
 
 #[inline(always)]
@@ -73,18 +100,18 @@ pub(super) fn fast(isa: Isa, node: &Node, ty: Ty) -> Option<Primitive> {
         (Node::Select(..), _) => {
             numbers!(isa, |holds: i32, yes: i64, no: i64| no ^ (holds as i64 & (yes ^ no)))
         }
-        (Node::Round(DType::Bf16, _), Ty::F32) => vectors!(isa, |x| x.nearest_bf16() & V::bits(0xffff_0000)),
+        (Node::Round(DType::Bf16, _), Ty::F32) => vectors!(isa, |x| round_bf16(x)),
         (Node::Round(DType::Fp16, _), Ty::F32) => vectors!(isa, |x| x.narrow_fp16().widen_fp16()),
-        (Node::Round(DType::Int32, _), Ty::Int) => numbers!(Isa::Portable, |x: i64| i64::from(x as i32)),
-        (Node::Round(DType::Uint8, _), Ty::Int) => numbers!(Isa::Portable, |x: i64| x & 0xff),
+        (Node::Round(DType::Int32, _), Ty::Int) => numbers!(portable, |x: i64| i64::from(x as i32)),
+        (Node::Round(DType::Uint8, _), Ty::Int) => numbers!(portable, |x: i64| x & 0xff),
         (Node::Convert(Ty::F32, _), Ty::Bool) => vectors!(isa, |x| x & V::splat(1.0)),
         (Node::Convert(Ty::Bool, _), Ty::F32) => vectors!(isa, |x| x.ne(V::splat(0.0))),
         (Node::Convert(Ty::Int, _), Ty::Bool) => numbers!(isa, |x: u32| i64::from(x & 1)),
         (Node::Convert(Ty::Bool, _), Ty::Int) => numbers!(isa, |x: i64| mask(x != 0)),
         (Node::Convert(Ty::F32, _), Ty::Int) => numbers!(isa, |x: i64| x as f32),
-        (Node::Convert(Ty::Int, _), Ty::F32) => numbers!(Isa::Portable, |x: f32| x as i64),
-        (Node::Convert(Ty::F64, _), Ty::F32) => numbers!(Isa::Portable, |x: f32| f64::from(x)),
-        (Node::Convert(Ty::F32, _), Ty::F64) => numbers!(Isa::Portable, |x: f64| x as f32),
+        (Node::Convert(Ty::Int, _), Ty::F32) => numbers!(portable, |x: f32| x as i64),
+        (Node::Convert(Ty::F64, _), Ty::F32) => numbers!(isa, |x: f32| f64::from(x)),
+        (Node::Convert(Ty::F32, _), Ty::F64) => numbers!(portable, |x: f64| x as f32),
         _ => return None,
     })
 }
@@ -94,13 +121,13 @@ fn unary(isa: Isa, op: Unary) -> Option<Primitive> {
         Unary::Neg => vectors!(isa, |x| x ^ V::bits(SIGN)),
         Unary::Abs => vectors!(isa, |x| x.abs()),
         Unary::Not => vectors!(isa, |x| x ^ V::bits(u32::MAX)),
-        Unary::Floor => vectors!(isa, |x| x.floor()),
-        Unary::Sqrt => vectors!(isa, |x| x.sqrt()),
-        Unary::Exp => vectors!(isa, |x| math::exp(x)),
-        Unary::Log => vectors!(isa, |x| math::log(x)),
-        Unary::Log1p => vectors!(isa, |x| math::log1p(x)),
-        Unary::Tanh => vectors!(isa, |x| math::tanh(x)),
-        Unary::Erf => vectors!(isa, |x| math::erf(x)),
+        Unary::Floor => vectors!(isa, unrolled: false, |x| x.floor()),
+        Unary::Sqrt => vectors!(isa, unrolled: false, |x| x.sqrt()),
+        Unary::Exp => vectors!(isa, unrolled: false, |x| math::exp(x)),
+        Unary::Log => vectors!(isa, unrolled: false, |x| math::log(x)),
+        Unary::Log1p => vectors!(isa, unrolled: false, |x| math::log1p(x)),
+        Unary::Tanh => vectors!(isa, unrolled: false, |x| math::tanh(x)),
+        Unary::Erf => vectors!(isa, unrolled: false, |x| math::erf(x)),
         Unary::Sin | Unary::Cos => return None,
     })
 }
@@ -110,7 +137,7 @@ fn binary(isa: Isa, op: Binary) -> Option<Primitive> {
         Binary::Add => vectors!(isa, |a, b| a + b),
         Binary::Sub => vectors!(isa, |a, b| a - b),
         Binary::Mul => vectors!(isa, |a, b| a * b),
-        Binary::Div => vectors!(isa, |a, b| a / b),
+        Binary::Div => vectors!(isa, unrolled: false, |a, b| a / b),
         Binary::Max => vectors!(isa, |a, b| a.max(b)),
         Binary::Min => vectors!(isa, |a, b| a.min(b)),
         Binary::Eq => vectors!(isa, |a, b| a.eq(b)),
@@ -131,17 +158,47 @@ fn other_binary(isa: Isa, op: Binary, ty: Ty) -> Option<Primitive> {
         (Binary::Ne, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a != b)),
         (Binary::Lt, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a < b)),
         (Binary::Le, Ty::Int) => numbers!(isa, |a: i64, b: i64| mask(a <= b)),
-        (Binary::Add, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_add(b)),
-        (Binary::Sub, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_sub(b)),
-        (Binary::Mul, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.wrapping_mul(b)),
-        (Binary::Max, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.max(b)),
-        (Binary::Min, Ty::Int) => numbers!(Isa::Portable, |a: i64, b: i64| a.min(b)),
-        (Binary::Add, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a + b),
-        (Binary::Sub, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a - b),
-        (Binary::Mul, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a * b),
-        (Binary::Div, Ty::F64) => numbers!(Isa::Portable, |a: f64, b: f64| a / b),
+        (Binary::Add, Ty::Int) => numbers!(portable, |a: i64, b: i64| a.wrapping_add(b)),
+        (Binary::Sub, Ty::Int) => numbers!(portable, |a: i64, b: i64| a.wrapping_sub(b)),
+        (Binary::Mul, Ty::Int) => numbers!(portable, |a: i64, b: i64| a.wrapping_mul(b)),
+        (Binary::Max, Ty::Int) => numbers!(portable, |a: i64, b: i64| a.max(b)),
+        (Binary::Min, Ty::Int) => numbers!(portable, |a: i64, b: i64| a.min(b)),
+        (Binary::Add, Ty::F64) => numbers!(isa, |a: f64, b: f64| a + b),
+        (Binary::Sub, Ty::F64) => numbers!(portable, |a: f64, b: f64| a - b),
+        (Binary::Mul, Ty::F64) => numbers!(isa, |a: f64, b: f64| a * b),
+        (Binary::Div, Ty::F64) => numbers!(portable, |a: f64, b: f64| a / b),
         _ => return None,
     })
+}
+
+/// Two fp32 nodes in one pass, each still rounded: `inner` is operand number `position` of `outer`.
+///
+/// It takes the operands of `inner`, then the others of `outer`.
+pub(super) fn pair(isa: Isa, inner: Binary, outer: &Node, position: usize) -> Option<Primitive> {
+    use Binary::{Add, Eq, Le, Lt, Mul, Sub};
+    Some(match (inner, outer, position) {
+        (Mul, Node::Binary(Add, ..), _) => vectors!(isa, |a, b, c| a * b + c),
+        (Mul, Node::Binary(Sub, ..), 0) => vectors!(isa, |a, b, c| a * b - c),
+        (Mul, Node::Binary(Sub, ..), _) => vectors!(isa, |a, b, c| c - a * b),
+        (Mul, Node::Binary(Mul, ..), _) => vectors!(isa, |a, b, c| a * b * c),
+        (Sub, Node::Binary(Mul, ..), _) => vectors!(isa, |a, b, c| (a - b) * c),
+        (Add, Node::Round(DType::Bf16, _), _) => vectors!(isa, |a, b| round_bf16(a + b)),
+        (Mul, Node::Round(DType::Bf16, _), _) => vectors!(isa, |a, b| round_bf16(a * b)),
+        (Eq, Node::Select(..), 0) => vectors!(isa, |a, b, yes, no| a.eq(b).select(yes, no)),
+        (Lt, Node::Select(..), 0) => vectors!(isa, |a, b, yes, no| a.lt(b).select(yes, no)),
+        (Le, Node::Select(..), 0) => vectors!(isa, |a, b, yes, no| a.le(b).select(yes, no)),
+        _ => return None,
+    })
+}
+
+#[inline(always)]
+fn round_bf16<V: Vector>(value: V) -> V {
+    value.nearest_bf16() & V::bits(0xffff_0000)
+}
+
+/// From 32-bit positions to fp32.
+pub(super) fn float_positions(isa: Isa) -> Primitive {
+    vectors!(isa, |position| position.int_to_float())
 }
 
 /// Takes the key, then 32-bit positions; the instruction's number is the stream.
@@ -149,8 +206,10 @@ pub(super) fn random_numbers(isa: Isa) -> Primitive {
     primitive!(isa, |instruction, frame| {
         let key = derive_key(*instruction.input(0, frame).at(0), instruction.number());
         let (positions, out) = (instruction.input::<u32>(1, frame), instruction.output::<u32>(frame));
+        let mut ahead = frame.ahead();
         for lane in (0..frame.len).step_by(V::LANES) {
             math::random(key, V::read(positions.at(lane))).write(out.add(lane));
+            ahead.pass(V::LANES);
         }
     })
 }
@@ -192,10 +251,10 @@ pub(super) unsafe fn slow(instruction: &Instruction, frame: &Frame) {
 pub(super) fn constant(isa: Isa, ty: Ty) -> Primitive {
     match ty {
         Ty::Bool => primitive!(isa, |instruction, frame| {
-            *instruction.output(frame) = [mask(instruction.number() != 0); WIDEST]
+            *instruction.output(frame) = [mask(instruction.number() != 0); SCALAR_LANES]
         }),
         Ty::F32 => primitive!(isa, |instruction, frame| {
-            *instruction.output(frame) = [instruction.number() as u32; WIDEST]
+            *instruction.output(frame) = [instruction.number() as u32; SCALAR_LANES]
         }),
         _ => {
             primitive!(isa, |instruction, frame| *instruction.output(frame) = [instruction.number(); WIDEST])
@@ -203,7 +262,7 @@ pub(super) fn constant(isa: Isa, ty: Ty) -> Primitive {
     }
 }
 
-/// Copies the first lane to all lanes of the tile, or to a vector of them if the result is scalar.
+/// Copies the first lane to all lanes of the tile, or of its register if the result is scalar.
 pub(super) fn spread(isa: Isa, lane_bytes: usize) -> Primitive {
     #[inline(always)]
     unsafe fn fill<T: Copy>(instruction: &Instruction, frame: &Frame) {
@@ -211,7 +270,8 @@ pub(super) fn spread(isa: Isa, lane_bytes: usize) -> Primitive {
         unsafe {
             let (value, out) =
                 (*instruction.input::<T>(0, frame).at(0), instruction.output::<[T; WIDEST]>(frame));
-            (0..frame.len.div_ceil(WIDEST)).for_each(|block| *out.add(block) = [value; WIDEST]);
+            let len = if instruction.scalar { SCALAR_LANES * 4 / size_of::<T>() } else { frame.len };
+            (0..len.div_ceil(WIDEST)).for_each(|block| *out.add(block) = [value; WIDEST]);
         }
     }
     match lane_bytes {

@@ -8,6 +8,7 @@ use super::instruction::{Access, Detail, Primitive, lane_bytes};
 use super::program::{Program, Snapshot};
 use super::reduce::{self, Totals};
 use super::registers::{Home, List, Op, OpId, Ops};
+use super::simplify::end;
 use super::space::{Space, Sweep};
 use super::{arithmetic, transfer};
 use crate::error::Result;
@@ -22,6 +23,9 @@ const SLOW_COST: usize = 300;
 const WORTH_KEEPING: usize = 5;
 /// Longer rows of kept values would not stay in the second cache.
 const LONGEST_KEPT_ROW: usize = 1 << 17;
+
+/// A smaller tensor is likely to be in a near cache.
+const SMALLEST_STREAM: usize = 1 << 20;
 
 /// Along which axes a value may vary.
 #[derive(Clone, Copy, Default)]
@@ -48,6 +52,8 @@ struct Compiler<'a> {
     spreads: HashMap<OpId, OpId>,
     /// The first cell of each reduction's totals.
     cells: HashMap<NodeId, usize>,
+    /// Whether a node is computed by the one instruction that uses it.
+    absorbed: Vec<bool>,
 }
 
 /// `body` has been simplified, and `space` is its own.
@@ -68,6 +74,7 @@ pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers) ->
         values: vec![None; body.nodes.len()],
         spreads: HashMap::new(),
         cells: HashMap::new(),
+        absorbed: vec![false; body.nodes.len()],
     };
     let totals = compiler.emit_all(phase_count);
     Ok(compiler.ops.finish(space, totals, snapshots))
@@ -127,13 +134,14 @@ impl Compiler<'_> {
     fn emit_all(&mut self, phase_count: usize) -> Vec<Vec<Totals>> {
         let body = self.body;
         let lists: Vec<List> = (0..body.nodes.len()).map(|id| self.list_of(id)).collect();
+        self.find_pairs(&lists);
         let store_lists = self.store_lists(phase_count);
         let stores_in =
             |list: List| (0..body.stores.len()).filter(|&store| store_lists[store] == list).collect();
         let mut totals = Vec::new();
         for phase in 0..phase_count {
             for (id, &list) in lists.iter().enumerate() {
-                if self.phases[id] == phase && list != List::Body(phase) {
+                if self.phases[id] == phase && list != List::Body(phase) && !self.absorbed[id] {
                     self.values[id] = Some(self.emit(id, list));
                 }
             }
@@ -141,6 +149,35 @@ impl Compiler<'_> {
             totals.push(self.emit_body(phase, &lists, stores_in(List::Body(phase))));
         }
         totals
+    }
+
+    fn find_pairs(&mut self, lists: &[List]) {
+        let nodes = &self.body.nodes;
+        let mut uses = vec![0; nodes.len()];
+        let stored = self.body.stores.iter().map(|store| store.value);
+        nodes.iter().flat_map(Node::operands).chain(stored).for_each(|id| uses[id] += 1);
+        for (id, node) in nodes.iter().enumerate() {
+            let is_free = |&(position, inner): &(usize, NodeId)| {
+                let together = lists[inner] == lists[id] && self.variations[inner].in_tile;
+                let alone =
+                    uses[inner] == 1 && nodes[inner].operands().all(|operand| !self.absorbed[operand]);
+                together && alone && self.pair(id, position, inner).is_some()
+            };
+            if let Some((_, inner)) = node.operands().enumerate().find(is_free) {
+                self.absorbed[inner] = true;
+            }
+        }
+    }
+
+    fn pair(&self, outer: NodeId, position: usize, inner: NodeId) -> Option<Primitive> {
+        if let (Node::Position(at), Node::Convert(Ty::F32, _)) =
+            (&self.body.nodes[inner], &self.body.nodes[outer])
+        {
+            return i32::try_from(end(self.body, at)).is_ok().then(|| arithmetic::float_positions(self.isa));
+        }
+        let Node::Binary(op, operand, _) = self.body.nodes[inner] else { return None };
+        let floats = self.types[operand] == Ty::F32 && self.types[outer] == Ty::F32;
+        arithmetic::pair(self.isa, op, &self.body.nodes[outer], position).filter(|_| floats)
     }
 
     fn list_of(&self, id: NodeId) -> List {
@@ -198,7 +235,7 @@ impl Compiler<'_> {
         }
         let mut totals = Vec::new();
         for id in 0..nodes.len() {
-            if needed[id] {
+            if needed[id] && !self.absorbed[id] {
                 self.values[id] = Some(match self.values[id] {
                     Some(earlier) if kept[id] => self.ops.recall(list, earlier),
                     _ => self.emit(id, list),
@@ -209,6 +246,7 @@ impl Compiler<'_> {
             }
         }
         self.emit_stores(list, stores);
+
         totals
     }
 
@@ -220,9 +258,9 @@ impl Compiler<'_> {
         let mut kept = Vec::new();
         for (id, node) in self.body.nodes.iter().enumerate() {
             let earlier = self.values[id].filter(|_| matches!(lists[id], List::Body(_)));
-            let own = earlier.map_or(0, |op| self.ops[op].cost);
+            let own = earlier.map(|op| self.ops[op].cost).or(self.absorbed[id].then_some(0));
             costs.push(
-                earlier.map_or(0, |_| node.operands().fold(own, |sum, at| sum.saturating_add(costs[at]))),
+                own.map_or(0, |own| node.operands().fold(own, |sum, at| sum.saturating_add(costs[at]))),
             );
             let can_move = earlier.is_some_and(|op| self.ops[op].can_be_kept());
             kept.push(possible && can_move && costs[id] >= WORTH_KEEPING);
@@ -271,19 +309,40 @@ impl Compiler<'_> {
         })
     }
 
-    fn access(&self, start: Pointer, at: &Affine, lookup: (usize, usize)) -> Box<Access> {
-        Box::new(Access { place: self.space.place(self.body, start, &at.strides), origin: at.offset, lookup })
+    /// `size` is that of an element in memory.
+    fn access(&self, start: Pointer, at: &Affine, size: usize) -> Box<Access> {
+        let place = self.space.place(self.body, start, &at.strides);
+        let large = extent(&self.body.shape, &at.strides).saturating_mul(size) >= SMALLEST_STREAM;
+        let stream_bytes = if large && place.columns.stride == 1 { size } else { 0 };
+        Box::new(Access { place, origin: at.offset, lookup: (0, 0), stream_bytes })
     }
 
     fn emit(&mut self, id: NodeId, list: List) -> OpId {
         let (node, ty, isa) = (&self.body.nodes[id], self.types[id], self.isa);
         let scalar = !self.variations[id].in_tile;
+        if let Some((position, inner)) = node.operands().enumerate().find(|&(_, at)| self.absorbed[at]) {
+            let operands = self.body.nodes[inner].operands().chain(node.operands().filter(|&at| at != inner));
+            let mut inputs: Vec<OpId> = operands.map(|at| self.operand(at)).collect();
+            if let Node::Position(at) = &self.body.nodes[inner] {
+                let detail = Detail::Access(self.access(Pointer::NULL, at, 0));
+                inputs.push(
+                    self.ops.push(
+                        list,
+                        Op { detail, ..Op::new(transfer::short_positions(isa), Some(ty), vec![]) },
+                    ),
+                );
+            }
+            let run = self.pair(id, position, inner).expect("only pairs with a primitive are absorbed");
+            return self
+                .ops
+                .push(list, Op { cost: 2, lanewise: true, fetches: true, ..Op::new(run, Some(ty), inputs) });
+        }
         let operands = node.operands().filter(|_| !matches!(node, Node::Reduce(..)));
         let mut inputs: Vec<OpId> =
             operands.map(|at| if scalar { self.value(at) } else { self.operand(at) }).collect();
         let op =
             |run: Primitive, detail: Detail, inputs| Op { scalar, detail, ..Op::new(run, Some(ty), inputs) };
-        let positions = |at: &Affine| Detail::Access(self.access(Pointer::NULL, at, (0, 0)));
+        let positions = |at: &Affine| Detail::Access(self.access(Pointer::NULL, at, 0));
         let slow = |types: Vec<Ty>, inputs| {
             let detail = Detail::Node(Box::new((node.clone(), types)));
             Op { cost: SLOW_COST, lanewise: true, ..op(arithmetic::slow, detail, inputs) }
@@ -295,12 +354,11 @@ impl Compiler<'_> {
             }
             Node::Position(ref at) => op(transfer::positions(isa), positions(at), inputs),
             Node::Random { stream, ref position, .. } => {
-                let end = position.offset.saturating_add(extent(&self.body.shape, &position.strides));
                 let detail = positions(position);
-                if u32::try_from(end).is_ok() {
+                if u32::try_from(end(self.body, position)).is_ok() {
                     inputs.push(self.ops.push(list, op(transfer::short_positions(isa), detail, vec![])));
                     let random = op(arithmetic::random_numbers(isa), Detail::Number(stream.into()), inputs);
-                    Op { cost: FUNCTION_COST, lanewise: true, ..random }
+                    Op { cost: FUNCTION_COST, lanewise: true, fetches: true, ..random }
                 } else {
                     let wide = Op { ty: Some(Ty::Int), ..op(transfer::positions(isa), detail, vec![]) };
                     inputs.push(self.ops.push(list, wide));
@@ -314,7 +372,10 @@ impl Compiler<'_> {
             _ => {
                 let types: Vec<Ty> = node.operands().map(|operand| self.types[operand]).collect();
                 match arithmetic::fast(isa, node, types[types.len() - 1]) {
-                    Some(run) => Op { cost: cost(node), lanewise: true, ..op(run, Detail::None, inputs) },
+                    Some(run) => {
+                        let fetches = types.iter().chain([&ty]).all(|&ty| lane_bytes(ty) == 4);
+                        Op { cost: cost(node), lanewise: true, fetches, ..op(run, Detail::None, inputs) }
+                    }
                     None => slow(types, inputs),
                 }
             }
@@ -325,12 +386,12 @@ impl Compiler<'_> {
     fn emit_load(&mut self, id: NodeId, list: List, from: &kernel::Access, inputs: Vec<OpId>) -> OpId {
         let (isa, dtype, start, scalar) =
             (self.isa, from.dtype, self.sources[id], !self.variations[id].in_tile);
-        let mut access = self.access(start, &from.at, (0, 0));
+        let mut access = self.access(start, &from.at, dtype.size());
         let step = access.place.columns.stride;
         // An element that is overwritten, and also stored elsewhere, has to be set aside first.
         let moved = self.targets.contains(&start) && self.body.stores.iter().any(|store| store.value == id);
         let (fast, general) = if let Node::Lookup { index, stride, count, .. } = self.body.nodes[id] {
-            access.lookup = (stride, count.saturating_sub(1));
+            (access.lookup, access.stream_bytes) = ((stride, count.saturating_sub(1)), 0);
             let by_row = step == 1 && !self.variations[index].along_row;
             (transfer::look_up_rows(isa, dtype).filter(|_| by_row), transfer::look_up(dtype))
         } else if dtype == DType::Fp32 && step == 1 && !moved {
@@ -338,10 +399,12 @@ impl Compiler<'_> {
         } else {
             (transfer::load(isa, dtype).filter(|_| step <= 1), transfer::gather(dtype))
         };
+        let fetches = fast.is_some() && inputs.is_empty() && dtype != DType::Fp32;
         let load = Op::new(fast.unwrap_or(general), Some(self.types[id]), inputs);
         let cost = if fast.is_some() { 2 } else { GATHER_COST };
-        let load =
-            self.ops.push(list, Op { scalar, cost, detail: Detail::Access(access), source: start, ..load });
+        let load = self
+            .ops
+            .push(list, Op { scalar, cost, detail: Detail::Access(access), source: start, fetches, ..load });
         match transfer::decode(isa, dtype).filter(|_| fast.is_none()) {
             Some(run) => {
                 self.ops.push(list, Op { scalar, lanewise: true, ..Op::new(run, Some(Ty::F32), vec![load]) })
@@ -354,7 +417,7 @@ impl Compiler<'_> {
         for index in stores {
             let kernel::Store { to, value } = &self.body.stores[index];
             let scalar = !self.variations[self.body.nodes.len() + index].in_tile;
-            let access = self.access(self.targets[index], &to.at, (0, 0));
+            let access = self.access(self.targets[index], &to.at, to.dtype.size());
             let fast = transfer::store(self.isa, to.dtype).filter(|_| access.place.columns.stride == 1);
             let mut value = if scalar { self.value(*value) } else { self.full(*value, list) };
             if let (Some(run), None) = (transfer::encode(self.isa, to.dtype), fast) {
@@ -362,7 +425,8 @@ impl Compiler<'_> {
             }
             let store = Op::new(fast.unwrap_or(transfer::scatter(to.dtype)), None, vec![value]);
             let cost = if fast.is_some() { 2 } else { GATHER_COST };
-            let store = Op { scalar, cost, detail: Detail::Access(access), ..store };
+            let fetches = fast.is_some() && to.dtype != DType::Fp32;
+            let store = Op { scalar, cost, fetches, detail: Detail::Access(access), ..store };
             self.ops.push_store(list, store, self.targets[index], fast.is_some() && to.dtype == DType::Fp32);
         }
     }

@@ -3,9 +3,16 @@
 //! An fp32 takes a 32-bit lane, a bool a 32-bit mask, and the other types 64 bits. A register has room for a tile
 //! and one more vector, so that primitives need no special code for the last lanes.
 
+use std::cell::Cell;
+
 use super::super::memory::Pointer;
+use super::super::simd::{Ahead, WIDEST};
 use super::space::{Place, Tile};
 use crate::kernel::{Node, Ty};
+
+pub(super) const INPUTS: usize = 4;
+/// The 32-bit lanes in a scalar's register, which one turn of an unrolled loop reads.
+pub(super) const SCALAR_LANES: usize = 4 * WIDEST;
 
 /// The code of an instruction.
 ///
@@ -17,7 +24,7 @@ pub(super) struct Instruction {
     pub run: Primitive,
     /// The slot of the result.
     pub out: u32,
-    pub inputs: [Input; 3],
+    pub inputs: [Input; INPUTS],
     /// Where the result's own register, or a reduction's totals, lie in scratch memory.
     pub home: u32,
     /// The result is the same all over a tile, so only its first lane is computed.
@@ -28,7 +35,7 @@ pub(super) struct Instruction {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Input {
     pub slot: u32,
-    /// Masks lane numbers: 0 where the slot is one vector that stands for all, else -1.
+    /// Masks lane numbers: 0 where the slot is a scalar, else -1.
     pub mask: i32,
 }
 
@@ -48,10 +55,11 @@ pub(super) struct Access {
     pub origin: usize,
     /// The stride and the largest index of a lookup.
     pub lookup: (usize, usize),
+    /// The size of an element if the tensor is walked through once and is too large for the near caches, else 0.
+    pub stream_bytes: usize,
 }
 
 /// What one worker is working on.
-#[derive(Clone, Copy)]
 pub(super) struct Frame {
     /// The worker's memory: totals, slots, then registers.
     pub scratch: Pointer,
@@ -61,6 +69,18 @@ pub(super) struct Frame {
     pub len: usize,
     /// Running sums start afresh with this tile.
     pub fresh: bool,
+    /// The start and the length of a later tile's memory that instructions have yet to ask for.
+    pub wanted: Cell<(Pointer, usize)>,
+}
+
+impl Frame {
+    /// An instruction's share of `wanted`.
+    #[inline(always)]
+    pub fn ahead(&self) -> Ahead {
+        let ((next, left), share) = (self.wanted.get(), self.len.wrapping_mul(Ahead::BYTES_PER_LANE));
+        self.wanted.set((next.plus(share), left.saturating_sub(share)));
+        if left > 0 { Ahead::starting_at(next.at(0)) } else { Ahead::idle(self.slots.at(0)) }
+    }
 }
 
 /// The lanes of an input.
@@ -117,8 +137,11 @@ impl Instruction {
     }
 }
 
-/// A [`Primitive`] for `$isa`, whose body may name the vector type `V`.
+/// A [`Primitive`] for `$isa`, whose body may name the vector type `V`; or, for rare work, just a `portable` one.
 macro_rules! primitive {
+    (portable, |$instruction:ident, $frame:ident| $body:expr) => {
+        $crate::backend::cpu::simd::dispatch!(@one (), |$instruction: &Instruction, $frame: &Frame| $body)
+    };
     ($isa:expr, |$instruction:ident, $frame:ident| $body:expr) => {
         $crate::backend::cpu::simd::dispatch!($isa, |$instruction: &Instruction, $frame: &Frame| $body)
     };

@@ -1,6 +1,6 @@
 //! A compiled loop, and how one worker runs a share of it.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::Range;
 
 use super::super::memory::Pointer;
@@ -185,8 +185,9 @@ impl Worker {
     #[inline(always)]
     unsafe fn run(&self, code: &[Instruction], tile: Tile) {
         let Self { scratch, slots, fresh, .. } = *self;
-        let full = Frame { scratch, slots, tile, len: tile.height * tile.width, fresh };
-        let scalar = Frame { tile: Tile { height: 1, width: 1, ..tile }, len: 1, ..full };
+        let nothing = || Cell::new((scratch, 0));
+        let full = Frame { scratch, slots, tile, len: tile.height * tile.width, fresh, wanted: nothing() };
+        let scalar = Frame { tile: Tile { height: 1, width: 1, ..tile }, len: 1, wanted: nothing(), ..full };
         for instruction in code {
             // SAFETY: the caller meets the conditions of primitives.
             unsafe { (instruction.run)(instruction, if instruction.scalar { &scalar } else { &full }) };

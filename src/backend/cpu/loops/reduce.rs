@@ -152,7 +152,8 @@ pub(super) fn fold(isa: Isa, op: Reduce, ty: Ty, sweep: Sweep) -> Primitive {
                 primitive!(isa, |instruction, frame| fold_across::<i64, F>(instruction, frame))
             }
             (Ty::Int, Sweep::Down) => fold_down::<i64, F>,
-            (_, Sweep::Across) => fold_across::<f64, F>,
+            (_, Sweep::Across) =>
+                primitive!(isa, |instruction, frame| fold_across::<f64, F>(instruction, frame)),
             (_, Sweep::Down) => fold_down::<f64, F>,
         }
     )
@@ -226,17 +227,23 @@ unsafe fn fold_rows<V: Vector, F: Fold>(instruction: &Instruction, frame: &Frame
 }
 
 #[inline(always)]
-unsafe fn fold_across<T: Term, F: Fold>(instruction: &Instruction, frame: &Frame) {
+unsafe fn fold_across<T: Term<Total = T>, F: Fold>(instruction: &Instruction, frame: &Frame) {
     let (width, totals) = (frame.tile.width, instruction.home::<T::Total>(frame));
     // SAFETY: the conditions of a primitive; there is a total for each row.
     unsafe {
         let tile = instruction.input::<T>(0, frame).at(0);
         for row in 0..frame.tile.height {
+            let (blocks, rest) = std::slice::from_raw_parts(tile.add(row * width), width).as_chunks::<16>();
             let mut total = *totals.add(row);
-            for lane in row * width..(row + 1) * width {
-                total = (*tile.add(lane)).join::<F>(total);
+            if let Some((&(mut sums), blocks)) = blocks.split_first() {
+                for block in blocks {
+                    for (sum, term) in sums.iter_mut().zip(block) {
+                        *sum = term.join::<F>(*sum);
+                    }
+                }
+                total = sums.iter().fold(total, |total, sum| sum.join::<F>(total));
             }
-            *totals.add(row) = total;
+            *totals.add(row) = rest.iter().fold(total, |total, term| term.join::<F>(total));
         }
     }
 }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::ops::Index;
 
 use super::super::memory::Pointer;
-use super::super::simd::WIDEST;
-use super::instruction::{Detail, Input, Instruction, Primitive, lane_bytes};
+use super::super::simd::{Ahead, WIDEST};
+use super::instruction::{Access, Detail, INPUTS, Input, Instruction, Primitive, SCALAR_LANES, lane_bytes};
 use super::program::{Phase, Program, Snapshot};
 use super::reduce::Totals;
-use super::space::Space;
+use super::space::{Space, Sweep};
 use super::transfer;
 use crate::kernel::Ty;
 
@@ -65,6 +65,8 @@ pub(super) struct Op {
     pub scalar: bool,
     /// It reads each lane before it writes the same, and writes no further than the end of a widest vector.
     pub lanewise: bool,
+    /// It takes a share of the fetching of later tiles.
+    pub fetches: bool,
     /// The first element that it loads.
     pub source: Pointer,
     /// Rough cycles for a vector of lanes.
@@ -76,7 +78,19 @@ pub(super) struct Op {
 impl Op {
     pub fn new(run: Primitive, ty: Option<Ty>, inputs: Vec<OpId>) -> Self {
         let (detail, source, home, list) = (Detail::None, Pointer::NULL, Home::Register, List::Once);
-        Self { run, ty, inputs, detail, scalar: false, lanewise: false, source, cost: 1, home, list }
+        Self {
+            run,
+            ty,
+            inputs,
+            detail,
+            scalar: false,
+            lanewise: false,
+            fetches: false,
+            source,
+            cost: 1,
+            home,
+            list,
+        }
     }
 
     pub fn can_be_kept(&self) -> bool {
@@ -112,6 +126,34 @@ impl Ops {
         self.ops.len() - 1
     }
 
+    /// Shares the fetching of large tensors evenly among the operations of some lists.
+    ///
+    /// Instructions take turns, so without this memory would be idle while most of them run.
+    fn fetch_ahead(&mut self, lists: &[List], below: bool) {
+        let (mut streams, mut fetchers): (Vec<Box<Access>>, _) = (Vec::new(), Vec::new());
+        for &list in lists {
+            for (position, op) in self.lists[list.index()].iter().map(|&id| &self[id]).enumerate() {
+                fetchers.extend((op.fetches && !op.scalar).then_some((list, position)));
+                let Detail::Access(access) = &op.detail else { continue };
+                if access.stream_bytes > 0
+                    && streams.iter().all(|known| known.place.start != access.place.start)
+                {
+                    streams.push(access.clone());
+                }
+            }
+        }
+        let shares = |access: &Access| access.stream_bytes.div_ceil(Ahead::BYTES_PER_LANE);
+        let total: usize = streams.iter().map(|access| shares(access)).sum();
+        let mut before = total;
+        for access in streams.into_iter().rev() {
+            before -= shares(&access);
+            if let Some(&(list, position)) = fetchers.get(fetchers.len() * before / total) {
+                let want = Op::new(transfer::want(below), None, Vec::new());
+                self.insert(list, position, Op { detail: Detail::Access(access), cost: 0, ..want });
+            }
+        }
+    }
+
     /// The value that `earlier` had at the same tile in its own sweep.
     pub fn recall(&mut self, list: List, earlier: OpId) -> OpId {
         let first = if let Home::Recalled(first) = self.ops[earlier].home { first } else { earlier };
@@ -136,7 +178,14 @@ impl Ops {
         }
     }
 
-    pub fn finish(self, space: Space, totals: Vec<Vec<Totals>>, snapshots: Vec<Snapshot>) -> Program {
+    pub fn finish(mut self, space: Space, totals: Vec<Vec<Totals>>, snapshots: Vec<Snapshot>) -> Program {
+        let bodies: Vec<List> = (0..totals.len()).map(List::Body).collect();
+        if space.sweep == Sweep::Across && space.parts == 1 {
+            // Only the first sweep of a row waits for memory, so all sweeps fetch a later row.
+            self.fetch_ahead(&bodies, true);
+        } else {
+            bodies.chunks(1).for_each(|body| self.fetch_ahead(body, space.sweep == Sweep::Down));
+        }
         let cells = totals.iter().flatten().map(|totals| totals.cells.len()).sum::<usize>();
         let (homes, scratch_bytes) = self.allocate(&space, (cells + self.ops.len()) * size_of::<u64>());
         let vectors = space.lanes().div_ceil(WIDEST);
@@ -165,7 +214,7 @@ impl Ops {
     fn allocate(&self, space: &Space, reserved: usize) -> (Vec<u32>, usize) {
         let bytes = |op: &Op| match (op.ty.map_or(0, lane_bytes), op.home) {
             (lane, Home::Row) => lane * space.columns.next_multiple_of(WIDEST),
-            (lane, _) if op.scalar => lane * WIDEST,
+            _ if op.scalar => SCALAR_LANES * size_of::<u32>(),
             (lane, _) => lane * (space.lanes().next_multiple_of(WIDEST) + WIDEST),
         };
         // A value that another list uses holds its register for good, since lists repeat.
@@ -220,7 +269,7 @@ impl Ops {
         let mut code = Vec::new();
         for &id in &self.lists[list.index()] {
             let op = &self[id];
-            let mut inputs = [Input::default(); 3];
+            let mut inputs = [Input::default(); INPUTS];
             for (input, &value) in inputs.iter_mut().zip(&op.inputs) {
                 *input = Input { slot: value as u32, mask: if self[value].scalar { 0 } else { -1 } };
             }

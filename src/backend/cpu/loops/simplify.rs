@@ -2,13 +2,15 @@
 
 use indexmap::IndexSet;
 
+use super::super::memory::extent;
 use crate::ir::DType;
-use crate::kernel::{Binary, Loop, Node, NodeId, Scalar, Ty, Unary};
+use crate::kernel::{Affine, Binary, Loop, Node, NodeId, Scalar, Ty, Unary};
 
 /// The same loop without needless nodes. It has reduced axes if and only if it has reductions.
 pub(super) fn simplified(body: &Loop) -> Loop {
     let types = body.types();
     let folds = body.shape.iter().zip(&body.reduced).any(|(&size, &reduced)| reduced && size > 1);
+    let is_small_position = |node: &Node| matches!(node, Node::Position(at) if end(body, at) < 1 << 24);
     let mut nodes = Nodes::default();
     let mut new_ids: Vec<NodeId> = Vec::with_capacity(body.nodes.len());
     for (node, &ty) in body.nodes.iter().zip(&types) {
@@ -19,6 +21,13 @@ pub(super) fn simplified(body: &Loop) -> Loop {
             Node::Round(dtype, value) if nodes.fits(value, dtype) => value,
             Node::Binary(Binary::Pow, base, power) if nodes.list[power] == Node::Const(Scalar::F32(2.0)) => {
                 nodes.add(Node::Binary(Binary::Mul, base, base))
+            }
+            Node::Binary(op, a, b)
+                if op.compares() && [a, b].iter().any(|&at| is_small_position(&nodes.list[at])) =>
+            {
+                // Lanes are then half as wide. A number too large for an fp32 still rounds to beyond the positions.
+                let [a, b] = [a, b].map(|operand| nodes.add(Node::Convert(Ty::F32, operand)));
+                nodes.add(Node::Binary(op, a, b))
             }
             Node::Reduce(op, value) if !folds => {
                 let identity = nodes.add(Node::Const(op.identity(ty)));
@@ -41,6 +50,11 @@ pub(super) fn simplified(body: &Loop) -> Loop {
         body.reduced.fill(false);
     }
     body
+}
+
+/// One more than the largest value of a position.
+pub(super) fn end(body: &Loop, position: &Affine) -> usize {
+    position.offset.saturating_add(extent(&body.shape, &position.strides))
 }
 
 #[derive(Default)]

@@ -1,11 +1,13 @@
 //! Primitives that move a tile between a tensor and a register.
 
 use super::super::Isa;
-use super::super::simd::{self, Bf16, Bool, Format, Fp16, Fp32, Vector};
+use super::super::simd::{self, Bf16, Bool, Format, Fp16, Fp32, Vector, four_times};
 use super::arithmetic::{inputs, vectors};
 use super::instruction::{Frame, Instruction, Primitive, primitive};
 use super::space::{Place, Tile};
 use crate::ir::DType;
+
+const TILES_AHEAD: usize = 2;
 
 /// A primitive whose body may also name `F`, the format of `$dtype`, if it has one.
 macro_rules! for_format {
@@ -43,6 +45,19 @@ pub(super) unsafe fn bind(instruction: &Instruction, frame: &Frame) {
     unsafe { point_at_tensor(instruction, frame) };
 }
 
+/// Has the instructions that follow fetch a later tile: the one below, or one further along the row.
+pub(super) fn want(below: bool) -> Primitive {
+    unsafe fn run<const BELOW: bool>(instruction: &Instruction, frame: &Frame) {
+        let (place, size, tile) =
+            (&instruction.access().place, instruction.access().stream_bytes, frame.tile);
+        if let Some(offset) = place.whole(tile) {
+            let step = if BELOW { tile.height * place.rows.stride } else { frame.len };
+            frame.wanted.set((place.start.plus((offset + TILES_AHEAD * step) * size), frame.len * size));
+        }
+    }
+    if below { run::<true> } else { run::<false> }
+}
+
 /// Points a slot at the tile's share of a register that holds a whole row, to be used again in a later phase.
 pub(super) unsafe fn keep(instruction: &Instruction, frame: &Frame) {
     // SAFETY: the conditions of a primitive.
@@ -65,6 +80,9 @@ unsafe fn load_rows<V: Vector, F: Format>(instruction: &Instruction, frame: &Fra
     unsafe {
         let (start, repeats, out) =
             (place.start, place.columns.stride == 0, instruction.output::<u32>(frame));
+        if let Some(offset) = place.whole(frame.tile) {
+            return simd::recode::<V, F, Fp32>(start.at(offset), out, frame.len, frame.ahead());
+        }
         place.segments(
             frame.tile,
             true,
@@ -116,16 +134,18 @@ pub(super) fn store(isa: Isa, dtype: DType) -> Option<Primitive> {
         // SAFETY: the conditions of a primitive.
         unsafe {
             let (start, value) = (place.start, instruction.input::<u32>(0, frame).at(0));
+            if let Some(offset) = place.whole(tile) {
+                let to = start.at::<F::Word>(offset);
+                if size_of::<F::Word>() != 4 || !std::ptr::addr_eq(value, to) {
+                    simd::recode::<V, Fp32, F>(value, to, tile.height * tile.width, frame.ahead());
+                }
+                return;
+            }
             place.segments(
                 tile,
                 true,
                 #[inline(always)]
-                |lane, offset, count| {
-                    let (from, to) = (value.add(lane), start.at::<F::Word>(offset));
-                    if !std::ptr::addr_eq(from, to) || size_of::<F::Word>() != 4 {
-                        simd::encode::<V, F>(from, to, count);
-                    }
-                },
+                |lane, offset, count| simd::encode::<V, F>(value.add(lane), start.at(offset), count),
             );
         }
     }

@@ -197,6 +197,70 @@ formats! {
     Bool(u8): |word| V::bits(0).int_lt(word), |value| value.shr(31);
 }
 
+/// Repeats a block with `$index` from 0 to 3.
+macro_rules! four_times {
+    (|$index:ident| $block:block) => {
+        four_times!($index, $block, 0, 1, 2, 3)
+    };
+    ($index:ident, $block:block, $($number:literal),*) => {$({
+        let $index: usize = $number;
+        $block
+    })*};
+}
+
+pub(super) use four_times;
+
+/// Memory that a loop asks for as it goes, two bytes for each lane. Asking for a lot at once would stall it.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    /// Any address, valid or not.
+    next: *const u8,
+    step: usize,
+}
+
+impl Ahead {
+    pub const BYTES_PER_LANE: usize = 2;
+
+    #[inline(always)]
+    pub fn starting_at(next: *const u8) -> Self {
+        Self { next, step: Self::BYTES_PER_LANE }
+    }
+
+    /// Keeps asking for one line that is in the cache anyway, which costs less than a branch.
+    #[inline(always)]
+    pub fn idle(cached: *const u8) -> Self {
+        Self { next: cached, step: 0 }
+    }
+
+    /// Moves on by at most 32 lanes.
+    #[inline(always)]
+    pub fn pass(&mut self, lanes: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.next.cast());
+        }
+        self.next = self.next.wrapping_add(self.step.wrapping_mul(lanes));
+    }
+}
+
+/// Recodes whole widest vectors. This is the common case, without the overhead of the two below.
+#[inline(always)]
+pub(super) unsafe fn recode<V: Vector, From: Format, To: Format>(
+    from: *const From::Word,
+    to: *mut To::Word,
+    count: usize,
+    mut ahead: Ahead,
+) {
+    let mut at = 0;
+    while at < count {
+        // SAFETY: the caller vouches for `count` elements on both sides.
+        unsafe { To::encode(From::decode(V::read(from.wrapping_add(at)))).write(to.wrapping_add(at)) };
+        ahead.pass(V::LANES);
+        at = at.wrapping_add(V::LANES);
+    }
+}
+
 /// Decodes `count` words. With `spill`, it may write on to the end of the last vector.
 #[inline(always)]
 pub(super) unsafe fn decode<V: Vector, F: Format>(
