@@ -138,9 +138,7 @@ impl Bench {
         let mut options = self.device.options();
         // Without a loss, nothing else keeps the work from being pruned.
         if program.loss.is_none() && !train::trains(&program) {
-            let last = program.main.ops.last().and_then(|op| op.outputs.names().next()).map(str::to_owned);
-            options.fetch =
-                if program.outputs.is_empty() { Vec::from_iter(last) } else { program.outputs.clone() };
+            options.fetch = train::results(&program);
         }
         let workload = Workload { batch_size: self.batch_size, warmup: self.warmup, steps: self.steps };
         let measured = Measurement::take(&program, options, workload, began)?;

@@ -23,7 +23,7 @@ const DIFF_PATIENCE: Duration = Duration::from_secs(2);
     allow_negative_numbers = true,
     after_help = "\
 Examples:
-  halfpass rewrite main.pdmodel --startup startup.pdmodel -o half.pdmodel --startup-out half_startup.pdmodel
+  halfpass rewrite main.pdmodel --startup startup.pdmodel -o half.pdmodel --startup-out init.pdmodel
   halfpass rewrite net.json --optimizer adam --dtype bf16 --clip-norm 1 -o half.json
   halfpass rewrite net.json --keep-fp32 softmax --explain"
 )]

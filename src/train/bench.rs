@@ -46,11 +46,11 @@ impl Measurement {
     pub fn take(program: &Program, options: SessionOptions, work: Workload, began: Instant) -> Result<Self> {
         let (seed, earlier_peak) = (options.seed, process_bytes("VmHWM"));
         let mut session = Session::new(program, options)?;
+        let plan = session.plan_synthetic(work.batch_size)?;
         let paused = Instant::now();
         let data = Dataset::synthetic(session.inputs(), work.batch_size, seed)?;
         let batch = data.batch((0..data.batch_size).collect())?;
         let began = began + paused.elapsed();
-        let plan = session.step_plan(&batch)?;
 
         let (mut times, mut first_step, mut loss, mut skipped) = (Vec::new(), None, None, 0);
         for step in 0..work.warmup.saturating_add(work.steps) {

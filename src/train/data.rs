@@ -22,6 +22,9 @@ pub(crate) struct Input {
     pub domain: Domain,
 }
 
+/// The type of each tensor in a batch.
+pub(crate) type FeedTypes = BTreeMap<String, TensorType>;
+
 /// One step's data, in the dtypes and shapes that the program declares.
 #[derive(Debug, Clone)]
 pub(crate) struct Batch {
@@ -32,6 +35,10 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
+    pub fn types(&self) -> FeedTypes {
+        self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect()
+    }
+
     pub fn feeds(&self) -> Vec<&[u8]> {
         self.tensors.values().map(Tensor::bytes).collect()
     }
@@ -103,6 +110,11 @@ impl Dataset {
         let data = Self::new(source, tensors, inputs, None)?;
         let rows = data.rows;
         Self::new(source, tensors, inputs, Some(rows))?.batch((0..rows).collect())
+    }
+
+    /// Whether it feeds nothing, as in a run of no steps.
+    pub fn is_empty(&self) -> bool {
+        self.columns.is_empty()
     }
 
     /// The order of the rows in one epoch of training.

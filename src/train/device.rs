@@ -25,7 +25,9 @@ impl DeviceChoice {
         let cpu = || Cpu::new(if threads == 0 { cores() } else { threads });
         Ok(match self {
             Self::Cpu => (Box::new(cpu()?), None),
-            Self::Cuda => (Box::new(Cuda::new(0)?), None),
+            Self::Cuda => {
+                (Box::new(Cuda::new(0).map_err(|error| error.context("cannot run on CUDA"))?), None)
+            }
             Self::Auto => match Cuda::new(0) {
                 Ok(cuda) => (Box::new(cuda), None),
                 Err(missing) => (Box::new(cpu()?), Some(missing.to_string())),

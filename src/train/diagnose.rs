@@ -6,6 +6,7 @@ use std::fmt;
 use super::Session;
 use super::data::Batch;
 use super::replay::Replay;
+use super::session::Plan;
 use crate::error::Result;
 use crate::ir::graph::{DefUse, OpId, ValueId};
 use crate::ir::{DType, Op, Role, Tensor};
@@ -40,7 +41,7 @@ pub(crate) struct Site {
 /// Replays batches with a finiteness test after every op.
 pub(crate) struct Examiner {
     replay: Replay,
-    plan: super::session::Plan,
+    plan: Plan,
     /// The value that each fetched flag speaks of.
     probed: Vec<ValueId>,
     /// The checked gradients, as the op that checks them finds them.
@@ -76,7 +77,9 @@ impl Examiner {
         let checked = session.landmarks.gradients.iter();
         let gradients = checked.filter_map(|name| Some((name.clone(), graph.last_value(name)?))).collect();
         let loss = session.program.loss.as_deref().and_then(|name| graph.last_value(name));
-        let plan = session.compile(&replay.block(probes), &with_scale(&replay, batch, 1.0)?, flags)?;
+        let feeds = with_scale(&replay, batch, 1.0)?.types();
+        let plan =
+            Plan { id: session.engine.compile(&replay.block(probes), &feeds, &flags)?, fetches: flags.len() };
         Ok(Self { replay, plan, probed, gradients, loss })
     }
 
@@ -130,7 +133,7 @@ impl Examiner {
         if self.replay.original.ops[first.op.0].role == Role::Forward {
             return Ok(Some(Diagnosis::ForwardOverflow(site)));
         }
-        let mut works = scale / 2.0;
+        let mut works = (scale.log2().ceil() - 1.0).exp2();
         while self.replay.scale.is_some() && works >= LOWEST_SCALE {
             if self.behind_results(&graph, &self.bad_values(session, batch, step, works)?).is_empty() {
                 return Ok(Some(Diagnosis::ScaleTooHigh { site, scale, works }));

@@ -7,7 +7,7 @@ use super::data::{Batch, Dataset};
 use super::session::Purpose;
 use crate::error::Result;
 use crate::ir::graph::{DefUse, OpId};
-use crate::ir::{Block, Tensor};
+use crate::ir::{Block, Op, Tensor};
 use crate::ops::{self, Call};
 
 /// How a program does on a data set.
@@ -84,7 +84,8 @@ impl Session {
     /// # Errors
     /// If the data does not fit the program, or the device fails.
     pub fn evaluate(&mut self, data: &BTreeMap<String, Tensor>, batch_size: usize) -> Result<Evaluation> {
-        self.evaluate_all(&Dataset::new("the data", data, &self.inputs, Some(batch_size))?)
+        let inputs = self.evaluation_inputs(&[]);
+        self.evaluate_all(&Dataset::new("the data", data, &inputs, Some(batch_size))?)
     }
 
     /// Computes variables of the forward pass for one batch, as evaluation does, and changes no state.
@@ -95,7 +96,7 @@ impl Session {
         let names: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
         let inputs = self.inputs_behind(&names);
         let batch = Dataset::single_batch("the batch", batch, &inputs)?;
-        let plan = self.plan(Purpose::Evaluate, &batch, names)?;
+        let plan = self.plan(Purpose::Evaluate, batch.types(), names)?;
         self.run(&plan, self.step, &batch)
     }
 
@@ -114,7 +115,7 @@ impl Session {
         let mut names = fetch.to_vec();
         names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));
         names.extend(loss.iter().map(|(name, _)| name.clone()));
-        let plan = self.plan(Purpose::Evaluate, batch, names)?;
+        let plan = self.plan(Purpose::Evaluate, batch.types(), names)?;
         let mut fetched = self.run(&plan, self.step, batch)?;
         let measured = fetched.split_off(fetch.len());
 
@@ -151,28 +152,19 @@ impl Metrics {
         let reduction = graph.writer(value).map_or(Reduction::Mean, |it| reduction(block, &graph, it.op));
         Self { loss: Some((name.to_owned(), reduction)), classifier }
     }
-
-    /// Whether evaluation has anything to report.
-    pub fn has_loss(&self) -> bool {
-        self.loss.is_some()
-    }
 }
 
 /// Follows the loss back along first operands to the op that reduces over the samples.
 fn reduction(block: &Block, graph: &DefUse, mut id: OpId) -> Reduction {
+    let is_one_number =
+        |op: &Op| op.outputs.names().filter_map(|name| block.ty(name)).all(|ty| ty.elements_given(0) == 1);
     let mut found = Reduction::Sum;
     loop {
         let op = &block.ops[id.0];
         match op.kind.as_str() {
             "elementwise_div" => found = Reduction::MeanOfCounted,
             "assign" | "cast" | "reshape2" | "scale" | "squeeze2" | "unsqueeze2" => {}
-            "reduce_sum"
-                if block
-                    .ty(op.outputs.first("Out").unwrap_or_default())
-                    .is_some_and(|ty| ty.shape.iter().all(|&size| size == 1)) =>
-            {
-                return found;
-            }
+            "reduce_sum" if is_one_number(op) => return found,
             _ => return Reduction::Mean,
         }
         let operand = graph.reads(id).into_iter().find(|read| read.slot == "X");

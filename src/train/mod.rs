@@ -18,7 +18,7 @@ pub use device::DeviceChoice;
 pub use evaluate::Evaluation;
 pub(crate) use evaluate::Tally;
 pub use session::{Session, SessionOptions, StepReport};
-pub(crate) use session::{trains, updates_parameters};
+pub(crate) use session::{results, trains, updates_parameters};
 
 use crate::kernel::scalar::derive_key;
 

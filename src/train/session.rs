@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::data::{Batch, Dataset, Input};
+use super::data::{Batch, Dataset, FeedTypes, Input};
 use super::diagnose::{Diagnosis, Examiner};
 use super::domain::domains;
 use super::engine::{Engine, EngineOptions, PlanId};
@@ -10,7 +10,7 @@ use super::evaluate::Metrics;
 use super::{DeviceChoice, Stream};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::DefUse;
-use crate::ir::{Block, Op, Program, Role, Tensor, TensorType, Var, VarKind};
+use crate::ir::{Block, Op, Program, Role, Slots, Tensor, Var, VarKind};
 use crate::kernel::scalar::derive_key;
 use crate::passes::{Landmarks, forward_only};
 use crate::plan::check_runnable;
@@ -50,14 +50,16 @@ pub struct Session {
     pub(super) settings: BTreeMap<String, f64>,
     /// The loss scale that the next step uses, once it has been read.
     pub(super) scale: Option<f64>,
+    /// A step failed on the device, and may have changed state all the same.
+    pub(super) spoiled: bool,
 
     fallback: Option<String>,
     step_fetches: Vec<String>,
     /// Holds in the steps that clip, which with accumulation are not all.
     clips: Option<String>,
-    plans: HashMap<(Purpose, Vec<TensorType>, Vec<String>), Plan>,
+    plans: HashMap<(Purpose, FeedTypes, Vec<String>), Plan>,
     forward: Option<Forward>,
-    examiner: Option<(Vec<TensorType>, Examiner)>,
+    examiner: Option<(FeedTypes, Examiner)>,
 }
 
 /// How a [`Session`] runs.
@@ -117,12 +119,23 @@ pub(crate) enum Purpose {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Plan {
     pub id: PlanId,
-    fetches: usize,
+    pub fetches: usize,
 }
 
 pub(super) struct Forward {
     pub block: Block,
     pub metrics: Metrics,
+}
+
+impl Forward {
+    /// The ops that `names` depend on, so that data which only other ops read need not be given.
+    fn behind(&self, names: &[String]) -> Block {
+        let graph = DefUse::of(&self.block);
+        let mut needed = graph.ops_behind(names.iter().filter_map(|name| graph.last_value(name))).into_iter();
+        let mut block = self.block.clone();
+        block.ops.retain(|_| needed.next().unwrap_or(true));
+        block
+    }
 }
 
 impl Session {
@@ -151,6 +164,7 @@ impl Session {
             unrounded: BTreeMap::new(),
             settings: BTreeMap::new(),
             scale: None,
+            spoiled: false,
 
             fallback,
             step_fetches: step_fetches(&program, &landmarks, options.fetch.iter().chain(&clips)),
@@ -200,11 +214,7 @@ impl Session {
     }
 
     pub(super) fn inputs_behind(&mut self, names: &[String]) -> Vec<Input> {
-        let mut block = self.forward().block.clone();
-        let graph = DefUse::of(&block);
-        let mut needed = graph.ops_behind(names.iter().filter_map(|name| graph.last_value(name))).into_iter();
-        block.ops.retain(|_| needed.next().unwrap_or(true));
-        let read = inputs_of(&block);
+        let read = inputs_of(&self.forward().behind(names));
         let is_needed =
             |input: &&Input| names.contains(&input.name) || read.iter().any(|it| it.name == input.name);
         self.inputs.iter().filter(is_needed).cloned().collect()
@@ -231,11 +241,11 @@ impl Session {
 
     /// One step and nothing else.
     pub(crate) fn advance(&mut self, batch: &Batch) -> Result<StepReport> {
-        let plan = self.step_plan(batch)?;
+        let plan = self.step_plan(batch.types())?;
         if let (None, Some(name)) = (self.scale, self.landmarks.loss_scale.clone()) {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
-        let values = self.run(&plan, self.step, batch)?;
+        let values = self.run(&plan, self.step, batch).inspect_err(|_| self.spoiled = true)?;
         let value = |name: &String| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
         let number = |name: &Option<String>| name.as_ref().and_then(value).map(mean);
         let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
@@ -257,29 +267,28 @@ impl Session {
         Ok(report)
     }
 
-    pub(crate) fn step_plan(&mut self, batch: &Batch) -> Result<Plan> {
-        self.plan(Purpose::Step, batch, self.step_fetches.clone())
+    pub(crate) fn step_plan(&mut self, feeds: FeedTypes) -> Result<Plan> {
+        self.plan(Purpose::Step, feeds, self.step_fetches.clone())
     }
 
-    /// The plan for this batch's shape, compiled if it is the first of that shape.
-    pub(crate) fn plan(&mut self, purpose: Purpose, batch: &Batch, fetch: Vec<String>) -> Result<Plan> {
-        let key = (purpose, types_of(batch), fetch);
+    /// The plan for batches of these types, compiled on first use.
+    pub(super) fn plan(&mut self, purpose: Purpose, feeds: FeedTypes, fetch: Vec<String>) -> Result<Plan> {
+        let key = (purpose, feeds, fetch);
         if let Some(plan) = self.plans.get(&key) {
             return Ok(*plan);
         }
-        let block = match purpose {
-            Purpose::Step => self.program.main.clone(),
-            Purpose::Evaluate => self.forward().block.clone(),
+        let (_, feeds, fetch) = &key;
+        let id = match purpose {
+            Purpose::Step => self.engine.compile(&self.program.main, feeds, fetch)?,
+            Purpose::Evaluate => {
+                check_fetches(&self.forward().block, fetch)?;
+                let block = self.forward().behind(fetch);
+                self.engine.compile(&block, feeds, fetch)?
+            }
         };
-        check_fetches(&block, &key.2)?;
-        let plan = self.compile(&block, batch, key.2.clone())?;
+        let plan = Plan { id, fetches: fetch.len() };
         self.plans.insert(key, plan);
         Ok(plan)
-    }
-
-    pub(crate) fn compile(&mut self, block: &Block, batch: &Batch, fetch: Vec<String>) -> Result<Plan> {
-        let feeds = batch.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect();
-        Ok(Plan { id: self.engine.compile(block, &feeds, &fetch)?, fetches: fetch.len() })
     }
 
     /// Runs a plan with the random numbers of `step`, and returns what it fetches.
@@ -306,7 +315,7 @@ impl Session {
         batch: &Batch,
         ask: impl FnOnce(&Examiner, &mut Self) -> Result<T>,
     ) -> Result<T> {
-        let types = types_of(batch);
+        let types = batch.types();
         let examiner = match self.examiner.take() {
             Some((known, examiner)) if known == types => examiner,
             _ => Examiner::new(self, batch)?,
@@ -334,13 +343,22 @@ pub(crate) fn updates_parameters(program: &Program) -> bool {
     program.main.nested_ops().any(|op| op.role == Role::Optimize || op.outputs.first("ParamOut").is_some())
 }
 
+/// What a program without a loss computes: its outputs, else the result of its last op.
+pub(crate) fn results(program: &Program) -> Vec<String> {
+    if !program.outputs.is_empty() {
+        return program.outputs.clone();
+    }
+    let outputs = program.main.ops.last().map(|op| &op.outputs);
+    let main = |outputs: &'_ Slots| {
+        let usual = ["Out", "Loss", "Y"].into_iter().find_map(|slot| outputs.first(slot));
+        usual.or_else(|| outputs.names().next()).map(str::to_owned)
+    };
+    Vec::from_iter(outputs.and_then(main))
+}
+
 /// The value of a tensor that is expected to hold one number.
 pub(super) fn mean(tensor: &Tensor) -> f64 {
     tensor.values().sum::<f64>() / tensor.len() as f64
-}
-
-fn types_of(batch: &Batch) -> Vec<TensorType> {
-    batch.tensors.values().map(Tensor::ty).collect()
 }
 
 fn inputs_of(block: &Block) -> Vec<Input> {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::Stream;
 use super::data::{DEFAULT_BATCH_SIZE, Dataset, Input};
 use super::domain::Floats;
+use super::session::Plan;
+use super::{Session, Stream};
 use crate::error::{Error, Result};
-use crate::ir::Tensor;
+use crate::ir::{Tensor, TensorType};
 use crate::kernel::scalar::random;
 
 /// The size of an axis other than the first that the program leaves open.
@@ -18,15 +19,29 @@ impl Dataset {
         let key = Stream::Synthetic.key(seed) as i64;
         let mut tensors = BTreeMap::new();
         for (stream, input) in inputs.iter().enumerate() {
-            let open = |axis| if axis == 0 { batch_size.unwrap_or(DEFAULT_BATCH_SIZE) } else { OPEN_AXIS };
-            let sizes = input.ty.shape.iter().enumerate();
-            let shape: Vec<usize> =
-                sizes.map(|(axis, &size)| usize::try_from(size).unwrap_or_else(|_| open(axis))).collect();
             let uniform = |position: usize| f64::from(random(key, stream as u32, position as u64));
-            tensors.insert(input.name.clone(), generate(input, &shape, uniform)?);
+            tensors.insert(input.name.clone(), generate(input, &shape(input, batch_size), uniform)?);
         }
         Self::new("synthetic data", &tensors, inputs, batch_size)
     }
+}
+
+impl Session {
+    /// Plans the step for a synthetic batch. A batch that is too large is so refused before it is made.
+    pub(crate) fn plan_synthetic(&mut self, batch_size: Option<usize>) -> Result<Plan> {
+        let typed = |input: &Input| {
+            let sizes =
+                shape(input, batch_size).into_iter().map(|size| i64::try_from(size).unwrap_or(i64::MAX));
+            (input.name.clone(), TensorType::new(input.ty.dtype, Vec::from_iter(sizes)))
+        };
+        self.step_plan(self.inputs.iter().map(typed).collect())
+    }
+}
+
+fn shape(input: &Input, batch_size: Option<usize>) -> Vec<usize> {
+    let open = |axis| if axis == 0 { batch_size.unwrap_or(DEFAULT_BATCH_SIZE) } else { OPEN_AXIS };
+    let sizes = input.ty.shape.iter().enumerate();
+    sizes.map(|(axis, &size)| usize::try_from(size).unwrap_or_else(|_| open(axis))).collect()
 }
 
 fn generate(input: &Input, shape: &[usize], uniform: impl Fn(usize) -> f64) -> Result<Tensor> {

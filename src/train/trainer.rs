@@ -119,7 +119,7 @@ impl Trainer {
         let mut notes = checkpoint.restore(&mut self.session)?;
         // A run that died gets a new chance, since its flags or its data have presumably been mended.
         self.progress = Progress { skips_in_a_row: progress.skips_in_a_row % MOST_SKIPS, ..progress };
-        if then != now {
+        if then != now && !self.data.is_empty() {
             notes.push(format!("the data was {then} and is now {now}, so the batches will differ"));
         }
         Ok(notes)

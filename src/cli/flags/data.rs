@@ -22,7 +22,7 @@ pub(in crate::cli) struct DataFlags {
     pub synthetic: bool,
     /// Rows in a batch [default: what the program fixes, else 32]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>)]
-    batch_size: Option<usize>,
+    pub batch_size: Option<usize>,
 }
 
 impl DataFlags {
@@ -39,7 +39,7 @@ impl DataFlags {
     /// The data that `--data` or `--synthetic` asks for. A program without inputs needs neither.
     pub fn dataset(&self, program: &Program, inputs: &[Input], seed: u64) -> Result<Dataset> {
         if !self.data.is_empty() {
-            return self.read(&self.data, program, inputs, self.batch_size);
+            return self.read(&self.data, program, inputs);
         }
         if let Some(input) = inputs.first().filter(|_| !self.synthetic) {
             let name = &input.name;
@@ -50,19 +50,9 @@ impl DataFlags {
         Dataset::synthetic(inputs, self.batch_size, seed)
     }
 
-    /// Further data, such as that to evaluate on, in batches of the same size.
-    pub fn other_dataset(&self, sources: &[String], program: &Program, inputs: &[Input]) -> Result<Dataset> {
-        self.read(sources, program, inputs, self.batch_size)
-    }
-
-    fn read(
-        &self,
-        sources: &[String],
-        program: &Program,
-        inputs: &[Input],
-        batch: Option<usize>,
-    ) -> Result<Dataset> {
+    /// Reads files given like `--data`, to be taken in batches of `--batch-size`.
+    pub fn read(&self, sources: &[String], program: &Program, inputs: &[Input]) -> Result<Dataset> {
         let tensors = formats::read_data(sources, self.label_column.as_deref(), program)?;
-        Dataset::new(&sources.join(", "), &tensors, inputs, batch)
+        Dataset::new(&sources.join(", "), &tensors, inputs, self.batch_size)
     }
 }

@@ -29,7 +29,7 @@ Examples:
   halfpass run net.json --optimizer momentum --lr 0.02 --dtype bf16 --data train.safetensors \\
       --epochs 10 --shuffle --eval test.safetensors --export weights.safetensors
   halfpass run main.pdmodel --startup startup.pdmodel --dtype fp16 --synthetic --steps 20 --json
-  halfpass run half.json --data train.npz --steps 5000 --checkpoint run.safetensors --resume run.safetensors
+  halfpass run half.json --data train.npz --steps 5000 --checkpoint run.ckpt --resume run.ckpt
   halfpass run net.json --weights weights.safetensors --data test.safetensors"
 )]
 pub(super) struct Run {
@@ -65,7 +65,7 @@ struct Schedule {
     #[arg(long, value_name = "N", conflicts_with_all = ["steps", "synthetic"], value_parser = at_least_one::<u64>)]
     epochs: Option<u64>,
     /// Take the rows in a new random order each epoch
-    #[arg(long, requires = "data")]
+    #[arg(long, requires = "data", conflicts_with = "synthetic")]
     shuffle: bool,
     /// Data to evaluate on at the end, given like --data
     #[arg(long, value_name = "FILE")]
@@ -121,7 +121,7 @@ impl Run {
         if program.loss.is_none() {
             return Err(Error::setting("--eval needs a loss to measure; give --loss NAME or --add-loss"));
         }
-        let data = self.data.other_dataset(&self.schedule.eval, program, &session.evaluation_inputs(&[]))?;
+        let data = self.data.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]))?;
         // A bad row should not wait to be found until the training is over.
         data.spans().try_for_each(|span| data.batch(span.collect()).map(drop))?;
         Ok(Some(data))
@@ -145,17 +145,11 @@ impl Run {
         )?;
         let mut session = self.open(program, self.device.options(), console)?;
         let held_out = self.evaluation_data(program, &mut session)?;
-        let fetch =
-            if self.fetch.is_empty() && program.loss.is_none() { &program.outputs } else { &self.fetch };
+        let results = train::results(program);
+        let fetch = if self.fetch.is_empty() && program.loss.is_none() { &results } else { &self.fetch };
         let mut reporter = Reporter::new(console, self.json, session.device());
         let mut evaluation = None;
         if *steps != Some(0) && (self.data.is_given() || eval.is_empty()) {
-            if fetch.is_empty() && program.loss.is_none() && !self.state.writes() {
-                return Err(Error::setting(
-                    "the program has no optimizer, loss or outputs, so there is nothing to compute; \
-                     give --fetch NAME, --loss NAME or --add-loss",
-                ));
-            }
             let data =
                 self.data.dataset(program, &session.evaluation_inputs(fetch), self.device.options().seed)?;
             let batches = data.spans().len() as u64;

@@ -32,6 +32,9 @@ impl Run {
         let seed = self.device.seed.or(checkpoint.as_ref().map(Checkpoint::seed)).unwrap_or(0);
         let options = SessionOptions { seed, fetch: self.fetch.clone(), ..self.device.options() };
         let mut session = self.open(program, options, console)?;
+        if self.data.synthetic {
+            session.plan_synthetic(self.data.batch_size)?;
+        }
         let needs_data = self.schedule.steps != Some(0) || self.data.is_given();
         let data = self.data.dataset(program, if needs_data { session.inputs() } else { &[] }, seed)?;
         let held_out = self.evaluation_data(program, &mut session)?;

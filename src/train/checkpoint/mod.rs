@@ -15,7 +15,7 @@ use self::identity::Identity;
 pub(crate) use self::schedule::{Checkpointer, rescue_path};
 use super::Session;
 use super::trainer::{DataOrder, Progress};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::formats;
 use crate::ir::Tensor;
 
@@ -44,6 +44,9 @@ struct Run {
 
 impl Checkpoint {
     pub fn capture(session: &mut Session, progress: Progress, data: DataOrder) -> Result<Self> {
+        if session.spoiled {
+            return Err(Error::new(ErrorKind::Training, "the step that failed may have changed the state"));
+        }
         let mut tensors = session.state()?;
         tensors.extend(session.unrounded.clone());
         let settings = session.settings.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect();
