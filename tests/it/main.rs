@@ -5,6 +5,8 @@ mod backward;
 #[cfg(feature = "cli")]
 mod builder;
 #[cfg(feature = "cli")]
+mod cli;
+#[cfg(feature = "cli")]
 mod custom_ops;
 mod examples;
 mod ir_examples;
@@ -13,6 +15,8 @@ mod judge;
 mod minimize;
 mod random_programs;
 mod rewrite_cases;
+#[cfg(feature = "cli")]
+mod session;
 #[cfg(feature = "cli")]
 mod slow_reference;
 #[cfg(feature = "cli")]
