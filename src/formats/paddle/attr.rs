@@ -151,9 +151,17 @@ pub(super) fn is_notable(name: &str, value: &Attr, def: Option<&OpDef>) -> bool 
         // A cast to fp32 is no less notable than a cast to fp16.
         (Attr::DType(_) | Attr::Block(_) | Attr::Blocks(_), _) => true,
         (_, Some(default)) => !is_default(value, default),
-        (Attr::Bool(false), None) if def.is_some() => false,
-        (Attr::Int(0), None) if def.is_some() => name != "seed",
+        (_, None) if def.is_some() && is_unset(value) => false,
         _ => !is_idle_hint(name, value),
+    }
+}
+
+/// Whether an attribute that the op's definition has no use for is switched off or empty.
+fn is_unset(value: &Attr) -> bool {
+    match value {
+        Attr::Bool(false) | Attr::Int(0) => true,
+        Attr::Str(text) => text.is_empty() || text == "AnyLayout",
+        _ => value.as_ints().is_some_and(|list| list.is_empty()),
     }
 }
 
