@@ -240,7 +240,7 @@ impl Place {
         let (column, columns) = self.columns.locate(tile.column);
         let joined = tile.height == 1 || (rows >= tile.height && self.rows.stride == tile.width);
         let dense = joined && self.columns.stride == 1 && columns >= tile.width;
-        (dense && (tile.height * tile.width) % WIDEST == 0).then_some(row + column)
+        (dense && (tile.height * tile.width).is_multiple_of(WIDEST)).then_some(row + column)
     }
 
     /// Calls `visit(lane, offset, count)`, in order of lanes, for runs of elements that are `columns.stride` apart.

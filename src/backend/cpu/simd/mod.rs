@@ -304,7 +304,7 @@ pub(super) unsafe fn encode<V: Vector, F: Format>(from: *const u32, to: *mut F::
 /// What the body calls must be `#[inline(always)]` to get the instructions too.
 macro_rules! dispatch {
     ($isa:expr, |$($name:ident: $ty:ty),*| $body:expr) => {{
-        use $crate::backend::cpu::{Isa, simd};
+        use $crate::backend::cpu::simd;
         match $isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 | Isa::Avx512Bf16 => simd::dispatch!(
