@@ -65,7 +65,7 @@ impl Console {
 
     /// Shows a progress bar, if stderr is a terminal.
     pub fn start_progress(&mut self, done: u64, total: u64) {
-        let style = ProgressStyle::with_template("{bar:24} {pos}/{len}  {wide_msg} {eta} left");
+        let style = ProgressStyle::with_template("{bar:10} {pos}/{len} {eta} {wide_msg}");
         let bar = ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden());
         self.bar.iter().for_each(ProgressBar::reset_eta);

@@ -12,17 +12,13 @@ use crate::error::{Error, ErrorKind, Result};
 pub(super) struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
-    /// From now on these signals only raise the flag. A second Ctrl-C ends the process at once.
+    /// From now on these signals only raise the flag.
     ///
-    /// A second SIGTERM does not, since supervisors often send one to the process and one to its group.
+    /// So does a second one, since supervisors such as `timeout` send one to the process and one to its group.
     pub fn catch(&self) -> Result<()> {
-        let register = || {
-            flag::register_conditional_default(SIGINT, self.0.clone())?;
-            [SIGINT, SIGTERM]
-                .into_iter()
-                .try_for_each(|signal| flag::register(signal, self.0.clone()).map(drop))
-        };
-        register().map_err(|error| Error::new(ErrorKind::Training, format!("cannot catch signals: {error}")))
+        let register = |signal| flag::register(signal, self.0.clone()).map(drop);
+        let caught = [SIGINT, SIGTERM].into_iter().try_for_each(register);
+        caught.map_err(|error| Error::new(ErrorKind::Training, format!("cannot catch signals: {error}")))
     }
 
     pub fn is_raised(&self) -> bool {
