@@ -7,6 +7,8 @@ mod builder;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cli")]
+mod cuda;
+#[cfg(feature = "cli")]
 mod custom_ops;
 mod examples;
 mod ir_examples;
