@@ -265,7 +265,13 @@ impl<'a> Lowering<'a> {
             let after = match (inside, before) {
                 // With no earlier value to hide or keep, the block's stays, so that it can be fetched.
                 (inside, None) => inside,
-                (Some(yes), Some(no)) if !is_local => {
+                (Some(yes), Some(mut no)) if !is_local => {
+                    // Settling the choices of earlier blocks keeps values shallow, however many blocks there are.
+                    if matches!(no, Value::Either { .. }) {
+                        self.work.may_keep_state.extend(self.state.homes.get_index_of(name));
+                        no = Value::Plain(self.resolve(name, &no)?);
+                        self.collect_moves(name, None);
+                    }
                     Some(Value::Either { scope, yes: Box::new(yes), no: Box::new(no) })
                 }
                 _ => continue,

@@ -189,6 +189,16 @@ fn every_op_that_cannot_run_is_listed_at_once() {
 }
 
 #[test]
+fn long_chains_are_planned_without_recursion() {
+    let mut ops = vec![times("a", -1.0, "a"); 5001];
+    ops.extend(vec![conditional("go", vec![unary("assign", "a", "b")]); 2000]);
+    let mut case = case(ops, &[]);
+    case.data("go", tensor(DType::Bool, &[1], &[1.0]));
+    let values = case.run(reference(), Options::default(), 1).unwrap();
+    assert_eq!(values["b"].to_f64(), [-1.0, -2.0, -3.0, -4.0]);
+}
+
+#[test]
 fn sizes_beyond_32_bits_are_planned_in_full() {
     const LEN: usize = (1 << 31) + 1;
     let mut case = case(vec![times("x", 0.5, "step"), binary("elementwise_sub", "w", "step", "w")], &[]);
