@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Plan, Storage};
-use crate::kernel::{BufferId, Kernel, Loop, Node};
+use crate::kernel::{BufferId, Kernel, Loop};
 
 /// The loops of a group beyond these are only counted.
 const MOST_LOOPS: usize = 6;

@@ -412,6 +412,7 @@ fn unloaded() -> Error {
 }
 
 /// Drops a list's borrows and keeps its allocation, which collecting in place reuses.
-fn emptied<'a>(reads: Vec<(Address, &mut [u8])>) -> Vec<(Address, &'a mut [u8])> {
-    reads.into_iter().filter_map(|_| None).collect()
+fn emptied<'a>(mut reads: Vec<(Address, &mut [u8])>) -> Vec<(Address, &'a mut [u8])> {
+    reads.clear();
+    reads.into_iter().map(|(address, _)| (address, Default::default())).collect()
 }
