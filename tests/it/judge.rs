@@ -17,6 +17,11 @@ pub fn load_case(case: &str) -> Program {
     Program::load_with_startup(folder.join("main.pdmodel"), folder.join("startup.pdmodel")).unwrap()
 }
 
+/// A Python that has Paddle.
+pub fn python() -> String {
+    std::env::var("HALFPASS_PYTHON").expect("scripts/test installs Paddle and sets HALFPASS_PYTHON")
+}
+
 /// Programs that wait for one run of the judge.
 pub struct Docket {
     folder: TempDir,
@@ -39,10 +44,8 @@ impl Docket {
 
     /// Asserts that Paddle accepts every program, and runs those that it was asked to; returns its reports.
     pub fn accepted(self) -> Vec<(String, Value)> {
-        let python =
-            std::env::var("HALFPASS_PYTHON").expect("scripts/test installs Paddle and sets HALFPASS_PYTHON");
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/paddle/judge_many.py");
-        let mut command = Command::new(python);
+        let mut command = Command::new(python());
         command.arg(script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let (labels, arguments): (Vec<_>, Vec<_>) = self.entries.into_iter().unzip();

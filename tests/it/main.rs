@@ -15,8 +15,12 @@ mod ir_examples;
 mod judge;
 #[cfg(feature = "cli")]
 mod minimize;
+#[cfg(feature = "cli")]
+mod pitfalls;
 mod random_programs;
 mod rewrite_cases;
+#[cfg(feature = "cli")]
+mod rewrite_properties;
 #[cfg(feature = "cli")]
 mod session;
 #[cfg(feature = "cli")]

@@ -209,3 +209,37 @@ fn paddle_skips_an_overflowing_step_exactly() {
     let initial = read_tensors(case_folder("convbn").join("init.safetensors")).unwrap();
     assert_ne!(clean["conv2d_0.w_0.master"], initial["conv2d_0.w_0"]);
 }
+
+/// Paddle's CPU build computes nothing in half precision, so here only the embedding is stored and looked up in half.
+#[test]
+#[ignore = "needs Paddle"]
+fn the_python_example_trains_our_output_from_pretrained_weights() {
+    let folder = tempfile::tempdir().unwrap();
+    let (main, startup) = (folder.path().join("half.pdmodel"), folder.path().join("half_startup.pdmodel"));
+    for dtype in [DType::Fp16, DType::Bf16] {
+        let mut amp = Amp::new(dtype);
+        amp.keep.fp32 = ["matmul_v2", "elementwise_*", "layer_norm", "relu", "reshape2", "sum", "cast"]
+            .map(String::from)
+            .into();
+        amp.keep.half = vec!["lookup_table_v2".into()];
+        let mut program = load_case("seedlm");
+        assert_eq!(amp.apply(&mut program).unwrap().masters.len(), 1);
+        program.save_with_startup(&main, &startup).unwrap();
+
+        let (case, wanted) = (case_folder("seedlm"), expected("seedlm"));
+        let mut python = std::process::Command::new(crate::judge::python());
+        python
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/train_in_paddle.py"))
+            .args([&main, &startup]);
+        python
+            .args([case.join("init.safetensors"), case.join("feed.safetensors")])
+            .args([wanted["loss"].as_str().unwrap(), "16"]);
+        let output = python.output().unwrap();
+        let losses: Vec<f64> =
+            String::from_utf8_lossy(&output.stdout).lines().filter_map(|line| line.parse().ok()).collect();
+        assert_eq!(losses.len(), 8, "{}", String::from_utf8_lossy(&output.stderr));
+        for (ours, theirs) in losses.iter().zip(wanted["losses"].as_array().unwrap()) {
+            assert!((ours / theirs.as_f64().unwrap() - 1.0).abs() <= 3e-2, "{dtype}: {losses:?}");
+        }
+    }
+}
