@@ -1,10 +1,16 @@
 //! Compiles the protobuf schemas, with no need for `protoc`.
 
-const SCHEMAS: [&str; 2] = ["paddle.proto", "paddle_extras.proto"];
+const SCHEMAS: [&str; 3] = ["onnx.proto", "paddle.proto", "paddle_extras.proto"];
+/// Large and rarely set, in a message that a model has many of.
+const BOXED: [&str; 4] = ["t", "g", "tp", "sparse_tensor"];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     let descriptors = protox::compile(SCHEMAS, ["proto"])?;
-    prost_build::Config::new().bytes(["."]).compile_fds(descriptors)?;
+    let mut config = prost_build::Config::new();
+    for field in BOXED {
+        config.boxed(format!(".onnx.AttributeProto.{field}"));
+    }
+    config.bytes(["."]).compile_fds(descriptors)?;
     Ok(())
 }

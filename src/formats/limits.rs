@@ -12,6 +12,8 @@ pub(crate) struct Limit {
 const GIB: u64 = 1 << 30;
 
 pub(crate) const PROGRAM_BYTES: Limit = Limit { most: GIB, unit: "bytes in a program or policy file" };
+pub(crate) const ONNX_BYTES: Limit = Limit { most: 2 * GIB, unit: "bytes in an ONNX file" };
+pub(crate) const ONNX_FIELDS: Limit = Limit { most: 16_000_000, unit: "messages and texts in an ONNX file" };
 pub(crate) const TENSOR_FILE_BYTES: Limit = Limit { most: 1024 * GIB, unit: "bytes in a tensor file" };
 pub(crate) const COPIED_BYTES: Limit = Limit { most: 16 * GIB, unit: "bytes that cannot be mapped" };
 pub(crate) const OPS: Limit = Limit { most: 2_000_000, unit: "ops" };

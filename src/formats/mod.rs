@@ -9,6 +9,7 @@ mod json;
 pub(crate) mod limits;
 mod npy;
 mod npz;
+pub(crate) mod onnx;
 mod output;
 mod paddle;
 mod safetensors;
@@ -36,10 +37,12 @@ pub(crate) type Tensors = BTreeMap<String, Tensor>;
 pub(crate) enum Format {
     Json,
     Paddle,
+    Onnx,
 }
 
 impl Format {
-    const EXTENSIONS: [(&str, Self); 2] = [("json", Self::Json), ("pdmodel", Self::Paddle)];
+    const EXTENSIONS: [(&str, Self); 3] =
+        [("json", Self::Json), ("pdmodel", Self::Paddle), ("onnx", Self::Onnx)];
 
     /// The format that the extension names, in any letter case.
     pub fn of_extension(path: &Path) -> Option<Self> {
@@ -68,6 +71,8 @@ impl Format {
     fn of_content(bytes: &[u8]) -> Option<Self> {
         if paddle::is_program(bytes) {
             Some(Self::Paddle)
+        } else if onnx::is_model(bytes) {
+            Some(Self::Onnx)
         } else {
             json::is_object(bytes).then_some(Self::Json)
         }
@@ -161,7 +166,8 @@ struct Source<'a> {
 
 impl<'a> Source<'a> {
     fn open(path: &'a Path) -> Result<Self> {
-        let bytes = read_bytes(path, limits::PROGRAM_BYTES)?;
+        let is_onnx = input::extension(path) == "onnx";
+        let bytes = read_bytes(path, if is_onnx { limits::ONNX_BYTES } else { limits::PROGRAM_BYTES })?;
         Ok(Self { path, format: Format::of_input(path, &bytes)?, bytes })
     }
 }
@@ -172,6 +178,7 @@ fn load(main: &Path, startup: Option<&Path>) -> Result<Program> {
         (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
         (_, Some(_)) => Err(no_startup_file(main.path, "--startup")),
         (Format::Json, None) => json::load(&main),
+        (Format::Onnx, None) => Err(Error::file(main.path, "an ONNX model cannot be translated")),
     }
 }
 
@@ -180,6 +187,10 @@ fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
         (Format::Paddle, _) => paddle::save(program, main, startup),
         (_, Some(_)) => Err(no_startup_file(main, "--startup-out")),
         (Format::Json, None) => json::save(program, main),
+        (Format::Onnx, None) => {
+            Err(Error::setting("only an ONNX model can be written as ONNX; use .json or .pdmodel")
+                .context(main.display()))
+        }
     }
 }
 
