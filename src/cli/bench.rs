@@ -102,7 +102,7 @@ impl Bench {
         refuse(&[("--modes", repeated)], "names a mode twice")?;
         let baseline = self.baseline.as_deref().map(read_baseline).transpose()?.unwrap_or_default();
         let began = Instant::now();
-        let mut program = self.program.load_verified(console)?;
+        let mut program = self.program.load_to_run(&[], self.batch_size, console)?;
         self.pipeline.apply(&mut program).map_err(|error| self.program.blame(error))?;
         self.tuning.check_against(&program)?;
         let loading = began.elapsed();

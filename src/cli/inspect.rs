@@ -50,7 +50,7 @@ pub(super) struct Convert {
 
 impl Check {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        let program = self.program.load_verified(console)?;
+        let program = self.program.load_verified(self.program.dims(true), console)?;
         if let Err(refusal) = check_runnable(&program.startup).and_then(|()| check_runnable(&program.main)) {
             console.note(format_args!("it can be rewritten, but {refusal}"));
         }
@@ -63,7 +63,7 @@ impl Check {
 
 impl Show {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        let mut program = self.program.load()?;
+        let mut program = self.program.load(self.program.dims(true))?;
         // A faulty program is listed all the same, since that is how one finds the fault.
         let verdict = self.program.verify(&program, console);
         if verdict.is_ok() {
@@ -81,7 +81,7 @@ impl Show {
 impl Convert {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.output.check()?;
-        self.output.write(&self.program.load_verified(console)?)
+        self.output.write(&self.program.load_verified(self.program.dims(false), console)?)
     }
 }
 

@@ -61,7 +61,8 @@ impl Rewrite {
         self.pipeline.check()?;
         let amp = self.amp.amp()?;
         self.output.check()?;
-        let mut program = self.program.load_verified(console)?;
+        let dims = self.program.dims(self.output.output.is_none());
+        let mut program = self.program.load_verified(dims, console)?;
         let mut rewrite = || {
             self.pipeline.apply(&mut program)?;
             self.amp.tuning.check_against(&program)?;

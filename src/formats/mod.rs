@@ -108,9 +108,18 @@ impl Program {
     /// The program is not verified; [`verify`](crate::verify) does that.
     ///
     /// # Errors
-    /// If a file cannot be read or understood.
+    /// If a file cannot be read or understood, or is an ONNX model that needs [`Program::load_with_dims`].
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        load(path.as_ref(), None)
+        Self::load_with_dims(path, &[])
+    }
+
+    /// Reads a program, giving sizes to the symbolic axes of an ONNX model by name. The batch axis needs none.
+    ///
+    /// # Errors
+    /// As [`Program::load`], and if the program has no such axis, or has another that needs a size.
+    pub fn load_with_dims(path: impl AsRef<Path>, dims: &[(&str, usize)]) -> Result<Self> {
+        let given = dims.iter().map(|&(name, size)| (name.to_owned(), size)).collect();
+        load(path.as_ref(), None, onnx::Dims { given, ..onnx::Dims::default() })
     }
 
     /// Reads Paddle's pair of files: a main program and its startup program.
@@ -118,7 +127,7 @@ impl Program {
     /// # Errors
     /// As [`Program::load`], and if `main` is in a format that has no separate startup file.
     pub fn load_with_startup(main: impl AsRef<Path>, startup: impl AsRef<Path>) -> Result<Self> {
-        load(main.as_ref(), Some(startup.as_ref()))
+        load(main.as_ref(), Some(startup.as_ref()), onnx::Dims::default())
     }
 
     /// Writes the program in the format that the extension names, with its weights beside it.
@@ -172,13 +181,17 @@ impl<'a> Source<'a> {
     }
 }
 
-fn load(main: &Path, startup: Option<&Path>) -> Result<Program> {
+pub(crate) fn load(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Result<Program> {
     let main = Source::open(main)?;
+    if main.format != Format::Onnx && !dims.given.is_empty() {
+        let message = "only an ONNX model has named axes; leave out --dim";
+        return Err(Error::setting(message).context(main.path.display()));
+    }
     match (main.format, startup) {
         (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
         (_, Some(_)) => Err(no_startup_file(main.path, "--startup")),
         (Format::Json, None) => json::load(&main),
-        (Format::Onnx, None) => Err(Error::file(main.path, "an ONNX model cannot be translated")),
+        (Format::Onnx, None) => onnx::Model::of_source(&main)?.translate(&dims),
     }
 }
 

@@ -45,6 +45,10 @@ pub(crate) use gradient::{Gradient, Grads};
 pub(crate) use infer::Infer;
 pub(crate) use lower::{Lower, RandomStream};
 
+/// The attribute in which the unknown op that stands for an ONNX node says why it was not translated.
+/// It is empty if that only follows from another such node.
+pub(crate) const UNTRANSLATED: &str = "untranslated";
+
 /// Why an op does not fit its definition. The caller adds which op it is.
 pub(crate) type OpResult<T = ()> = Result<T, String>;
 

@@ -10,6 +10,7 @@ pub(super) const CONDITIONAL: &str = "conditional_block";
 
 /// Lists every unknown op, op without a kernel and refused attribute, each once.
 pub(crate) fn check_runnable(block: &Block) -> Result<()> {
+    check_translated(block)?;
     let mut refusals: IndexMap<(&str, String), (String, usize)> = IndexMap::new();
     let has_branches = block.nested_ops().any(|op| op.kind == "select_input");
     for (index, top) in block.ops.iter().enumerate() {
@@ -31,6 +32,21 @@ pub(crate) fn check_runnable(block: &Block) -> Result<()> {
         Fault { place, source: String::new(), message }
     });
     Err(Error::with_faults("the program has ops that halfpass cannot run", faults.collect()))
+}
+
+/// Lists every ONNX node that was not translated.
+pub(crate) fn check_translated(block: &Block) -> Result<()> {
+    let fault = |op: &Op| {
+        let reason = op.attrs.get(ops::UNTRANSLATED)?.as_str().filter(|reason| !reason.is_empty())?;
+        let kind = op.kind.strip_prefix("onnx.").unwrap_or(&op.kind);
+        let place = format!("node `{}` ({kind})", op.node.as_deref()?);
+        Some(Fault { place, source: String::new(), message: reason.to_owned() })
+    };
+    let faults: Vec<Fault> = block.ops.iter().filter_map(fault).collect();
+    if faults.is_empty() {
+        return Ok(());
+    }
+    Err(Error::with_faults("the model has nodes that halfpass cannot run", faults))
 }
 
 fn check_op(op: &Op, has_branches: bool) -> Result<(), String> {

@@ -12,7 +12,7 @@ use crate::ir::{DType, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
 use crate::plan::BadIndex;
 
-pub(super) const DEFAULT_BATCH_SIZE: usize = 32;
+pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
 
 /// A data variable that a step reads.
 #[derive(Debug, Clone)]

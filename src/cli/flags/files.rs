@@ -7,30 +7,57 @@ use clap::Args;
 use crate::cli::console::Console;
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats;
+use crate::formats::onnx::Dims;
 use crate::ir::Program;
+use crate::plan::check_translated;
+use crate::train::data::DEFAULT_BATCH_SIZE;
 use crate::verify::verify;
 
 #[derive(Debug, Args)]
 pub(in crate::cli) struct ProgramFlags {
-    /// A .json or .pdmodel file; with another extension, its content decides
+    /// A .json, .pdmodel or .onnx file; with another extension, its content decides
     #[arg(value_name = "PROGRAM")]
     pub path: PathBuf,
     /// The startup program that goes with a .pdmodel
     #[arg(long, value_name = "FILE")]
     startup: Option<PathBuf>,
+    /// The size of a symbolic axis of an ONNX model; repeatable [default: the size in --data]
+    #[arg(long, value_name = "NAME=N", value_parser = named_size)]
+    dim: Vec<(String, usize)>,
+}
+
+fn named_size(text: &str) -> Result<(String, usize), String> {
+    let (name, size) = text.rsplit_once('=').ok_or("give an axis and its size, as in sequence=128")?;
+    Ok((name.to_owned(), size.parse().map_err(|_| "give a whole number after the `=`")?))
 }
 
 impl ProgramFlags {
-    pub fn load(&self) -> Result<Program> {
-        match &self.startup {
-            Some(startup) => Program::load_with_startup(&self.path, startup),
-            None => Program::load(&self.path),
-        }
+    /// What `--dim` says. With `stand_ins`, the program must be neither run nor written.
+    pub fn dims(&self, stand_ins: bool) -> Dims {
+        Dims { given: self.dim.iter().cloned().collect(), stand_ins, ..Dims::default() }
     }
 
-    pub fn load_verified(&self, console: &Console) -> Result<Program> {
-        let program = self.load()?;
+    pub fn load(&self, dims: Dims) -> Result<Program> {
+        formats::load(&self.path, self.startup.as_deref(), dims)
+    }
+
+    pub fn load_verified(&self, dims: Dims, console: &Console) -> Result<Program> {
+        let program = self.load(dims)?;
         self.verify(&program, console)?;
+        Ok(program)
+    }
+
+    /// For a command that runs the program on these files, given like `--data`, or else on synthetic data.
+    pub fn load_to_run(
+        &self,
+        data: &[String],
+        batch_size: Option<usize>,
+        console: &Console,
+    ) -> Result<Program> {
+        let batch = batch_size.or(Some(DEFAULT_BATCH_SIZE));
+        let program = self.load_verified(Dims { data: data.to_vec(), batch, ..self.dims(false) }, console)?;
+        // The passes would stumble over the first such node, and hide the others.
+        check_translated(&program.main).map_err(|error| self.blame(error))?;
         Ok(program)
     }
 

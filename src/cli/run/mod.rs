@@ -79,7 +79,8 @@ impl Run {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.check_flags()?;
         let amp = self.amp.optional_amp()?;
-        let mut program = self.program.load_verified(console)?;
+        let data = if self.data.is_given() { &self.data.data } else { &self.schedule.eval };
+        let mut program = self.program.load_to_run(data, self.data.batch_size, console)?;
         let outcome = self.prepare(&mut program, amp).and_then(|()| match train::trains(&program) {
             true => self.train(&program, console),
             false => self.evaluate(&program, console),

@@ -1,8 +1,10 @@
 //! ONNX models.
 
+mod import;
 mod model;
 mod tensor;
 mod wire;
 
+pub(crate) use import::Dims;
 pub(crate) use model::Model;
 pub(super) use wire::is_model;

@@ -1,0 +1,90 @@
+//! Translates a model to a program, each node exactly or not at all.
+//!
+//! Shapes are followed as linear functions of the batch size, so that shape arithmetic folds away while the batch
+//! axis stays open. A node that cannot be translated becomes an unknown op that says why.
+
+mod arithmetic;
+mod axes;
+mod graph;
+mod layout;
+mod nodes;
+mod order;
+mod size;
+mod value;
+mod walk;
+mod weights;
+
+pub(crate) use axes::Dims;
+
+use self::axes::Symbols;
+use self::size::Size;
+use self::walk::Translation;
+use super::Model;
+use super::wire::damaged;
+use crate::error::{Error, Result};
+use crate::ir::Program;
+
+/// A result, or why a node cannot be translated.
+type Outcome<T> = Result<T, String>;
+
+const OLDEST_OPSET: i64 = 11;
+/// Sizes to try for axes that have none: one that suits most models, an image's side, and a single step.
+const STAND_INS: [usize; 3] = [32, 224, 1];
+
+impl Model {
+    /// Values keep their names, and each op remembers its node. A folded node leaves no op.
+    pub fn translate(&self, dims: &Dims) -> Result<Program> {
+        if self.opset < OLDEST_OPSET {
+            let fix = "export it with a later one, or convert it with onnx.version_converter";
+            let message =
+                format!("it has opset {}, and halfpass reads {OLDEST_OPSET} and later; {fix}", self.opset);
+            return Err(Error::file(&self.path, message));
+        }
+        let order = order::sorted(self).map_err(|message| Error::file(&self.path, damaged(message)))?;
+        let mut dims = dims.clone();
+        self.size_from_data(&mut dims)?;
+        let open = self.open_axes(&dims)?;
+        let named =
+            |batch: bool| Vec::from_iter(open.iter().filter(|it| *it.1 == batch).map(|it| it.0.as_str()));
+        let (batch_axes, other_axes) = (named(true), named(false));
+        if !other_axes.is_empty() && !dims.stand_ins {
+            return Err(self.needs_sizes("only the batch axis of its inputs can stay open", &other_axes));
+        }
+        let attempt = |batch: Size, other: usize| {
+            let given = dims.given.iter().map(|(name, &size)| (name.clone(), fixed(size)));
+            let rest = open
+                .iter()
+                .map(|(name, &is_batch)| (name.clone(), if is_batch { batch } else { fixed(other) }));
+            Translation::of(self, &order, &Symbols::from_iter(given.chain(rest)))
+        };
+        let mut stand_in = STAND_INS[0];
+        let mut best = attempt(Size::BATCH, stand_in)?;
+        for &size in &STAND_INS[1..] {
+            if best.refused > 0 && !other_axes.is_empty() {
+                let other = attempt(Size::BATCH, size)?;
+                if other.refused < best.refused {
+                    (best, stand_in) = (other, size);
+                }
+            }
+        }
+        if best.refused > 0 && !batch_axes.is_empty() {
+            let other = attempt(fixed(dims.batch.unwrap_or(STAND_INS[0])), stand_in)?;
+            if other.refused < best.refused {
+                if dims.batch.is_none() && !dims.stand_ins {
+                    return Err(self.needs_sizes("some of its nodes need a fixed batch size", &batch_axes));
+                }
+                best = other;
+            }
+        }
+        Ok(best.program)
+    }
+
+    fn needs_sizes(&self, why: &str, axes: &[&str]) -> Error {
+        let flags: String = axes.iter().take(16).map(|name| format!(" --dim {name}=N")).collect();
+        Error::setting(format!("{why}; give{flags}")).context(self.path.display())
+    }
+}
+
+fn fixed(size: usize) -> Size {
+    i64::try_from(size).unwrap_or(i64::MAX).into()
+}

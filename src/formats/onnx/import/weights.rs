@@ -1,0 +1,46 @@
+//! Which initializers are parameters.
+
+use std::collections::HashSet;
+
+use super::graph::Graph;
+use super::value::{Contents, Value};
+use crate::error::Result;
+use crate::formats::onnx::Model;
+use crate::formats::onnx::tensor::dtype_of;
+use crate::ir::VarKind;
+
+/// No trained weight is this large; a table that is holds an attention mask.
+const MASK_MAGNITUDE: f64 = 1e30;
+
+/// Declares the floating initializers that have an axis, and returns the value of each whose dtype we have.
+pub(super) fn declare(model: &Model, graph: &mut Graph) -> Result<Vec<Value>> {
+    let read_by = |kinds: &[&str], first_input: usize| -> HashSet<&str> {
+        let nodes = model.graph.node.iter().filter(|node| kinds.contains(&node.op_type()));
+        nodes.flat_map(|node| node.input.iter().skip(first_input)).map(String::as_str).collect()
+    };
+    let statistics = read_by(&["BatchNormalization"], 3);
+    // Only these can be masks, so the bulk of a model's weights need not be read.
+    let possible_masks = read_by(&["Add", "Expand", "Identity", "Slice", "Where"], 0);
+    let mut values = Vec::new();
+    for proto in model.graph.initializer.iter().filter(|proto| dtype_of(proto.data_type()).is_some()) {
+        let (name, tensor) = (proto.name(), model.tensor(proto)?);
+        if !tensor.dtype().is_float() || tensor.shape().is_empty() || tensor.len() == 0 {
+            values.push(Value::of_tensor(name, tensor, Contents::Constant));
+            continue;
+        }
+        let is_mask = possible_masks.contains(name) && tensor.values().any(|it| it.abs() >= MASK_MAGNITUDE);
+        let kind = if statistics.contains(name) { VarKind::State } else { VarKind::Param };
+        graph.declare_weight(name, tensor.clone(), kind, !is_mask);
+        values.push(Value::of_tensor(name, tensor, Contents::Weight));
+    }
+    Ok(values)
+}
+
+/// Drops the weights that no op reads, such as the scales of a `Resize`.
+pub(super) fn drop_unread(graph: &mut Graph) {
+    let program = &mut graph.program;
+    let read = program.main.ops.iter().flat_map(|op| op.inputs.names());
+    let read: HashSet<&str> = read.chain(program.outputs.iter().map(String::as_str)).collect();
+    program.weights.retain(|name, _| read.contains(name.as_str()));
+    program.main.retain_vars(|var| !var.is_persistable() || program.weights.contains_key(&var.name));
+}
