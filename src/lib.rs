@@ -8,6 +8,8 @@ mod backend;
 mod build;
 #[cfg(feature = "cli")]
 mod cli;
+mod collections;
+mod concurrent;
 mod error;
 mod formats;
 mod ir;

@@ -10,7 +10,7 @@ use super::{Op, Opaque, TensorType, Var};
 pub struct Block {
     /// The ops, in the order they run.
     pub ops: Vec<Op>,
-    vars: IndexMap<String, Var>,
+    vars: IndexMap<String, Var, foldhash::fast::RandomState>,
     pub(crate) paddle: Opaque,
 }
 

@@ -3,13 +3,12 @@
 //! Programs are not SSA, so its nodes are ops and *values*: a variable between two writes.
 //! An op that owns sub-blocks also reads and writes whatever they do.
 
-use std::collections::HashMap;
-
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 
 use super::Block;
+use crate::collections::HashMap;
 
 /// The position of an op in its block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,7 +39,7 @@ impl<'a> DefUse<'a> {
     pub fn of(block: &'a Block) -> Self {
         let op_count = block.ops.len();
         let mut this =
-            Self { graph: DiGraph::default(), op_count, names: Vec::new(), latest: HashMap::new() };
+            Self { graph: DiGraph::default(), op_count, names: Vec::new(), latest: HashMap::default() };
         for _ in 0..op_count {
             this.graph.add_node(());
         }

@@ -1,6 +1,7 @@
 //! Ops and their slots.
 
 use std::collections::HashMap;
+use std::hash::BuildHasher;
 
 use super::{Attr, Attrs, Block, EMPTY, Opaque};
 
@@ -71,7 +72,7 @@ impl Slots {
     }
 
     /// Replaces each variable that has an alias.
-    pub(crate) fn apply(&mut self, aliases: &HashMap<String, String>) {
+    pub(crate) fn apply(&mut self, aliases: &HashMap<String, String, impl BuildHasher>) {
         for (_, name) in self.entries_mut() {
             if let Some(alias) = aliases.get(name) {
                 name.clone_from(alias);
@@ -159,7 +160,7 @@ impl Op {
     }
 
     /// Replaces each variable that has an alias, in sub-blocks too.
-    pub(crate) fn rename_all(&mut self, aliases: &HashMap<String, String>) {
+    pub(crate) fn rename_all(&mut self, aliases: &HashMap<String, String, impl BuildHasher>) {
         self.visit_mut(&mut |op| {
             op.inputs.apply(aliases);
             op.outputs.apply(aliases);

@@ -1,8 +1,9 @@
 //! A whole training program.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use super::{Block, Opaque, Role, Tensor, Var, VarKind};
+use crate::collections::{HashMap, HashSet};
 
 /// A main program that runs once a step, and a startup program that initialises its state.
 ///
@@ -50,7 +51,7 @@ pub(crate) struct Names {
 
 impl Names {
     pub fn of(program: &Program) -> Self {
-        let mut taken = HashSet::new();
+        let mut taken = HashSet::default();
         for block in program.main.nested_blocks().chain(program.startup.nested_blocks()) {
             let written = block.ops.iter().flat_map(|op| op.outputs.names());
             for name in block.vars().map(|var| var.name.as_str()).chain(written) {
@@ -59,7 +60,7 @@ impl Names {
                 }
             }
         }
-        Self { taken, suffixes: HashMap::new() }
+        Self { taken, suffixes: HashMap::default() }
     }
 
     /// `stem` if it is free, else the first free one of `stem_1`, `stem_2` and so on.

@@ -34,9 +34,9 @@ mod softmax;
 mod tests;
 mod window;
 
-use std::collections::HashMap;
 use std::sync::{LazyLock, PoisonError, RwLock};
 
+use crate::collections::HashMap;
 pub(crate) use call::Call;
 pub use custom::{CustomOp, SlotPrecision};
 pub use def::Precision;

@@ -1,8 +1,9 @@
 //! Reverse-mode differentiation. It works on values, so a variable may be written more than once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use super::edit::{fill, unary};
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{Block, EMPTY, Names, Op, Program, Role, Slots, VarKind, grad_name};
@@ -44,8 +45,8 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
         terms_left: count_terms(&program.main, &graph, loss_value)?,
         graph,
         names: Names::of(program),
-        terms: HashMap::new(),
-        gradients: HashMap::new(),
+        terms: HashMap::default(),
+        gradients: HashMap::default(),
         snapshots: BTreeMap::new(),
         side_outputs: Vec::new(),
         ops: Vec::new(),
@@ -58,8 +59,8 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
         )));
     }
 
-    let mut copies: HashMap<usize, Vec<Op>> = HashMap::new();
-    let read: std::collections::HashSet<&str> = pass.ops.iter().flat_map(|op| op.inputs.names()).collect();
+    let mut copies: HashMap<usize, Vec<Op>> = HashMap::default();
+    let read: HashSet<&str> = pass.ops.iter().flat_map(|op| op.inputs.names()).collect();
     for (&value, copy) in pass.snapshots.iter().filter(|(_, copy)| read.contains(copy.as_str())) {
         let position = pass.graph.writer(value).map_or(0, |write| write.op.0 + 1);
         copies.entry(position).or_default().push(unary("assign", pass.graph.name(value)).output("Out", copy));

@@ -1,10 +1,9 @@
 //! Makes ops conditional, in a form that stock Paddle runs and our back ends predicate.
 
-use std::collections::{HashMap, HashSet};
-
 use indexmap::IndexSet;
 
 use super::edit::{Editor, unary};
+use crate::collections::{HashMap, HashSet};
 use crate::ir::{Block, Op, Role, Var, VarKind};
 
 /// Moves main's ops from `start` on into a `conditional_block` that runs when `condition` holds.
@@ -58,7 +57,7 @@ pub(super) fn list_outer_variables(op: &mut Op) {
 /// Returns the edited ops, and each persistable with its copy.
 pub(super) fn defer_state_writes(editor: &mut Editor, ops: Vec<Op>) -> (Vec<Op>, Vec<(String, String)>) {
     let (mut edited, mut deferred) = (Vec::with_capacity(ops.len()), Vec::new());
-    let mut copies: HashMap<String, String> = HashMap::new();
+    let mut copies: HashMap<String, String> = HashMap::default();
     for mut op in ops {
         for name in op.nested().flat_map(|op| op.outputs.names()) {
             let is_state =

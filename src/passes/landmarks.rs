@@ -1,7 +1,6 @@
 //! Finds the variables that have a meaning in training. It goes by structure, so it works on a program from any file.
 
-use std::collections::HashMap;
-
+use crate::collections::HashMap;
 use crate::ir::{DType, Op, Program, Role, VarKind};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -23,7 +22,7 @@ impl Landmarks {
     pub fn of(program: &Program) -> Self {
         let ops = |kind: &'static str| program.main.nested_ops().filter(move |op| op.kind == kind);
         let persistable = |name: &&str| program.main.var(name).is_some_and(|var| var.is_persistable());
-        let mut writers: HashMap<&str, &Op> = HashMap::new();
+        let mut writers: HashMap<&str, &Op> = HashMap::default();
         for op in program.main.nested_ops().filter(|op| op.blocks.is_empty()) {
             writers.extend(op.outputs.names().map(|name| (name, op)));
         }

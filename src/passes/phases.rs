@@ -4,8 +4,7 @@
 //! Roles say most of it, but not all: a schedule may come first in the program, and an op of any role may
 //! depend on the optimizer's results.
 
-use std::collections::HashSet;
-
+use crate::collections::HashSet;
 use crate::ir::graph::{DefUse, OpId, ValueId};
 use crate::ir::{Attr, DType, Op, Program, Role, grad_name};
 
@@ -30,7 +29,7 @@ pub(super) fn separate(program: &mut Program) -> Phases {
     let seed = find_seed(program);
     let (in_update, scaled) = assign(program, &graph, seed);
 
-    let mut seen = HashSet::new();
+    let mut seen = HashSet::default();
     let reads =
         (0..in_update.len()).filter(|&index| in_update[index]).flat_map(|index| graph.reads(OpId(index)));
     let is_gradient = |value: &ValueId| {
@@ -90,7 +89,7 @@ fn assign(program: &Program, graph: &DefUse, seed: Option<usize>) -> (Vec<bool>,
     }
 
     let mut scaled = vec![false; graph.values().len()];
-    let (mut update_reads, mut update_writes) = (HashSet::new(), HashSet::new());
+    let (mut update_reads, mut update_writes) = (HashSet::default(), HashSet::default());
     for (index, moves) in in_update.iter_mut().enumerate() {
         let (reads, writes) = (graph.reads(OpId(index)), graph.writes(OpId(index)));
         let read_names = || reads.iter().map(|read| graph.name(read.value));

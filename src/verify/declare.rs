@@ -1,8 +1,7 @@
 //! Writes inferred types into a program, so that passes can look every variable up.
 
-use std::collections::HashMap;
-
 use super::walk::Write;
+use crate::collections::HashMap;
 use crate::error::Result;
 use crate::ir::{Block, Names, Program, TensorType, Var, VarKind};
 
@@ -24,7 +23,7 @@ pub(crate) fn declare_temporaries(program: &mut Program) -> Result<()> {
 fn declare(block: &mut Block, writes: Vec<Write>, names: &mut Names) {
     let last: HashMap<&str, &TensorType> =
         writes.iter().map(|write| (write.name.as_str(), &write.ty)).collect();
-    let mut current: HashMap<String, String> = HashMap::new();
+    let mut current: HashMap<String, String> = HashMap::default();
     let mut pending = writes.iter().peekable();
     for index in 0..block.ops.len() {
         block.ops[index].inputs.apply(&current);

@@ -14,6 +14,7 @@ mod walk;
 
 pub(crate) use declare::declare_temporaries;
 
+use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Fault, Result};
 use crate::ir::Program;
 
@@ -35,10 +36,17 @@ struct Analysis {
 }
 
 fn analyse(program: &Program) -> Result<Analysis> {
-    let (mut faults, mut warnings) = (Vec::new(), Vec::new());
-    program::check_declarations(program, &mut faults, &mut warnings);
-    let startup = walk::startup(program, &mut faults, &mut warnings);
-    let main = walk::main(program, &mut faults, &mut warnings);
+    let check_startup = || {
+        let (mut faults, mut warnings) = (Vec::new(), Vec::new());
+        program::check_declarations(program, &mut faults, &mut warnings);
+        (walk::startup(program, &mut faults, &mut warnings), faults, warnings)
+    };
+    let (mut main_faults, mut main_warnings) = (Vec::new(), Vec::new());
+    let check_main = || walk::main(program, &mut main_faults, &mut main_warnings);
+    let (main, (startup, mut faults, mut warnings)) =
+        both(program.startup.ops.len() >= OPS_WORTH_A_THREAD, check_main, check_startup);
+    faults.extend(main_faults);
+    warnings.extend(main_warnings);
     if faults.is_empty() {
         return Ok(Analysis { warnings, startup, main });
     }

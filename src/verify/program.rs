@@ -1,8 +1,7 @@
 //! Checks of what a program declares, apart from its ops.
 
-use std::collections::HashSet;
-
 use super::fault;
+use crate::collections::HashSet;
 use crate::error::{Fault, suggest};
 use crate::ir::{EMPTY, Program, Role, Var, VarKind};
 

@@ -1,8 +1,7 @@
 //! Walks the ops in order, inferring each one's outputs from the types that its inputs have by then.
 
-use std::collections::{HashMap, HashSet};
-
 use super::fault;
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Fault, suggest};
 use crate::ir::{Block, Op, Program, TensorType, Var, VarKind};
 use crate::ops::{self, Call, Holds, Infer};

@@ -1,6 +1,5 @@
 //! From JSON text to a program.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,6 +9,7 @@ use serde_json::Value;
 
 use super::locate::{Problem, describe_error};
 use super::v1;
+use crate::collections::HashMap;
 use crate::error::suggest;
 use crate::formats::foreign;
 use crate::formats::limits::{self, Census, excerpt};

@@ -1,6 +1,6 @@
 //! From a program to JSON text, with one variable or op a line.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use serde_json::ser::Formatter;
 
 use super::attr::Literal;
 use super::v1::{self, Entries};
+use crate::collections::HashMap;
 use crate::formats::paddle;
 use crate::ir::{Block, Op, Opaque, Program, Role, Var, VarKind};
 use crate::ops;

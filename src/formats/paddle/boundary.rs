@@ -1,12 +1,11 @@
 //! `feed` and `fetch` ops, which the IR has as data variables and a list of outputs.
 
-use std::collections::HashSet;
-
 use bytes::Bytes;
 
 use super::roles::ROLE;
 use super::wire::{FileExtras, OpDesc, Placed, SlotDesc, VarDesc, damaged, decode, encode, reinsert};
 use super::{op, var};
+use crate::collections::HashSet;
 use crate::ir::{Attr, Block, Role, VarKind};
 
 /// One side of a program's boundary.

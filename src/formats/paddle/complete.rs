@@ -1,10 +1,10 @@
 //! Adds what Paddle insists on and a native program may leave out.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
+use crate::collections::HashSet;
 use crate::error::{Error, Result};
 use crate::ir::{Attr, Block, DType, Names, Op, Program, TensorType, Var, VarKind};
 use crate::ops::{self, Call};
@@ -19,7 +19,9 @@ pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
     let mut names = Names::of(&program);
     let main_sides = add_side_outputs(&mut program.main, &mut names);
     let startup_sides = add_side_outputs(&mut program.startup, &mut names);
-    declare_temporaries(&mut program)?;
+    if !declares_outputs(&program.main) || !declares_outputs(&program.startup) {
+        declare_temporaries(&mut program)?;
+    }
     declare_shared(&mut program);
     for (top, sides) in [(&mut program.main, main_sides), (&mut program.startup, startup_sides)] {
         // A side output that holds nothing may get no type from the shape rule.
@@ -32,12 +34,14 @@ pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
 }
 
 fn is_complete(top: &Block) -> bool {
-    let declared: HashSet<&str> =
-        top.nested_blocks().flat_map(Block::vars).map(|var| var.name.as_str()).collect();
-    top.nested_ops().all(|op| {
-        op.paddle.is_some()
-            && (!op.blocks.is_empty() || op.outputs.names().all(|name| declared.contains(name)))
-    })
+    top.nested_ops().all(|op| op.paddle.is_some()) && declares_outputs(top)
+}
+
+fn declares_outputs(top: &Block) -> bool {
+    let inner: HashSet<&str> =
+        top.nested_blocks().skip(1).flat_map(Block::vars).map(|var| var.name.as_str()).collect();
+    let mut outputs = top.nested_ops().filter(|op| op.blocks.is_empty()).flat_map(|op| op.outputs.names());
+    outputs.all(|name| top.var(name).is_some() || inner.contains(name))
 }
 
 /// Returns the new variables.
@@ -128,7 +132,7 @@ fn list_outer_variables(op: &mut Op, scopes: &[&Block]) {
         op.blocks.iter().all(|inner| inner.var(name).is_none())
             && scopes.iter().any(|scope| scope.var(name).is_some())
     };
-    let mut written_so_far = HashSet::new();
+    let mut written_so_far = HashSet::default();
     for inner in op.blocks.iter().flat_map(|block| &block.ops) {
         let earlier = inner.inputs.names().filter(is_outer).filter(|name| !written_so_far.contains(name));
         read.extend(earlier.map(str::to_owned));

@@ -1,8 +1,7 @@
 //! Tells data, parameters, state and temporaries apart. Exports and old files do not flag them all.
 
-use std::collections::HashSet;
-
 use super::wire::VarDesc;
+use crate::collections::HashSet;
 use crate::ir::{Op, Role, TensorType, VarKind};
 
 /// The first release whose files flag their data variables.

@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 
 use super::output::is_stream;
 use super::{Format, Metadata, Outputs, Source, json, read_tensors, safetensors};
+use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
 pub(crate) use params::write_pdiparams;
@@ -30,18 +31,21 @@ pub(super) use wire::is_program;
 use wire::{ProgramExtras, pack};
 
 pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<Program> {
-    let mut file = read_file(main)?;
+    // An op takes a few hundred bytes.
+    let is_large = startup.is_some_and(|startup| startup.bytes.len() >= OPS_WORTH_A_THREAD * 256);
+    let (file, startup_file) = both(is_large, || read_file(main), || startup.map(read_file));
+    let file = file?;
     let mut program = Program { loss: file.loss, outputs: file.outputs, ..Program::default() };
     let mut extras = ProgramExtras { main: Some(file.extras), startup: None };
     program.main = file.block;
-    if let Some(startup) = startup {
+    if let Some((startup, file)) = startup.zip(startup_file) {
         if startup.format != Format::Paddle {
             return Err(Error::file(
                 startup.path,
                 "a startup program must be a .pdmodel, like its main program",
             ));
         }
-        file = read_file(startup)?;
+        let file = file?;
         if file.block.ops.iter().any(|op| op.role == Role::Backward) {
             let message =
                 "this is a main program, since it computes gradients; give the startup program here";

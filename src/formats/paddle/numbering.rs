@@ -1,8 +1,7 @@
 //! Gives nested blocks their indices in a ProgramDesc's flat list.
 
-use std::collections::HashMap;
-
 use super::wire::{BlockExtras, FileExtras, unpack};
+use crate::collections::HashMap;
 use crate::ir::Block;
 
 pub(super) struct Numbering<'a> {
@@ -38,7 +37,7 @@ impl<'a> Numbering<'a> {
             pending.extend(inner.rev().map(|inner| (inner, Some(blocks.len()))));
             blocks.push(Entry { block, owner, extras: extras.unwrap_or_default() });
         }
-        let mut by_old_index = HashMap::new();
+        let mut by_old_index = HashMap::default();
         for (position, entry) in blocks.iter().enumerate() {
             by_old_index.extend(
                 entry.extras.index.filter(|old| !by_old_index.contains_key(old)).map(|old| (old, position)),

@@ -1,10 +1,9 @@
 //! Ops to and from OpDesc.
 
-use std::collections::HashSet;
-
 use super::attr;
 use super::roles::{self, ROLE, ROLE_VARS};
 use super::wire::{AttrDesc, OpDesc, OpExtras, SlotDesc, damaged, unpack};
+use crate::collections::HashSet;
 use crate::ir::{Attr, Op, Slots};
 use crate::ops::{self, OpDef};
 
@@ -51,7 +50,7 @@ pub(super) fn split(mut desc: OpDesc) -> Result<(Op, OpExtras), String> {
 /// Moves the variables out, and leaves the slots' names and order behind.
 fn take_slots(descs: &mut [SlotDesc]) -> Result<Slots, String> {
     let mut slots = Vec::new();
-    let mut seen = HashSet::new();
+    let mut seen = HashSet::default();
     for SlotDesc { name, vars } in descs {
         let name = name.as_ref().ok_or("has a slot without a name")?;
         if !seen.insert(name) {
@@ -87,15 +86,17 @@ pub(super) fn join(op: &Op, extras: Option<OpExtras>, context: Context) -> Resul
     };
     fill_slots(&mut desc.inputs, &op.inputs);
     fill_slots(&mut desc.outputs, &op.outputs);
-    let mut written = HashSet::new();
-    let mut attrs = Vec::with_capacity(desc.attrs.len());
-    for (index, stored) in desc.attrs.iter().enumerate() {
-        let name = stored.name();
+    let mut written: HashSet<&str> = HashSet::default();
+    let stored_count = desc.attrs.len();
+    let mut attrs = Vec::with_capacity(stored_count + 1);
+    let mut stored_attrs = std::mem::take(&mut desc.attrs).into_iter();
+    while let Some(stored) = stored_attrs.next() {
+        let (name, index) = (stored.name(), stored_count - stored_attrs.len() - 1);
         let is_blank = shown.contains(&(index as u32));
-        let is_last = || desc.attrs[index + 1..].iter().all(|later| later.name() != name);
+        let is_last = || stored_attrs.as_slice().iter().all(|later| later.name() != name);
         match op.attrs.get(name).filter(|_| is_blank || is_last()) {
             Some(value) => {
-                written.insert(name);
+                written.extend(op.attrs.iter().map(|(key, _)| key).find(|key| *key == name));
                 attrs.push(typed(name, &numbered(value, context.blocks)?, stored.kind, def));
             }
             None if is_blank => {
@@ -103,7 +104,7 @@ pub(super) fn join(op: &Op, extras: Option<OpExtras>, context: Context) -> Resul
                     def.and_then(|def| def.default_attr(name)).map(|default| attr::desc(name, default)),
                 );
             }
-            None => attrs.push(stored.clone()),
+            None => attrs.push(stored),
         }
     }
     for (name, value) in op.attrs.iter().filter(|(name, _)| !written.contains(name)) {

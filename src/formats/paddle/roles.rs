@@ -1,9 +1,8 @@
 //! `op_role`, which also marks the loss, and `op_role_var`, which pairs parameters with their gradients.
 
-use std::collections::HashSet;
-
 use super::op;
 use super::wire::{OpDesc, OpExtras};
+use crate::collections::HashSet;
 use crate::ir::{Attr, Block, GRAD, Op, Role, VarKind, grad_name};
 
 pub(super) const ROLE: &str = "op_role";

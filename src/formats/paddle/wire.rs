@@ -1,6 +1,5 @@
 //! The protobuf messages, and the packing of extras into the IR's opaque fields.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -9,6 +8,7 @@ use bytes::Bytes;
 use prost::Message;
 use serde_json::Value;
 
+use crate::collections::HashMap;
 use crate::ir::Opaque;
 
 include!(concat!(env!("OUT_DIR"), "/paddle.rs"));

@@ -10,6 +10,7 @@ use super::wire::{
     BlockDesc, FileExtras, ProgramDesc, ProgramExtras, VarDesc, Version, encode, reinsert, unpack,
 };
 use super::{kinds, op, var};
+use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::ir::{Block, Program, VarKind};
 
 /// Paddle 2.6.2, whose ops the definitions follow.
@@ -18,9 +19,12 @@ const VERSION: i64 = 2_006_002;
 /// The main file and the startup file.
 pub(super) fn files(program: &Program) -> Result<(Vec<u8>, Vec<u8>), String> {
     let extras = unpack::<ProgramExtras>(&program.paddle)?.unwrap_or_default();
-    let main =
-        file(&program.main, program.loss.as_deref(), &program.outputs, extras.main.unwrap_or_default())?;
-    Ok((main, file(&program.startup, None, &[], extras.startup.unwrap_or_default())?))
+    let (main, startup) = both(
+        program.startup.ops.len() >= OPS_WORTH_A_THREAD,
+        || file(&program.main, program.loss.as_deref(), &program.outputs, extras.main.unwrap_or_default()),
+        || file(&program.startup, None, &[], extras.startup.clone().unwrap_or_default()),
+    );
+    Ok((main?, startup?))
 }
 
 fn file(top: &Block, loss: Option<&str>, outputs: &[String], extras: FileExtras) -> Result<Vec<u8>, String> {

@@ -1,10 +1,9 @@
 //! Rewrites the model's ops at their new precisions, casting each value at most once per dtype.
 
-use std::collections::{HashMap, HashSet};
-
 use super::flow::{ASSUMED_SIZE, Flow, Need, Site};
 use super::placement::CAST_BYTES;
 use super::storage::Storage;
+use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::{Use, ValueId};
 use crate::ir::{DType, GRAD, Names, Op, Role, Var, VarKind, grad_name};
 use crate::passes::edit::{cast, copy, retype_attrs};
@@ -39,7 +38,7 @@ pub(super) fn rewrite(
         storage,
         names,
         owners: gradient_owners(flow),
-        homes: HashMap::new(),
+        homes: HashMap::default(),
         copies: vec![Vec::new(); flow.graph.values().len()],
         model: Model::default(),
     };

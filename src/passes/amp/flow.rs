@@ -1,8 +1,7 @@
 //! The model as the rewrite sees it: which ops can change precision, which change together,
 //! and which dtype each use of a value needs.
 
-use std::collections::HashMap;
-
+use crate::collections::HashMap;
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, Op, Program, Role, TensorType, Var};
 use crate::ops::{self, Call, Holds};
@@ -142,7 +141,7 @@ impl<'a> Flow<'a> {
 
     /// Gives each `_grad` op the forward op that has the same values in its same-named slots.
     fn pair_gradients(&mut self) {
-        let mut users: HashMap<(&str, &str, ValueId), Vec<usize>> = HashMap::new();
+        let mut users: HashMap<(&str, &str, ValueId), Vec<usize>> = HashMap::default();
         for (index, site) in self.sites.iter_mut().enumerate() {
             let Some(def) = site.call.filter(|_| site.precision.is_some()).map(|call| call.def) else {
                 continue;

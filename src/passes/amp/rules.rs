@@ -1,10 +1,9 @@
 //! Decides which ops have no choice of precision, and why.
 
-use std::collections::HashMap;
-
 use super::flow::{Flow, Site};
 use super::options::Settings;
 use super::{Amp, Reason, policy};
+use crate::collections::HashMap;
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::ValueId;
 use crate::ir::{DType, Role, Tensor};

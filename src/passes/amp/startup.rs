@@ -1,14 +1,13 @@
 //! Gives persistables their new dtypes and masters: in both programs' declarations, in startup's ops and in the weights.
 
-use std::collections::{HashMap, HashSet};
-
 use super::storage::Storage;
+use crate::collections::{HashMap, HashSet};
 use crate::ir::{DType, Program, Var, VarKind};
 use crate::passes::edit::{Editor, cast, retype, retype_attrs};
 
 pub(super) fn rewrite(editor: &mut Editor, storage: &Storage) {
     let startup = &editor.program.startup;
-    let mut writes: HashMap<&str, usize> = HashMap::new();
+    let mut writes: HashMap<&str, usize> = HashMap::default();
     startup
         .nested_ops()
         .flat_map(|op| op.outputs.names())
@@ -36,7 +35,7 @@ pub(super) fn rewrite(editor: &mut Editor, storage: &Storage) {
         });
     }
 
-    let (mut aliases, mut casts) = (HashMap::new(), Vec::new());
+    let (mut aliases, mut casts) = (HashMap::default(), Vec::new());
     for Change { name, old, dtype, initialised, fill } in changes {
         let master = storage.lasting_master(&name);
         master.inspect(|master| declare_master(editor.program, &name, master));

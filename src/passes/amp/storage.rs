@@ -1,12 +1,11 @@
 //! Decides the dtype of each variable whose name must last, and which weights get a master.
 
-use std::collections::{HashMap, HashSet};
-
 use indexmap::IndexMap;
 
 use super::Level;
 use super::flow::{Flow, Need, is_movable};
 use super::options::Settings;
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::graph::ValueId;
 use crate::ir::{DType, Names, Var, VarKind};
@@ -29,8 +28,8 @@ impl Storage {
     pub fn before_placement(flow: &Flow, settings: &Settings) -> Result<Self> {
         let uses = Uses::of(flow);
         let mut storage = Self {
-            pinned: HashMap::new(),
-            undecided: HashSet::new(),
+            pinned: HashMap::default(),
+            undecided: HashSet::default(),
             updated: uses.updated.iter().map(|name| (*name).to_owned()).collect(),
             masters: IndexMap::new(),
             masters_last: settings.level != Level::O3,

@@ -1,11 +1,10 @@
 //! Puts the step back together: the model, unscaling, and the update on masters, skipped as a whole on overflow.
 
-use std::collections::HashSet;
-
 use super::casts::Model;
 use super::options::Settings;
 use super::storage::Storage;
 use super::{LossScale, scaler};
+use crate::collections::HashSet;
 use crate::ir::{DType, Op, Role, Var, VarKind};
 use crate::passes::edit::{Editor, cast, retype, retype_attrs, unary};
 use crate::passes::guard::{defer_state_writes, list_outer_variables, make_conditional};
@@ -90,7 +89,7 @@ fn append_on_masters(editor: &mut Editor, mut update: Vec<Op>, storage: &Storage
 
 /// Ends each list of ops with the sync casts of the masters that it writes, so that an update which is not due costs none.
 fn append_syncs(ops: &mut Vec<Op>, syncs: &[(&str, Op)]) {
-    let mut written = HashSet::new();
+    let mut written = HashSet::default();
     for op in ops.iter_mut() {
         if let ("conditional_block", [body]) = (op.kind.as_str(), &mut op.blocks[..]) {
             append_syncs(&mut body.ops, syncs);
