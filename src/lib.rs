@@ -3,6 +3,8 @@
 #![warn(missing_docs)]
 #![allow(dead_code, unused_imports)]
 
+#[cfg(feature = "cli")]
+mod audit;
 #[cfg(feature = "run")]
 mod backend;
 mod build;

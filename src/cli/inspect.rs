@@ -1,9 +1,11 @@
 //! `check`, `show` and `convert`: the commands that leave a program as it is.
 
+use std::path::PathBuf;
+
 use clap::Args;
 
 use super::console::Console;
-use super::flags::{OutputFlags, ProgramFlags};
+use super::flags::{OutputFlags, ProgramFlags, check_distinct};
 use super::text;
 use crate::error::Result;
 use crate::ir::{Program, Var, VarKind};
@@ -25,13 +27,17 @@ pub(super) struct Check {
 #[command(after_help = "\
 Examples:
   halfpass show net.json
-  halfpass show half.json --params")]
+  halfpass show half.json --params
+  halfpass show half.json --svg half.svg")]
 pub(super) struct Show {
     #[command(flatten)]
     program: ProgramFlags,
     /// List only the parameters and other state, with their sizes
     #[arg(long)]
     params: bool,
+    /// Draw the main program, coloured by precision, in place of the listing
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
 }
 
 /// Write a program in another format
@@ -69,9 +75,13 @@ impl Show {
         if verdict.is_ok() {
             crate::verify::declare_temporaries(&mut program)?;
         }
+        if let Some(path) = &self.svg {
+            check_distinct(&[("--svg", path)], &Vec::from_iter(self.program.files()))?;
+            crate::formats::write_atomic(path, crate::audit::draw(&program))?;
+        }
         if self.params {
             console.print(state_table(&program));
-        } else {
+        } else if self.svg.is_none() {
             console.print(&program);
         }
         verdict

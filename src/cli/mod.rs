@@ -1,5 +1,6 @@
 //! The command line: flags, progress and tables. Nothing else in the crate prints.
 
+mod audit;
 mod bench;
 mod console;
 mod doctor;
@@ -22,6 +23,7 @@ Examples:
   halfpass rewrite main.pdmodel --startup startup.pdmodel --dtype fp16 -o half.json
   halfpass run net.json --optimizer adam --dtype bf16 --data train.safetensors --epochs 10
   halfpass bench net.json --optimizer adam --batch-size 64
+  halfpass audit net.json --data train.safetensors --policy-out policy.json
 
 Exit status: 0 on success, 1 for a bad input or a failed run, 2 for bad usage.";
 
@@ -41,6 +43,7 @@ enum Command {
     Rewrite(Box<rewrite::Rewrite>),
     Run(Box<run::Run>),
     Bench(Box<bench::Bench>),
+    Audit(Box<audit::Audit>),
     Doctor(doctor::Doctor),
     /// Print a script that completes commands and flags in a shell
     #[command(
@@ -82,6 +85,7 @@ impl Command {
             Self::Rewrite(command) => command.execute(console),
             Self::Run(command) => command.execute(console),
             Self::Bench(command) => command.execute(console),
+            Self::Audit(command) => command.execute(console),
             Self::Doctor(command) => command.execute(console),
             Self::Completions { shell } => {
                 // The generator panics when a write fails, so it gets a buffer.

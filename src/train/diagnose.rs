@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::Session;
+use super::cause::Cause;
 use super::data::Batch;
 use super::replay::Replay;
 use super::session::Plan;
@@ -34,6 +35,8 @@ pub(crate) enum Diagnosis {
 pub(crate) struct Site {
     pub index: usize,
     pub kind: String,
+    /// The ONNX node that it comes from.
+    pub node: Option<String>,
     pub output: String,
     pub dtype: Option<DType>,
 }
@@ -180,7 +183,8 @@ impl Examiner {
     fn site(&self, graph: &DefUse, op: OpId, value: ValueId) -> Site {
         let (block, output) = (&self.replay.original, graph.name(value));
         let dtype = block.ty(output).map(|ty| ty.dtype);
-        Site { index: op.0, kind: block.ops[op.0].kind.clone(), output: output.to_owned(), dtype }
+        let Op { kind, node, .. } = &block.ops[op.0];
+        Site { index: op.0, kind: kind.clone(), node: node.clone(), output: output.to_owned(), dtype }
     }
 }
 
@@ -214,7 +218,8 @@ fn bad_input(session: &mut Session, batch: &Batch, name: &str, reader: Site) -> 
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "main op {} ({}), whose output `{}`", self.index, self.kind, self.output)?;
+        let node = self.node.as_ref().map_or_else(String::new, |node| format!(", node {node}"));
+        write!(f, "main op {} ({}{node}), whose output `{}`", self.index, self.kind, self.output)?;
         match self.dtype {
             Some(dtype) => write!(f, " ({dtype}) is not finite"),
             None => write!(f, " is not finite"),
@@ -224,40 +229,24 @@ impl fmt::Display for Site {
 
 impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let widen = |site: &Site| match site.dtype {
-            Some(DType::Fp16) => {
-                let kind = site.kind.trim_end_matches("_grad");
-                let ops = if kind == "cast" { "the ops around it" } else { kind };
-                format!("Use bf16, keep {ops} in fp32 (--keep-fp32), or make the values smaller")
+        let at_fault = |site: &Site| format!("the first op at fault is {site}");
+        let (cause, site, detail) = match self {
+            Self::BadData { variable, row, value, reader } => (
+                Cause::BadData,
+                None,
+                format!("row {row} of `{variable}` holds {value}, and {}", at_fault(reader)),
+            ),
+            Self::BadState { variable } => {
+                (Cause::BadWeights, None, format!("`{variable}` is not finite before the step begins"))
             }
-            _ => "Check the op's inputs, and try a lower learning rate".to_owned(),
+            Self::ForwardOverflow(site) => (Cause::ForwardOverflow, Some(site), at_fault(site)),
+            Self::ScaleTooHigh { site, scale, works } => {
+                let detail = format!("at {scale} {}; at {works} all gradients are finite", at_fault(site));
+                (Cause::ScaleTooHigh, Some(site), detail)
+            }
+            Self::BackwardOverflow(site) => (Cause::BackwardOverflow, Some(site), at_fault(site)),
         };
-        match self {
-            Self::BadData { variable, row, value, reader } => write!(
-                f,
-                "bad data: row {row} of `{variable}` holds {value}, and the first op at fault is {reader}. \
-                 Mend or remove that row"
-            ),
-            Self::BadState { variable } => write!(
-                f,
-                "bad weights: `{variable}` is not finite before the step begins. \
-                 Start from finite values that its dtype can hold, and try a lower learning rate"
-            ),
-            Self::ForwardOverflow(site) => write!(
-                f,
-                "forward overflow, so loss scaling cannot help: the first op at fault is {site}. {}",
-                widen(site)
-            ),
-            Self::ScaleTooHigh { site, scale, works } => write!(
-                f,
-                "loss scale too high: at {scale} the first op at fault is {site}; at {works} all gradients \
-                 are finite. Lower --loss-scale, or --init-scale and --min-scale, to that"
-            ),
-            Self::BackwardOverflow(site) => write!(
-                f,
-                "a gradient is not finite whatever the loss scale: the first op at fault is {site}. {}",
-                widen(site)
-            ),
-        }
+        let (kind, dtype) = site.map_or(("", None), |site| (&site.kind, site.dtype));
+        write!(f, "{cause}: {detail}. {}", cause.remedy(kind, dtype))
     }
 }

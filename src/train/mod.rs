@@ -1,6 +1,9 @@
 //! Runs programs: sessions, batches, checkpoints and benchmarks.
 
 pub(crate) mod bench;
+#[cfg(feature = "cli")]
+mod blocks;
+pub(crate) mod cause;
 pub(crate) mod checkpoint;
 pub(crate) mod data;
 mod device;

@@ -187,6 +187,10 @@ impl AmpTuning {
 
 impl Mode {
     pub const FP32: Self = Self { dtype: DType::Fp32, level: Level::O2 };
+
+    pub fn new(dtype: DType, level: Level) -> Self {
+        Self { dtype, level }
+    }
 }
 
 impl FromStr for Mode {
@@ -208,7 +212,7 @@ impl fmt::Display for Mode {
     }
 }
 
-fn float_dtype(text: &str) -> Result<DType, &'static str> {
+pub(in crate::cli) fn float_dtype(text: &str) -> Result<DType, &'static str> {
     let dtype = text.parse::<DType>().ok().filter(|dtype| dtype.is_half() || *dtype == DType::Fp32);
     dtype.ok_or("use fp16, bf16 or fp32")
 }

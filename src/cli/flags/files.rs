@@ -1,6 +1,6 @@
 //! The program to read, and the one to write.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
@@ -59,6 +59,10 @@ impl ProgramFlags {
         // The passes would stumble over the first such node, and hide the others.
         check_translated(&program.main).map_err(|error| self.blame(error))?;
         Ok(program)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        std::iter::once(&self.path).chain(&self.startup).map(PathBuf::as_path)
     }
 
     /// Verifies the program and prints its warnings.

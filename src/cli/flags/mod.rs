@@ -8,12 +8,12 @@ mod minimize;
 mod state;
 mod update;
 
-pub(super) use amp::{AmpFlags, AmpTuning, Mode};
+pub(super) use amp::{AmpFlags, AmpTuning, Mode, float_dtype};
 pub(super) use data::DataFlags;
 pub(super) use device::{DeviceFlags, DeviceName, note_fallback};
 pub(super) use files::{OutputFlags, ProgramFlags};
 pub(super) use minimize::MinimizeFlags;
-pub(super) use state::StateFlags;
+pub(super) use state::{StateFlags, check_distinct};
 pub(super) use update::UpdateFlags;
 
 use crate::error::{Error, Result};

@@ -49,21 +49,9 @@ impl StateFlags {
 
     /// Finds out before training whether its results could be written, and would destroy none of `inputs`.
     pub fn check_outputs(&self, inputs: &[&Path]) -> Result<()> {
-        for (index, (flag, path)) in self.outputs().enumerate() {
-            if let Some((other, _)) = self.outputs().take(index).find(|(_, other)| same_file(path, other)) {
-                let path = path.display();
-                return Err(Error::setting(format!(
-                    "{other} and {flag} both write {path}; give each its own file"
-                )));
-            }
-            let resumed = self.resume.as_deref().filter(|_| flag != "--checkpoint");
-            if inputs.iter().copied().chain(resumed).any(|input| same_file(path, input)) {
-                let path = path.display();
-                return Err(Error::setting(format!(
-                    "{flag} would overwrite the input {path}; give another file"
-                )));
-            }
-        }
+        check_distinct(&Vec::from_iter(self.outputs()), inputs)?;
+        let beside_checkpoint = self.outputs().filter(|(flag, _)| *flag != "--checkpoint");
+        check_distinct(&Vec::from_iter(beside_checkpoint), self.resume.as_deref().as_slice())?;
         for (flag, path) in self.outputs() {
             let is_pdiparams = flag == "--export" && has_extension(path, "pdiparams");
             let other = ["onnx", "npz", "npy", "json", "pdmodel", "pdparams", "pdiparams"];
@@ -95,6 +83,24 @@ impl StateFlags {
         let flags = [("--save", &self.save), ("--export", &self.export), ("--checkpoint", &self.checkpoint)];
         flags.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)))
     }
+}
+
+/// Refuses flags that would write the same file, or write over one of `inputs`.
+pub(in crate::cli) fn check_distinct(outputs: &[(&str, &Path)], inputs: &[&Path]) -> Result<()> {
+    for (index, &(flag, path)) in outputs.iter().enumerate() {
+        let shown = path.display();
+        if let Some((other, _)) = outputs[..index].iter().find(|(_, other)| same_file(path, other)) {
+            return Err(Error::setting(format!(
+                "{other} and {flag} both write {shown}; give each its own file"
+            )));
+        }
+        if inputs.iter().any(|input| same_file(path, input)) {
+            return Err(Error::setting(format!(
+                "{flag} would overwrite the input {shown}; give another file"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

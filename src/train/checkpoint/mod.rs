@@ -112,6 +112,32 @@ impl Checkpoint {
         self.run.data
     }
 
+    /// The loss scale that the run had reached.
+    pub fn loss_scale(&self) -> Option<f64> {
+        let scaler = self.run.program.scaler.iter().filter_map(|name| self.tensors.get(name));
+        scaler.filter(|tensor| tensor.dtype().is_float()).find_map(|tensor| tensor.values().next())
+    }
+
+    /// Puts only the step, the parameters and the statistics into `session`, whatever optimizer wrote them.
+    pub fn restore_model(self, session: &mut Session) -> Result<()> {
+        let Self { mut tensors, run, .. } = self;
+        for (param, master) in &run.program.masters {
+            if let Some(unrounded) = tensors.remove(master) {
+                tensors.insert(param.clone(), unrounded);
+            }
+        }
+        if let Some(var) = session.program.params().find(|var| !tensors.contains_key(&var.name)) {
+            let name = &var.name;
+            return Err(Error::data(format!(
+                "this is a checkpoint of another program: it lacks `{name}`. Use the program that wrote it"
+            )));
+        }
+        tensors.retain(|name, _| session.program.main.var(name).is_some_and(|var| var.is_persistable()));
+        session.load_weights(&tensors)?;
+        session.step = run.step;
+        Ok(())
+    }
+
     /// Puts the state into `session`, and returns a note on each way in which the run will differ.
     pub fn restore(self, session: &mut Session) -> Result<Vec<String>> {
         let Self { mut tensors, run, .. } = self;

@@ -1,0 +1,194 @@
+//! Searches for a small set of ops whose staying in fp32 brings a rewrite within the tolerance.
+//!
+//! Ops whose values come near the limit of the half type are kept whatever the measured error, since other
+//! batches will have larger ones. If those are not enough, the search starts from everything in fp32 and
+//! releases ops by bisection, matmuls first and the suspects of the diagnosis last.
+
+use std::collections::{BTreeSet, HashSet};
+
+use indexmap::IndexMap;
+
+use super::measure::{Auditor, Measurement};
+use super::model::Model;
+use super::reading::largest;
+use super::report::Report;
+use crate::error::Result;
+use crate::ir::{DType, Role};
+use crate::ops;
+use crate::passes::{Amp, Policy, Reason};
+use crate::train::cause::Cause;
+
+/// Values must be able to grow by this factor before a half op overflows.
+const HEADROOM: f64 = 4.0;
+/// The share of the tolerance that the search uses up; the rest is for unseen batches.
+const MARGIN: f64 = 0.75;
+/// The most measurements spent on releasing matmuls and convolutions, and again on the other ops.
+const TRIALS: usize = 64;
+
+pub(crate) enum Search {
+    Found(Cure),
+    /// Says why no policy works.
+    Hopeless(String),
+}
+
+pub(crate) struct Cure {
+    /// Includes the patterns that the audit was given.
+    pub policy: Policy,
+    /// The patterns that the search added.
+    pub added: Vec<String>,
+    /// With the policy, for each mode.
+    pub measurements: Vec<Measurement>,
+}
+
+/// The ops that one pattern keeps in fp32.
+#[derive(Default)]
+struct Candidate {
+    pattern: String,
+    is_product: bool,
+    is_hot: bool,
+    is_suspect: bool,
+}
+
+impl Auditor {
+    /// Finds one policy under which all the reports' modes pass. `on_trial` is called after each measurement.
+    pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut()) -> Result<Search> {
+        let mut added: Vec<String> = Vec::new();
+        for report in reports.iter().filter(|report| !report.passes()) {
+            let cause = report.finding.as_ref().map(|finding| finding.cause);
+            if let Some(cause) =
+                cause.filter(|&cause| cause.is_beyond_precision() || cause == Cause::UpdatesLost)
+            {
+                return Ok(Search::Hopeless(format!("keeping ops in fp32 does not help against {cause}")));
+            }
+            let candidates = candidates(&self.subject.model, report);
+            let amp = with_patterns(&report.amp, added.iter());
+            let mut searcher =
+                Searcher { auditor: self, amp, candidates, target: MARGIN, trials: 0, on_trial };
+            match searcher.search()? {
+                Some(patterns) => added.extend(patterns),
+                None => return Ok(Search::Hopeless(hopeless(report))),
+            }
+        }
+        let mut seen = HashSet::new();
+        added.retain(|pattern| seen.insert(pattern.clone()));
+        let (mut policy, mut measurements) = (Policy::default(), Vec::new());
+        for report in reports {
+            let amp = with_patterns(&report.amp, added.iter());
+            let measurement = self.measure(&amp, f64::INFINITY)?;
+            if !measurement.passes() {
+                let mode = report.mode();
+                return Ok(Search::Hopeless(format!(
+                    "what cures the other modes fails {mode}; audit one mode at a time"
+                )));
+            }
+            measurements.push(measurement);
+            policy = amp.policy;
+            policy.fp32.extend(amp.keep.fp32);
+            policy.half.extend(amp.keep.half);
+        }
+        Ok(Search::Found(Cure { policy, added, measurements }))
+    }
+}
+
+fn hopeless(report: &Report) -> String {
+    let hint =
+        if report.amp.keep.half.is_empty() { "" } else { "; --keep-half beats any policy, so drop it" };
+    format!("{} fails even with every op in fp32 that a policy can keep there{hint}", report.mode())
+}
+
+fn with_patterns<'a>(amp: &Amp, patterns: impl Iterator<Item = &'a String>) -> Amp {
+    let mut amp = amp.clone();
+    amp.policy.fp32.extend(patterns.cloned());
+    amp
+}
+
+/// The forward ops that run in half precision, or may come to once their neighbours move. Gradients follow them.
+fn candidates(model: &Model, report: &Report) -> Vec<Candidate> {
+    let (exam, dtype) = (&report.exam, report.measurement().dtype);
+    let limit = if dtype == DType::Fp16 { largest(dtype) / HEADROOM } else { largest(dtype) };
+    let is_hot = |value: &usize| exam.readings[*value].as_ref().is_some_and(|it| it.peak > limit);
+    let mut suspects: HashSet<&str> = HashSet::new();
+    for &op in report.finding.iter().flat_map(|finding| &finding.suspects) {
+        let decision = &exam.rewrite.report.decisions[op];
+        suspects.insert(if let Reason::Forward { of } = &decision.reason { of } else { &decision.output });
+    }
+    let mut candidates: IndexMap<&str, Candidate> = IndexMap::new();
+    for (node, decision) in model.nodes.iter().zip(&exam.rewrite.report.decisions) {
+        let may_be_half =
+            decision.precision.is_some_and(DType::is_half) || decision.reason == Reason::FewestBytes;
+        if decision.role == Role::Backward || !may_be_half {
+            continue;
+        }
+        let pattern = decision.node.as_deref().filter(|name| !name.is_empty()).unwrap_or(&decision.output);
+        let candidate = candidates.entry(pattern).or_default();
+        pattern.clone_into(&mut candidate.pattern);
+        candidate.is_product |= ops::find(&decision.op).is_some_and(|def| def.flops.is_some());
+        let results = node.writes.iter().filter(|&&value| model.values[value].is_float);
+        candidate.is_hot |= node.operands.iter().chain(results).any(is_hot);
+        candidate.is_suspect |= suspects.contains(decision.output.as_str());
+    }
+    candidates.into_values().collect()
+}
+
+struct Searcher<'a> {
+    auditor: &'a mut Auditor,
+    amp: Amp,
+    candidates: Vec<Candidate>,
+    /// The share of the tolerance that a set may use.
+    target: f64,
+    /// How many more measurements the current stage may take.
+    trials: usize,
+    on_trial: &'a mut dyn FnMut(),
+}
+
+impl Searcher<'_> {
+    fn search(&mut self) -> Result<Option<Vec<String>>> {
+        let mut kept: BTreeSet<usize> = self.those(|candidate| candidate.is_hot).into_iter().collect();
+        if kept.is_empty() || self.strain(&kept, self.target)? > self.target {
+            kept = (0..self.candidates.len()).collect();
+            let best = self.strain(&kept, 1.0)?;
+            if best > 1.0 {
+                return Ok(None);
+            }
+            self.target = self.target.max((best + 1.0) / 2.0);
+            for products in [true, false] {
+                self.trials = TRIALS;
+                for suspects in [false, true] {
+                    let group =
+                        self.those(|it| !it.is_hot && it.is_product == products && it.is_suspect == suspects);
+                    self.release(&mut kept, group)?;
+                    self.trials = self.trials.max(TRIALS / 4);
+                }
+            }
+        }
+        Ok(Some(kept.into_iter().map(|index| self.candidates[index].pattern.clone()).collect()))
+    }
+
+    fn those(&self, wanted: impl Fn(&Candidate) -> bool) -> Vec<usize> {
+        (0..self.candidates.len()).filter(|&index| wanted(&self.candidates[index])).collect()
+    }
+
+    /// Lets as much of `group` go back to half precision as the target allows. Large parts are tried first,
+    /// so running out of trials leaves only small ones in fp32.
+    fn release(&mut self, kept: &mut BTreeSet<usize>, group: Vec<usize>) -> Result<()> {
+        let mut parts = std::collections::VecDeque::from([group]);
+        while let Some(mut part) = parts.pop_front().filter(|part| !part.is_empty() && self.trials > 0) {
+            self.trials -= 1;
+            let fewer: BTreeSet<usize> = kept.iter().copied().filter(|index| !part.contains(index)).collect();
+            if self.strain(&fewer, self.target)? <= self.target {
+                *kept = fewer;
+            } else if part.len() > 1 {
+                let second = part.split_off(part.len() / 2);
+                parts.extend([part, second]);
+            }
+        }
+        Ok(())
+    }
+
+    fn strain(&mut self, kept: &BTreeSet<usize>, limit: f64) -> Result<f64> {
+        let amp = with_patterns(&self.amp, kept.iter().map(|&index| &self.candidates[index].pattern));
+        let strain = self.auditor.measure(&amp, limit)?.strain();
+        (self.on_trial)();
+        Ok(strain)
+    }
+}

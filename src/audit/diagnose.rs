@@ -1,0 +1,304 @@
+//! Follows the damage in the worst batch back from the results to the op where it starts.
+
+use std::collections::BTreeSet;
+
+use super::measure::{Examination, Step};
+use super::model::Model;
+use super::reading::{Distance, Reading, largest};
+use crate::ir::{DType, Role};
+use crate::ops::{self, Call};
+
+/// An op makes an error its own by multiplying it by this much.
+const JUMP: f64 = 4.0;
+
+/// Where the damage starts, and how. Ops and values are indices into the model.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    /// Data or state that `op` reads is not finite.
+    Given { op: usize, value: usize },
+    /// The op's result is not finite in fp32.
+    Reference { op: usize, value: usize },
+    /// A value that the op writes, or reads through a cast, is too large.
+    Overflow { op: usize, value: usize },
+    /// The same, too small.
+    Underflow { op: usize, value: usize },
+    /// The op holds or reads a constant that half precision flushes or overflows.
+    Constant { op: usize, constant: f64 },
+    /// The op's result is rounded, and `shows` is the op whose result that spoils.
+    Rounding { op: usize, value: usize, shows: usize },
+    /// Errors grow past the tolerance at this op, with no jump.
+    Accumulation { op: usize, value: usize },
+}
+
+pub(super) struct Case<'a> {
+    pub model: &'a Model,
+    pub exam: &'a Examination,
+    pub step: &'a Step,
+    readings: &'a [Option<Reading>],
+}
+
+impl<'a> Case<'a> {
+    pub fn new(model: &'a Model, exam: &'a Examination) -> Self {
+        Self { model, exam, step: &exam.measurement.steps[exam.worst.0], readings: &exam.worst.1 }
+    }
+
+    pub fn reading(&self, value: usize) -> Option<&'a Reading> {
+        self.readings[value].as_ref()
+    }
+
+    /// Whether an output or the loss fails, and not only the gradient.
+    pub fn fails_forward(&self) -> bool {
+        self.step.result_error() > self.exam.measurement.tolerance
+    }
+
+    pub fn origin(&self) -> Option<Origin> {
+        let (failing, limit) = self.failing();
+        if let Some(origin) = self.in_reference(&failing) {
+            return Some(origin);
+        }
+        let behind = self.model.behind(&failing);
+        let breaks: Vec<usize> =
+            (0..behind.len()).filter(|&op| behind[op] && self.starts_break(op)).collect();
+        // Where two infinities meet, neither is to blame alone, so the second round lets them pass.
+        let harmful =
+            |alone| breaks.iter().copied().find(|&op| self.does_harm(op, &failing, &behind, limit, alone));
+        let Some(op) = harmful(true).or_else(|| harmful(false)) else {
+            let entry = self.entry(*failing.first()?, limit)?;
+            return Some(self.loss_of_precision(entry, limit));
+        };
+        Some(match self.overflowing(op) {
+            Some(value) => match self.unfit_constant(op) {
+                Some(constant) if constant.abs() > 1.0 => Origin::Constant { op, constant },
+                _ => Origin::Overflow { op, value },
+            },
+            // A NaN from values in range, such as 0 / 0, comes of what was lost earlier.
+            None => {
+                let broken =
+                    self.model.nodes[op].writes.iter().copied().find(|&value| self.is_broken(value))?;
+                self.loss_of_precision(self.entry(broken, limit)?, limit)
+            }
+        })
+    }
+
+    /// Every op at which a value overflows, harmful or not, with that value.
+    pub fn overflows(&self) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.model.nodes.len())
+            .filter(|&op| self.starts_break(op))
+            .filter_map(|op| Some((op, self.overflowing(op)?)))
+    }
+
+    /// The results outside the tolerance, else the gradients, worst first; and the error that they may have.
+    fn failing(&self) -> (Vec<usize>, f64) {
+        let measurement = &self.exam.measurement;
+        let (mut ranked, limit): (Vec<(usize, f64)>, _) = if self.fails_forward() {
+            let errors =
+                self.model.results.iter().copied().zip(self.step.results.iter().map(|it| it.error()));
+            (errors.filter(|(_, error)| *error > measurement.tolerance).collect(), measurement.tolerance)
+        } else {
+            let is_broken = |it: &Distance| it.broken || it.reference_broken;
+            let any_broken = is_broken(&self.step.gradient());
+            let gradients = self.model.gradients.iter().zip(&self.step.gradients);
+            let blamed = gradients.filter(|(_, it)| is_broken(it) == any_broken);
+            (blamed.map(|(&value, it)| (value, it.difference)).collect(), measurement.gradient_tolerance())
+        };
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        (ranked.into_iter().map(|(value, _)| value).collect(), limit)
+    }
+
+    /// The start of an unbroken chain of values that are not finite in fp32 and end in a failing one.
+    fn in_reference(&self, failing: &[usize]) -> Option<Origin> {
+        if !self.step.results.iter().chain(&self.step.gradients).any(|it| it.reference_broken) {
+            return None;
+        }
+        let is_bad = |value: &usize| self.reading(*value).is_some_and(|it| it.reference_non_finite > 0.0);
+        let mut chain = BTreeSet::new();
+        let mut pending: Vec<usize> =
+            failing.iter().chain(&self.model.gradients).copied().filter(is_bad).collect();
+        while let Some(value) = pending.pop() {
+            if chain.insert(value) {
+                let writer = self.model.values[value].writer;
+                pending.extend(
+                    writer.iter().flat_map(|&op| &self.model.nodes[op].reads).copied().filter(is_bad),
+                );
+            }
+        }
+        let reads =
+            |value: usize| self.model.values[value].writer.map_or(&[][..], |op| &self.model.nodes[op].reads);
+        let starts =
+            chain.iter().copied().filter(|&value| !reads(value).iter().any(|read| chain.contains(read)));
+        // A -inf that is given or constant is a mask, and only at fault if nothing else is.
+        let is_mask = |value: usize| {
+            let reading = self.reading(value);
+            reads(value).is_empty() && reading.is_some_and(|it| !it.distance.reference_broken)
+        };
+        let value =
+            starts.min_by_key(|&value| (is_mask(value), self.model.values[value].writer.is_some(), value))?;
+        let start = &self.model.values[value];
+        Some(match start.writer {
+            Some(op) => Origin::Reference { op, value },
+            None => Origin::Given { op: *start.readers.first()?, value },
+        })
+    }
+
+    fn half_precision(&self, op: usize) -> Option<DType> {
+        self.exam.rewrite.report.decisions[op].precision.filter(|dtype| dtype.is_half())
+    }
+
+    fn is_broken(&self, value: usize) -> bool {
+        self.reading(value).is_some_and(|it| it.new_non_finite > 0.0)
+    }
+
+    fn error(&self, value: usize) -> f64 {
+        // What is not finite in fp32 too, such as a mask, is no damage.
+        let counts = |it: &&Reading| !it.distance.reference_broken;
+        self.reading(value).filter(counts).map_or(0.0, Reading::error)
+    }
+
+    /// Whether the op is the first on its path to see or make an infinity or a NaN that fp32 does not have.
+    fn starts_break(&self, op: usize) -> bool {
+        let node = &self.model.nodes[op];
+        let writes_broken = node.writes.iter().any(|&value| self.is_broken(value));
+        !node.reads.iter().any(|&value| self.is_broken(value))
+            && (writes_broken || self.overflowing_operand(op).is_some())
+    }
+
+    fn overflowing_operand(&self, op: usize) -> Option<usize> {
+        self.half_precision(op)?;
+        let overflows = |value: &usize| self.reading(*value).is_some_and(Reading::overflows_when_cast);
+        self.model.nodes[op].operands.iter().copied().find(overflows)
+    }
+
+    /// The operand or result whose fp32 range explains an infinity.
+    fn overflowing(&self, op: usize) -> Option<usize> {
+        // The rewrite's value is a little off, so it may pass the limit where fp32's only comes close.
+        const NEAR: f64 = 0.8;
+        let limit = largest(self.half_precision(op).unwrap_or(DType::Fp32));
+        let too_large = |value: &usize| {
+            self.is_broken(*value) && self.reading(*value).is_some_and(|it| it.scaled_peak >= NEAR * limit)
+        };
+        self.overflowing_operand(op).or_else(|| self.model.nodes[op].writes.iter().copied().find(too_large))
+    }
+
+    /// Whether the op's infinities reach a failing value, or spoil the finite results in which they end.
+    fn does_harm(&self, op: usize, failing: &[usize], behind: &[bool], limit: f64, alone: bool) -> bool {
+        let (mut reached, mut pending) = (BTreeSet::new(), BTreeSet::from([op]));
+        while let Some(op) = pending.pop_first() {
+            let node = &self.model.nodes[op];
+            if alone && node.reads.iter().any(|value| self.is_broken(*value) && !reached.contains(value)) {
+                continue;
+            }
+            let others =
+                node.reads.iter().filter(|value| !self.is_broken(**value)).map(|&value| self.error(value));
+            let inherited = others.fold(0.0, f64::max);
+            for &value in &node.writes {
+                if !self.is_broken(value) {
+                    if self.error(value) > (limit / 2.0).max(JUMP * inherited) {
+                        return true;
+                    }
+                } else if failing.contains(&value) {
+                    return true;
+                } else {
+                    reached.insert(value);
+                    pending.extend(self.model.values[value].readers.iter().filter(|&&reader| behind[reader]));
+                }
+            }
+        }
+        false
+    }
+
+    /// Walks back through damaged values to the first, and returns it with its writer.
+    fn entry(&self, mut value: usize, limit: f64) -> Option<(usize, usize)> {
+        loop {
+            let op = self.model.values[value].writer?;
+            let computed =
+                self.model.nodes[op].reads.iter().filter(|&&read| self.model.values[read].writer.is_some());
+            match computed.copied().max_by(|&a, &b| self.error(a).total_cmp(&self.error(b))) {
+                Some(read) if self.error(read) > limit / 2.0 => value = read,
+                _ => return Some((op, value)),
+            }
+        }
+    }
+
+    /// Explains finite damage that first shows in `value`, which `shows` writes.
+    fn loss_of_precision(&self, (shows, value): (usize, usize), limit: f64) -> Origin {
+        let node = &self.model.nodes[shows];
+        let writers = node.reads.iter().filter_map(|&read| self.model.values[read].writer);
+        let (rounder, rounded) = self.rounding_behind(shows).unwrap_or((shows, value));
+        for op in writers.chain([rounder, shows]) {
+            if let Some(constant) = self.unfit_constant(op).filter(|constant| constant.abs() < 1.0) {
+                return Origin::Constant { op, constant };
+            }
+        }
+        let underflows = |candidate: &usize| {
+            self.reading(*candidate).is_some_and(|it| {
+                it.underflow_error() > limit / JUMP || it.is_partly_flushed() && self.is_broken(value)
+            })
+        };
+        if let Some(value) = node.reads.iter().copied().chain([value]).find(underflows) {
+            let writer = self.model.values[value].writer.filter(|&op| self.half_precision(op).is_some());
+            return Origin::Underflow { op: writer.unwrap_or(shows), value };
+        }
+        let inherited = node.reads.iter().map(|&read| self.error(read)).fold(0.0, f64::max);
+        if self.error(value) < JUMP * inherited {
+            return Origin::Accumulation { op: shows, value };
+        }
+        Origin::Rounding { op: rounder, value: rounded, shows }
+    }
+
+    /// The op whose rounding gave `shows` the input with the largest absolute error, and what it rounded.
+    fn rounding_behind(&self, shows: usize) -> Option<(usize, usize)> {
+        let absolute = |value: usize| self.reading(value).map_or(0.0, Reading::absolute_error);
+        let noisiest = |op: usize| {
+            let reads = self.model.nodes[op].reads.iter().copied().filter(|&read| absolute(read) > 0.0);
+            reads.max_by(|&a, &b| absolute(a).total_cmp(&absolute(b)))
+        };
+        let (mut reader, mut value) = (shows, noisiest(shows)?);
+        while let Some(op) = self.model.values[value].writer {
+            match noisiest(op).filter(|&read| JUMP * absolute(read) > absolute(value)) {
+                Some(read) => (reader, value) = (op, read),
+                None => return Some((op, value)),
+            }
+        }
+        Some((reader, value))
+    }
+
+    /// A constant that the op, running in half precision, turns into zero or infinity.
+    fn unfit_constant(&self, op: usize) -> Option<f64> {
+        let (half, node) = (self.half_precision(op)?, &self.model.nodes[op]);
+        let def = ops::find(&node.op.kind).filter(|_| node.op.role != Role::Backward)?;
+        let fixed =
+            node.operands.iter().chain(&node.writes).filter(|&&value| self.model.values[value].is_constant);
+        let peaks = fixed.filter_map(|&value| self.reading(value)).map(|it| it.peak);
+        let mut constants = (def.constants)(&Call { op: &node.op, def }).into_iter().chain(peaks);
+        constants.find(|&it| {
+            it != 0.0 && it.is_finite() && (half.round(it) == 0.0 || half.round(it).is_infinite())
+        })
+    }
+}
+
+impl Origin {
+    pub fn op(self) -> usize {
+        match self {
+            Self::Given { op, .. }
+            | Self::Reference { op, .. }
+            | Self::Overflow { op, .. }
+            | Self::Underflow { op, .. }
+            | Self::Constant { op, .. }
+            | Self::Rounding { op, .. }
+            | Self::Accumulation { op, .. } => op,
+        }
+    }
+
+    /// The value whose range tells the story.
+    pub fn value(self) -> Option<usize> {
+        match self {
+            Self::Given { value, .. }
+            | Self::Reference { value, .. }
+            | Self::Overflow { value, .. }
+            | Self::Underflow { value, .. }
+            | Self::Rounding { value, .. }
+            | Self::Accumulation { value, .. } => Some(value),
+            Self::Constant { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Draws a program's ops, coloured by precision.
+//!
+//! Ops go into columns by depth, and the columns wrap like lines of text, so the picture keeps one width and its
+//! labels one size however long the program is. An edge that leaves its line is drawn as a stub at both ends.
+
+use std::collections::HashMap;
+
+use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, OTHER, RULE, WIDE, colour, tail};
+use crate::ir::{Block, DType, Op, Program, Role, TensorType};
+
+const COLUMNS: usize = 8;
+/// The most ops in one column.
+const LANES: usize = 4;
+const BOX: (f64, f64) = (116.0, 30.0);
+const PITCH: (f64, f64) = (136.0, 38.0);
+const MARGIN: f64 = 16.0;
+const WIDTH: f64 = 2.0 * MARGIN + (COLUMNS - 1) as f64 * PITCH.0 + BOX.0;
+const LABEL_LENGTH: usize = 18;
+
+/// The main program as an SVG document. Its temporaries must be declared.
+pub(crate) fn draw(program: &Program) -> String {
+    let ops: Vec<&Op> = program.main.nested_ops().collect();
+    draw_ops(&program.main, &ops, None)
+}
+
+/// `block` declares the variables of `ops`. `fault` is the position of the op to mark, with the `id` for its element.
+pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<(usize, &str)>) -> String {
+    let vars = block.nested_blocks().flat_map(Block::vars);
+    let types: HashMap<&str, &TensorType> =
+        vars.filter_map(|var| Some((var.name.as_str(), var.ty.as_ref()?))).collect();
+    let mut canvas = Canvas::default();
+    let legend =
+        [(HALF, "half precision"), (WIDE, "fp32"), (CAST, "cast"), (OTHER, "no floats"), (FAULT, "at fault")];
+    canvas.legend((MARGIN, 20.0), &legend[..if fault.is_some() { 5 } else { 4 }]);
+    let mut top = 34.0;
+    for role in [Role::Forward, Role::Backward, Role::Lr, Role::Optimize] {
+        let positions: Vec<usize> = (0..ops.len()).filter(|&position| ops[position].role == role).collect();
+        if positions.is_empty() {
+            continue;
+        }
+        canvas.text((MARGIN, top + 14.0), "start", INK, &format!("{}: {} ops", role.name(), positions.len()));
+        let section: Vec<&Op> = positions.iter().map(|&position| ops[position]).collect();
+        let layout = Layout::of(&section, top + 24.0);
+        layout.draw_edges(&mut canvas);
+        for ((op, position), corner) in section.iter().zip(positions).zip(&layout.corners) {
+            let id = fault.filter(|(at, _)| *at == position).map(|(_, id)| id);
+            draw_op(&mut canvas, op, *corner, &types, id);
+        }
+        top = layout.bottom;
+    }
+    canvas.finish(WIDTH, top + MARGIN, "the program's ops, coloured by precision")
+}
+
+struct Layout {
+    /// For each op: the ops that it reads from, its column, and the top left corner of its box.
+    sources: Vec<Vec<usize>>,
+    columns: Vec<usize>,
+    corners: Vec<(f64, f64)>,
+    line_tops: Vec<f64>,
+    bottom: f64,
+}
+
+impl Layout {
+    fn of(ops: &[&Op], top: f64) -> Self {
+        let mut writers: HashMap<&str, usize> = HashMap::new();
+        let (mut sources, mut columns, mut lanes) = (Vec::new(), Vec::<usize>::new(), Vec::new());
+        let mut filled: Vec<usize> = Vec::new();
+        for (index, op) in ops.iter().enumerate() {
+            let mut read: Vec<usize> =
+                op.inputs.names().filter_map(|name| writers.get(name).copied()).collect();
+            read.sort_unstable();
+            read.dedup();
+            // Staying near the front keeps an op beside the ops that it is listed with.
+            let front = filled.len().saturating_sub(if read.is_empty() { 1 } else { COLUMNS / 2 });
+            let earliest = read.iter().map(|&source| columns[source] + 1).fold(front, usize::max);
+            let column =
+                (earliest..filled.len()).find(|&column| filled[column] < LANES).unwrap_or(filled.len());
+            filled.resize(filled.len().max(column + 1), 0);
+            lanes.push(filled[column]);
+            filled[column] += 1;
+            columns.push(column);
+            sources.push(read);
+            writers.extend(op.outputs.names().map(|name| (name, index)));
+        }
+        let (mut line_tops, mut bottom) = (Vec::new(), top);
+        for line in filled.chunks(COLUMNS) {
+            line_tops.push(bottom);
+            bottom += 18.0 + line.iter().copied().max().unwrap_or(1) as f64 * PITCH.1;
+        }
+        let corner = |(column, lane): (&usize, &usize)| {
+            (
+                MARGIN + (column % COLUMNS) as f64 * PITCH.0,
+                line_tops[column / COLUMNS] + 14.0 + *lane as f64 * PITCH.1,
+            )
+        };
+        Self {
+            corners: columns.iter().zip(&lanes).map(corner).collect(),
+            sources,
+            columns,
+            line_tops,
+            bottom,
+        }
+    }
+
+    fn draw_edges(&self, canvas: &mut Canvas) {
+        for &top in &self.line_tops {
+            canvas.line(&[(0.0, top), (WIDTH, top)], RULE, false);
+        }
+        let (mut curves, mut stubs) = (String::new(), String::new());
+        for (reader, sources) in self.sources.iter().enumerate() {
+            for &source in sources {
+                let (x1, y1) = (self.corners[source].0 + BOX.0, self.corners[source].1 + BOX.1 / 2.0);
+                let (x2, y2) = (self.corners[reader].0, self.corners[reader].1 + BOX.1 / 2.0);
+                let (from, to) = (self.columns[source], self.columns[reader]);
+                if from / COLUMNS != to / COLUMNS {
+                    stubs += &format!("M{x1} {}h10M{x2} {}h-10", y1 + 7.0, y2 + 7.0);
+                } else if to == from + 1 {
+                    curves += &format!("M{x1} {y1}C{x2} {y1} {x1} {y2} {x2} {y2}");
+                } else {
+                    // The gap above the reader's lane is free of boxes.
+                    let (gap, left, right) = (y2 - PITCH.1 / 2.0, x1 + 20.0, x2 - 20.0);
+                    curves += &format!(
+                        "M{x1} {y1}C{left} {y1} {x1} {gap} {left} {gap}H{right}C{x2} {gap} {right} {y2} {x2} {y2}"
+                    );
+                }
+            }
+        }
+        canvas.markup(format!(r#"<path d="{curves}" fill="none" stroke="{FAINT}"/>"#));
+        canvas.markup(format!(r#"<path d="{stubs}" fill="none" stroke="{FAINT}" stroke-dasharray="2 2"/>"#));
+    }
+}
+
+fn draw_op(
+    canvas: &mut Canvas,
+    op: &Op,
+    (x, y): (f64, f64),
+    types: &HashMap<&str, &TensorType>,
+    fault: Option<&str>,
+) {
+    let is_main = |(slot, _): &(&str, &str)| {
+        crate::ops::find(&op.kind).and_then(|def| def.output_slot(slot)).is_none_or(|slot| !slot.side)
+    };
+    let results = || op.outputs.entries().filter(is_main).map(|(_, name)| name);
+    let dtypes = results().chain(op.inputs.names()).filter_map(|name| Some(types.get(name)?.dtype));
+    let precision = dtypes.into_iter().find(|dtype| dtype.is_float());
+    let typed = |name: &str| types.get(name).map_or(name.to_owned(), |ty| format!("{name}: {ty}"));
+    let listed = |names: Vec<&str>| names.into_iter().take(8).map(typed).collect::<Vec<_>>().join(", ");
+    let node = op.node.as_ref().map_or_else(String::new, |node| format!(" (node {node})"));
+    let (read, written) = (listed(op.inputs.names().collect()), listed(results().collect()));
+    let id = fault.map_or_else(String::new, |id| format!(r#" id="{id}""#));
+    canvas.open(&id, &format!("{}{node}\nreads {read}\nwrites {written}", op.kind));
+
+    let is_cast = op.kind == "cast";
+    let hue = if is_cast { CAST } else { colour(precision) };
+    let radius = if is_cast { 15 } else { 4 };
+    match fault {
+        Some(_) => canvas.rect((x, y), BOX, FAULT, &format!(r#" rx="{radius}""#)),
+        None => {
+            canvas.rect((x, y), BOX, hue, &format!(r#" rx="{radius}" fill-opacity="0.2" stroke="{hue}""#))
+        }
+    }
+    let title = match precision.filter(|_| is_cast).map(DType::name) {
+        Some(dtype) => format!("cast to {dtype}"),
+        None => op.kind.replace("elementwise_", ""),
+    };
+    let (strong, weak) = if fault.is_some() { ("white", "white") } else { (INK, FAINT) };
+    let middle = x + BOX.0 / 2.0;
+    canvas.text((middle, y + 13.0), "middle", strong, &tail(&title, LABEL_LENGTH));
+    canvas.markup(r#"<g font-size="9">"#);
+    canvas.text(
+        (middle, y + 25.0),
+        "middle",
+        weak,
+        &tail(results().next().unwrap_or_default(), LABEL_LENGTH + 2),
+    );
+    canvas.markup("</g>");
+    canvas.close();
+}

@@ -1,0 +1,222 @@
+//! Puts a diagnosis into words, with the measured range of loss scales where that is the cure.
+
+use std::fmt;
+
+use super::diagnose::{Case, Origin};
+use super::measure::{Auditor, Examination};
+use super::model::Model;
+use super::reading::{Reading, largest, smallest_normal};
+use super::report::{figure, percent};
+use super::updates::LostUpdates;
+use crate::error::Result;
+use crate::ir::{DType, Role, VarKind, grad_name};
+use crate::passes::Amp;
+use crate::train::cause::Cause;
+use crate::train::data::Batch;
+
+/// Scales are searched among the powers of two with these exponents.
+const EXPONENTS: (i32, i32) = (-40, 60);
+
+/// The first op at fault, and why. Its `Display` is the whole diagnosis.
+#[derive(Debug, Clone)]
+pub(crate) struct Finding {
+    pub cause: Cause,
+    /// The op's type and output, and its ONNX node.
+    pub first_bad_op: String,
+    /// The op in the model.
+    pub op: Option<usize>,
+    /// The value whose range tells the story.
+    pub value: Option<usize>,
+    pub detail: String,
+    pub remedy: String,
+    /// The lowest and the highest loss scale that meet the tolerance.
+    pub scales: Option<(f64, f64)>,
+    /// The ops that a cure most likely has to keep in fp32.
+    pub(super) suspects: Vec<usize>,
+}
+
+impl Auditor {
+    /// Explains an examination that failed.
+    pub(super) fn explain(&mut self, amp: &Amp, exam: &Examination) -> Result<Option<Finding>> {
+        let case = Case::new(&self.subject.model, exam);
+        let Some(origin) = case.origin() else { return Ok(None) };
+        let is_backward = case.model.nodes[origin.op()].op.role == Role::Backward;
+        let about_scale = is_backward && matches!(origin, Origin::Overflow { .. } | Origin::Underflow { .. });
+        let batch = self.batch(case.step.number)?;
+        // A backward pass with no seed cannot be scaled, and then there is no range to give.
+        let scales = if about_scale { self.working_scales(amp).unwrap_or_default() } else { None };
+        Ok(Some(word(&Case::new(&self.subject.model, exam), origin, scales, &batch)))
+    }
+
+    /// Bisects for the highest scale with finite gradients, then for the lowest that meets the tolerance.
+    fn working_scales(&mut self, amp: &Amp) -> Result<Option<(f64, f64)>> {
+        self.at_scales(amp, |measure| {
+            let mut at = |exponent: i32| measure(2f64.powi(exponent));
+            let overflows = first_where(EXPONENTS, |exponent| {
+                Ok(at(exponent)?.steps.iter().any(|it| it.gradient().broken))
+            })?;
+            // An infinity may be hidden at the very top of the range, leaving a finite but wrong gradient.
+            for highest in (overflows - 3..overflows).rev().filter(|exponent| *exponent >= EXPONENTS.0) {
+                if at(highest)?.passes() {
+                    let lowest = first_where((EXPONENTS.0, highest), |exponent| Ok(at(exponent)?.passes()))?;
+                    return Ok(Some((2f64.powi(lowest), 2f64.powi(highest))));
+                }
+            }
+            Ok(None)
+        })
+    }
+}
+
+/// The first number from `low` on for which `holds` is true, taking it to be true from there up and at `high`.
+fn first_where((mut low, mut high): (i32, i32), mut holds: impl FnMut(i32) -> Result<bool>) -> Result<i32> {
+    while low < high {
+        let middle = (low + high).div_euclid(2);
+        if holds(middle)? { high = middle } else { low = middle + 1 }
+    }
+    Ok(high)
+}
+
+fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) -> Finding {
+    let (model, op) = (case.model, origin.op());
+    let dtype = case.exam.measurement.dtype;
+    let value = origin.value().or(model.output(op));
+    let is_backward = model.nodes[op].op.role == Role::Backward;
+    let cause = match origin {
+        Origin::Given { value, .. } if model.values[value].kind == VarKind::Data => Cause::BadData,
+        Origin::Given { .. } => Cause::BadWeights,
+        Origin::Reference { .. } => Cause::NotFiniteInFp32,
+        Origin::Overflow { .. } if !is_backward => Cause::ForwardOverflow,
+        Origin::Overflow { .. } if scales.is_some() => Cause::ScaleTooHigh,
+        Origin::Overflow { .. } => Cause::BackwardOverflow,
+        Origin::Underflow { value, .. } if is_backward && is_gradient(model, value) => Cause::GradientsLost,
+        Origin::Constant { .. } => Cause::Constant,
+        _ => Cause::PrecisionLost,
+    };
+    let mut detail = value.map_or_else(String::new, |value| describe(case, origin, value, batch));
+    let mut remedy = cause.remedy(&model.nodes[op].op.kind, Some(dtype));
+    if let Some((lowest, highest)) = scales {
+        detail += &format!(". Loss scales from {} to {} work", power(lowest), power(highest));
+        let middle = ((lowest.log2() + highest.log2()) / 2.0).ceil().exp2();
+        // Stay near the top, which keeps the most digits, but leave room for larger gradients.
+        remedy = format!("Use --loss-scale {}", middle.max(highest / 16.0));
+    }
+    let is_read = |value: &usize| !model.nodes[op].writes.contains(value);
+    let mut first_bad_op = model.describe(op, value);
+    let source = value.filter(is_read).filter(|_| matches!(origin, Origin::Overflow { .. }));
+    let source = source.and_then(|value| Some((model.values[value].writer?, value)));
+    if let Some((writer, value)) = source {
+        first_bad_op += &format!(", on the result of {}", model.describe(writer, Some(value)));
+    }
+    let mut suspects = vec![op];
+    if let Origin::Rounding { shows, .. } = origin {
+        suspects.extend(op + 1..=shows);
+    }
+    Finding { cause, first_bad_op, op: Some(op), value, detail, remedy, scales, suspects }
+}
+
+fn is_gradient(model: &Model, value: usize) -> bool {
+    model.values[value].writer.is_some_and(|op| model.nodes[op].op.role == Role::Backward)
+}
+
+/// What happens to the value, in figures.
+fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String {
+    let (model, dtype) = (case.model, case.exam.measurement.dtype);
+    let name = &model.values[value].name;
+    let Some(reading) = case.reading(value) else { return format!("`{name}` differs from fp32") };
+    let scale = case.step.scale.filter(|_| case.exam.scaled[value]);
+    let scaled =
+        scale.map_or_else(String::new, |scale| format!(" before the loss scale of {}", power(scale)));
+    let range = format!("`{name}` {} in fp32{scaled}", span(reading));
+    match origin {
+        Origin::Given { .. } => bad_element(batch, name).unwrap_or_else(|| format!("`{name}` is not finite")),
+        Origin::Reference { .. } => format!("`{name}` is not finite, although the op's inputs are"),
+        Origin::Overflow { .. } => {
+            let (limit, share) = (figure(largest(dtype)), percent(reading.overflow()));
+            let hidden = match case.step.result_error().is_finite() && case.fails_forward() {
+                true => ". The infinities vanish later on, so the results are finite but wrong",
+                false => "",
+            };
+            format!("{range}, and {dtype} ends at {limit}: {share} of it overflows{hidden}")
+        }
+        Origin::Underflow { .. } => {
+            let (zero, subnormal) = (percent(reading.zero()), percent(reading.subnormal()));
+            let normal = figure(smallest_normal(dtype));
+            format!(
+                "{range}, and {dtype} fades out below {normal}: {zero} of it is lost to zero and {subnormal} is subnormal"
+            )
+        }
+        Origin::Constant { constant, .. } => {
+            format!("{} becomes {} in {dtype}; {range}", figure(constant), figure(dtype.round(constant)))
+        }
+        Origin::Rounding { shows, .. } => {
+            let digits = if dtype == DType::Bf16 { 7.0 } else { 10.0 };
+            let spacing = figure((reading.peak.log2().floor() - digits).exp2());
+            let spoiled =
+                model.output(shows).and_then(|value| case.reading(value)).map_or(0.0, Reading::error);
+            let (shows, spoiled) = (model.describe(shows, None), figure(spoiled));
+            format!(
+                "{range}, where {dtype} has steps of up to {spacing}. That gives {shows} an error of {spoiled}"
+            )
+        }
+        Origin::Accumulation { .. } => {
+            format!(
+                "{range}. Its error of {} is the sum of many roundings, of which none stands out",
+                figure(reading.error())
+            )
+        }
+    }
+}
+
+/// Such as `spans 0.5 to 90000`.
+pub(super) fn span(reading: &Reading) -> String {
+    match figure(reading.least.min(reading.peak)) {
+        least if least == figure(reading.peak) => format!("has the size {least}"),
+        least => format!("spans {least} to {}", figure(reading.peak)),
+    }
+}
+
+/// A loss scale, as a power of two where the plain number would be hard to read.
+fn power(scale: f64) -> String {
+    let exponent = scale.log2();
+    if exponent.fract() == 0.0 && !(0.0..=16.0).contains(&exponent) {
+        format!("2^{exponent}")
+    } else {
+        scale.to_string()
+    }
+}
+
+fn bad_element(batch: &Batch, name: &str) -> Option<String> {
+    let tensor = batch.tensors.get(name)?;
+    let (position, value) = tensor.values().enumerate().find(|(_, value)| !value.is_finite())?;
+    Some(format!("row {} of `{name}` holds {value}", batch.rows[position * batch.rows.len() / tensor.len()]))
+}
+
+impl Finding {
+    pub(super) fn of_updates(model: &Model, lost: &LostUpdates, dtype: DType) -> Self {
+        let LostUpdates { share, weight, size, step, .. } = lost;
+        let value = model.values.iter().position(|value| value.name == *weight);
+        let detail = format!(
+            "{} of the updates change nothing in {dtype}. The elements of `{weight}` are about {}, and their updates about {}",
+            percent(*share),
+            figure(*size),
+            figure(*step)
+        );
+        Self {
+            cause: Cause::UpdatesLost,
+            first_bad_op: format!("the update of {weight} from {}", grad_name(weight)),
+            op: None,
+            value,
+            detail,
+            remedy: Cause::UpdatesLost.remedy("", Some(dtype)),
+            scales: None,
+            suspects: Vec::new(),
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { cause, first_bad_op, detail, remedy, .. } = self;
+        write!(f, "{cause}: the first op at fault is {first_bad_op}; {detail}. {remedy}")
+    }
+}

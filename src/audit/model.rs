@@ -1,0 +1,237 @@
+//! The program under audit: its forward and backward ops, their values, and the results that are judged.
+
+use std::collections::HashSet;
+
+use crate::error::{Error, Result};
+use crate::ir::graph::{DefUse, OpId, Use};
+use crate::ir::{Attr, DType, Op, Program, Role, Var, VarKind, grad_name};
+use crate::ops::{self, Holds};
+use crate::passes::{Amp, AmpReport, Minimize, Optimizer, OptimizerKind, Pass, forward_only};
+use crate::train;
+use crate::verify::declare_temporaries;
+
+/// An attribute that numbers the source's ops, so that each can be found again in a rewrite.
+const TAG: &str = "audit_position";
+
+/// A program made ready for an audit.
+pub(crate) struct Subject {
+    /// The program in plain fp32, which the session runs.
+    pub reference: Program,
+    pub model: Model,
+    /// Whether the program came with an optimizer, and was not lent one for the sake of its gradients.
+    pub has_optimizer: bool,
+    /// Why a program with a loss is audited without its backward pass.
+    pub no_backward: Option<Error>,
+    /// What goes into each rewrite. It has no weights but those that decide a precision.
+    source: Program,
+}
+
+/// A rewrite, with the position in it of each op of the model.
+pub(super) struct Rewrite {
+    pub program: Program,
+    pub report: AmpReport,
+    pub positions: Vec<usize>,
+}
+
+/// The forward and backward ops, in the order of a rewrite's decisions.
+pub(crate) struct Model {
+    pub nodes: Vec<Node>,
+    pub values: Vec<Value>,
+    /// The outputs and the loss.
+    pub results: Vec<usize>,
+    pub loss: Option<usize>,
+    /// What the optimizer reads.
+    pub gradients: Vec<usize>,
+}
+
+pub(crate) struct Node {
+    pub op: Op,
+    pub reads: Vec<usize>,
+    /// The reads that take the op's precision.
+    pub operands: Vec<usize>,
+    /// In the order of the op's outputs.
+    pub writes: Vec<usize>,
+}
+
+/// A variable between two writes.
+pub(crate) struct Value {
+    pub name: String,
+    pub kind: VarKind,
+    pub writer: Option<usize>,
+    pub readers: Vec<usize>,
+    pub is_float: bool,
+    /// It depends on no data and no trained weight.
+    pub is_constant: bool,
+    pub is_probed: bool,
+}
+
+impl Subject {
+    pub fn new(mut source: Program) -> Result<Self> {
+        declare_temporaries(&mut source)?;
+        let has_optimizer = train::updates_parameters(&source);
+        let mut no_backward = None;
+        if !train::trains(&source) && source.loss.is_some() {
+            let mut trained = source.clone();
+            match Minimize::new(Optimizer::new(OptimizerKind::Sgd, 1.0)).run(&mut trained) {
+                Ok(()) => source = trained,
+                Err(error) => no_backward = Some(error),
+            }
+        }
+        if source.loss.is_none() && !train::trains(&source) {
+            source.outputs = train::results(&source);
+        }
+        if !train::trains(&source) {
+            source.main = forward_only(&source);
+        }
+        declare_temporaries(&mut source)?;
+        for (position, op) in source.main.ops.iter_mut().enumerate() {
+            op.attrs.set(TAG, position as i64);
+        }
+        let (Rewrite { program: reference, .. }, order) = rewrite(&source, &Amp::new(DType::Fp32))?;
+        let model = Model::new(&source, &order);
+        if model.results.is_empty() && model.gradients.is_empty() {
+            return Err(Error::program(
+                "the program computes nothing to compare; give it `outputs` or a loss",
+            ));
+        }
+        drop_plain_weights(&mut source);
+        Ok(Self { reference, model, has_optimizer, no_backward, source })
+    }
+
+    pub(super) fn rewrite(&self, amp: &Amp) -> Result<Rewrite> {
+        rewrite(&self.source, amp).map(|(rewrite, _)| rewrite)
+    }
+}
+
+/// Also returns the position in `source` of each op of the model.
+fn rewrite(source: &Program, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
+    let mut program = source.clone();
+    let report = amp.apply(&mut program)?;
+    declare_temporaries(&mut program)?;
+    let tag =
+        |(position, op): (usize, &Op)| Some((position, op.attrs.get(TAG).and_then(Attr::as_int)? as usize));
+    let (positions, order) =
+        program.main.ops.iter().enumerate().filter_map(tag).take(report.decisions.len()).unzip();
+    program.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut |op| op.attrs.remove(TAG)));
+    Ok((Rewrite { program, report, positions }, order))
+}
+
+/// A rewrite converts every weight that the program holds, but looks only at constants of extreme size.
+fn drop_plain_weights(source: &mut Program) {
+    let initialised: HashSet<&str> = source.startup.nested_ops().flat_map(|op| op.outputs.names()).collect();
+    source.weights.retain(|name, tensor| {
+        let largest = || tensor.values().map(f64::abs).filter(|size| size.is_finite()).fold(0.0, f64::max);
+        !source.main.var(name).is_some_and(Var::is_trainable)
+            && (initialised.contains(name.as_str()) || !(1e-4..1e4).contains(&largest()))
+    });
+}
+
+impl Model {
+    fn new(source: &Program, order: &[usize]) -> Self {
+        let mut block = source.main.clone();
+        block.ops = order.iter().map(|&position| source.main.ops[position].clone()).collect();
+        let graph = DefUse::of(&block);
+        let slot = |used: &Use, is_output: bool| {
+            let op = &block.ops[used.op.0];
+            let def = ops::find(&op.kind).filter(|_| op.blocks.is_empty())?;
+            if is_output { def.output_slot(used.slot) } else { def.input_slot(used.slot) }
+        };
+        let mut values: Vec<Value> = Vec::new();
+        for id in graph.values() {
+            let (name, writer, readers) = (graph.name(id), graph.writer(id), graph.readers(id));
+            let var = block.var(name);
+            let is_read =
+                readers.iter().any(|read| slot(read, false).is_some_and(|it| it.holds != Holds::Nothing));
+            let kind = var.map_or(VarKind::Temp, |var| var.kind);
+            let (has_elements, is_constant) = match &writer {
+                Some(write) => (
+                    slot(write, true).is_some_and(|it| it.holds != Holds::Nothing && (is_read || !it.side)),
+                    graph.reads(write.op).iter().all(|read| values[read.value.0].is_constant),
+                ),
+                None => (
+                    is_read && kind != VarKind::Temp,
+                    var.is_some_and(|var| var.is_persistable() && !var.is_trainable()),
+                ),
+            };
+            values.push(Value {
+                name: name.to_owned(),
+                kind,
+                writer: writer.map(|write| write.op.0),
+                readers: readers.iter().map(|read| read.op.0).collect(),
+                is_float: var.and_then(Var::dtype).is_some_and(DType::is_float),
+                is_constant,
+                is_probed: has_elements && block.ty(name).is_some(),
+            });
+        }
+        let node = |(index, op): (usize, &Op)| {
+            let (reads, writes) = (graph.reads(OpId(index)), graph.writes(OpId(index)));
+            let takes_precision = |read: &&Use| {
+                values[read.value.0].is_float && slot(read, false).is_some_and(|it| it.holds == Holds::Data)
+            };
+            Node {
+                op: op.clone(),
+                operands: reads.iter().filter(takes_precision).map(|read| read.value.0).collect(),
+                reads: reads.iter().map(|read| read.value.0).collect(),
+                writes: writes.iter().map(|write| write.value.0).collect(),
+            }
+        };
+        let nodes: Vec<Node> = block.ops.iter().enumerate().map(node).collect();
+
+        let computed =
+            |name: &str| graph.last_value(name).map(|id| id.0).filter(|&id| values[id].writer.is_some());
+        let loss = source.loss.as_deref().and_then(computed);
+        let mut results: Vec<usize> =
+            source.outputs.iter().filter_map(|name| computed(name)).chain(loss).collect();
+        results.sort_unstable();
+        results.dedup();
+
+        let in_model: HashSet<usize> = order.iter().copied().collect();
+        let update = source.main.ops.iter().enumerate().filter(|(position, _)| !in_model.contains(position));
+        let handed_over = update.flat_map(|(_, op)| op.nested()).flat_map(|op| op.inputs.names());
+        let is_gradient = |id: &usize| {
+            let value = &values[*id];
+            value.is_float
+                && value.is_probed
+                && value.writer.is_some_and(|op| nodes[op].op.role == Role::Backward)
+        };
+        let mut gradients: Vec<usize> = handed_over.filter_map(computed).filter(is_gradient).collect();
+        if gradients.is_empty() {
+            gradients.extend(
+                source.params().filter_map(|var| computed(&grad_name(&var.name))).filter(is_gradient),
+            );
+        }
+        gradients.sort_unstable();
+        gradients.dedup();
+        Self { nodes, values, results, loss, gradients }
+    }
+
+    /// The op's main result.
+    pub fn output(&self, node: usize) -> Option<usize> {
+        let writes = &self.nodes[node].writes;
+        writes.iter().copied().find(|&value| self.values[value].is_probed).or(writes.first().copied())
+    }
+
+    /// Such as `matmul_v2 -> y`, with the ONNX node if there is one.
+    pub fn describe(&self, node: usize, output: Option<usize>) -> String {
+        let op = &self.nodes[node].op;
+        let output = output.filter(|value| self.nodes[node].writes.contains(value)).or(self.output(node));
+        let name = output.map_or("", |value| &self.values[value].name);
+        match &op.node {
+            Some(onnx) => format!("{} -> {name} (node {onnx})", op.kind),
+            None => format!("{} -> {name}", op.kind),
+        }
+    }
+
+    /// For each op, whether any of `values` depends on it.
+    pub(super) fn behind(&self, values: &[usize]) -> Vec<bool> {
+        let mut reached = vec![false; self.nodes.len()];
+        let mut pending = values.to_vec();
+        while let Some(value) = pending.pop() {
+            if let Some(op) = self.values[value].writer.filter(|&op| !reached[op]) {
+                reached[op] = true;
+                pending.extend(&self.nodes[op].reads);
+            }
+        }
+        reached
+    }
+}

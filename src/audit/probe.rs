@@ -1,0 +1,105 @@
+//! The op that sums a tensor up where it lies, and the host's view of what it gives.
+
+use std::sync::Once;
+
+use crate::ir::{DType, Op, Tensor, TensorType};
+use crate::kernel::scalar::derive_key;
+use crate::kernel::{Expr, Reduce, Ty, View};
+use crate::ops::{self, Holds, Lower, OpDef, OpResult, Slot};
+
+const KIND: &str = "audit_probe";
+
+/// `Totals` holds the largest finite size, the smallest above zero, the count of non-finite elements and of all.
+const TOTALS: usize = 4;
+
+/// What a probe found. The sample is taken at the same positions whatever the tensor's dtype and layout.
+pub(super) struct Probed {
+    pub peak: f64,
+    pub least: f64,
+    pub non_finite: f64,
+    pub elements: f64,
+    pub sample: Vec<f32>,
+}
+
+/// Reads `tensor` and writes the two variables that [`Probed::decode`] takes.
+pub(super) fn probe(tensor: &str, [totals, sample]: &[String; 2], sample_size: usize) -> Op {
+    static REGISTERED: Once = Once::new();
+    // If the name is taken, planning says that the op does not fit its definition.
+    REGISTERED.call_once(|| drop(ops::register(definition())));
+    Op::new(KIND)
+        .input("X", tensor)
+        .output("Totals", totals)
+        .output("Sample", sample)
+        .attr("size", sample_size as i64)
+}
+
+impl Probed {
+    pub fn decode(totals: &[u8], sample: &[u8]) -> Self {
+        let floats =
+            |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
+        let totals = floats(totals);
+        let [peak, least, non_finite, elements] = std::array::from_fn(|index| f64::from(totals[index]));
+        Self { peak: peak.max(0.0), least, non_finite, elements, sample: floats(sample) }
+    }
+}
+
+fn definition() -> OpDef {
+    OpDef::new(KIND, "The range of a tensor, its count of non-finite elements, and a sample of it.")
+        .input(Slot::new("X").holds(Holds::Other))
+        .output("Totals")
+        .output("Sample")
+        .attr("size", 0i64)
+        .shape_rule(|cx| {
+            let size = cx.input("X")?.elements_given(1).min(cx.int("size") as u64);
+            cx.set("Totals", TensorType::new(DType::Fp32, [TOTALS as i64]));
+            cx.set("Sample", TensorType::new(DType::Fp32, [size as i64]));
+            Ok(())
+        })
+        .lowering(lower)
+}
+
+fn lower(cx: &mut Lower) -> OpResult {
+    let (x, totals, sample) = (cx.input("X")?, cx.output("Totals")?, cx.output("Sample")?);
+    let total = |offset| View { offset, ..View::dense(totals.buffer, DType::Fp32, &[]) };
+    let size = Expr::load(&x).to(Ty::F32).abs();
+    let is_finite = size.lt(f64::INFINITY);
+    let stores = [
+        (&total(0), is_finite.select(&size, 0.0).reduce(Reduce::Max)),
+        (&total(1), size.gt(0.0).select(&size, f64::INFINITY).reduce(Reduce::Min)),
+        (&total(2), is_finite.not().to(Ty::F32).sum()),
+    ];
+    cx.emit.run(&x.shape, &Vec::from_iter(0..x.rank()), &stores);
+    cx.emit.map(&total(3), x.len() as f64);
+
+    if sample.len() == x.len() {
+        cx.emit.map(&View::dense(sample.buffer, DType::Fp32, &x.shape), &x);
+        return Ok(());
+    }
+    let offsets: Vec<i64> =
+        positions(x.len(), sample.len()).map(|position| offset_of(&x, position) as i64).collect();
+    let offsets = Tensor::from_i64(&sample.shape, &offsets).map_err(|error| error.to_string())?;
+    let offsets = cx.emit.constant(&offsets);
+    let stored =
+        View { offset: x.offset, ..View::dense(x.buffer, x.dtype, &[offset_of(&x, x.len() - 1) + 1]) };
+    cx.emit.map(&sample, Expr::lookup(&stored, 0, &offsets));
+    Ok(())
+}
+
+/// One random position in each of `count` equal stretches, so that no row length can line up with the sample.
+fn positions(len: usize, count: usize) -> impl Iterator<Item = usize> {
+    let stretch = len / count;
+    (0..count).map(move |index| {
+        let start = index * stretch + index * (len % count) / count;
+        start + (derive_key(len as u64, index as u64) % stretch as u64) as usize
+    })
+}
+
+/// How far the element at a row-major position lies from the view's first.
+fn offset_of(view: &View, mut position: usize) -> usize {
+    let mut offset = 0;
+    for (size, stride) in view.shape.iter().zip(&view.strides).rev() {
+        offset += position % size * stride;
+        position /= size;
+    }
+    offset
+}

@@ -1,0 +1,222 @@
+//! The audit of one mode, as data. The terminal, the JSON and the HTML page are views of it.
+
+use super::diagnose::Case;
+use super::findings::{Finding, span};
+use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
+use super::model::Model;
+use super::reading::{Reading, largest};
+use crate::error::Result;
+use crate::ir::{DType, Role};
+use crate::passes::{Amp, Level};
+
+/// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
+const MOST_LOST: f64 = std::f64::consts::FRAC_1_SQRT_2;
+
+pub(crate) struct Report {
+    pub amp: Amp,
+    /// `None` if all is well.
+    pub finding: Option<Finding>,
+    /// What is worth knowing but does no harm.
+    pub notes: Vec<String>,
+    /// The other half type, if this one fails and that one was measured to pass.
+    pub alternative: Option<Measurement>,
+    /// At o3, the relative error of the update, if it is too large.
+    update_error: Option<f64>,
+    pub(super) exam: Examination,
+}
+
+/// One tensor of a report.
+pub(crate) struct Row<'a> {
+    pub value: usize,
+    pub name: &'a str,
+    /// The type of the op that writes it, or `data`, `param` or `state`.
+    pub source: &'a str,
+    pub node: Option<&'a str>,
+    pub role: Role,
+    /// The half type that it is written or read in; else it stays wide.
+    pub half: Option<DType>,
+    pub reading: &'a Reading,
+}
+
+impl Auditor {
+    /// Measures one rewrite on every batch, and diagnoses it if it fails.
+    pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut()) -> Result<Report> {
+        let exam = self.examine(amp, on_batch)?;
+        let mut report = Report {
+            amp: amp.clone(),
+            finding: None,
+            notes: Vec::new(),
+            alternative: None,
+            update_error: None,
+            exam,
+        };
+        if !report.measurement().passes() {
+            report.finding = self.explain(amp, &report.exam)?;
+            report.alternative = self.try_other_dtype(&report);
+            return Ok(report);
+        }
+        report.notes.extend(harmless_overflows(&self.subject.model, &report.exam));
+        if amp.level == Level::O3 && !self.subject.model.gradients.is_empty() {
+            self.check_updates(&mut report)?;
+        }
+        Ok(report)
+    }
+
+    fn try_other_dtype(&mut self, report: &Report) -> Option<Measurement> {
+        if report.finding.as_ref().is_some_and(|it| it.cause.is_beyond_precision() || it.scales.is_some()) {
+            return None;
+        }
+        let other = if report.measurement().dtype == DType::Fp16 { DType::Bf16 } else { DType::Fp16 };
+        // It is only advice, so a failure to measure it costs nothing but the advice.
+        self.measure(&Amp::new(other), 1.0).ok().filter(Measurement::passes)
+    }
+
+    fn check_updates(&mut self, report: &mut Report) -> Result<()> {
+        if !self.subject.has_optimizer {
+            report.notes.push(
+                "to see whether o3 loses updates, give the --optimizer and --lr of your run".to_owned(),
+            );
+            return Ok(());
+        }
+        let Some(lost) = self.lost_updates(&report.exam.rewrite)? else { return Ok(()) };
+        let Measurement { dtype, tolerance, .. } = *report.measurement();
+        let finding = Finding::of_updates(&self.subject.model, &lost, dtype);
+        if lost.error > MOST_LOST.max(tolerance * GRADIENT_ALLOWANCE) {
+            (report.finding, report.update_error) = (Some(finding), Some(lost.error));
+        } else if lost.error > tolerance {
+            report.notes.push(format!("{}. {}", finding.detail, finding.remedy));
+        }
+        Ok(())
+    }
+}
+
+fn harmless_overflows(model: &Model, exam: &Examination) -> Option<String> {
+    let case = Case::new(model, exam);
+    let mut overflows = case.overflows();
+    let (op, value) = overflows.next()?;
+    let others = match overflows.count() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    let (name, range) = (&model.values[value].name, span(case.reading(value)?));
+    Some(format!(
+        "an overflow does no harm here, at {}{others}: `{name}` {range}",
+        model.describe(op, Some(value))
+    ))
+}
+
+impl Report {
+    /// Such as `fp16-o2`.
+    pub fn mode(&self) -> String {
+        let dtype = self.measurement().dtype;
+        if dtype.is_half() { format!("{dtype}-{}", self.amp.level) } else { dtype.to_string() }
+    }
+
+    pub fn measurement(&self) -> &Measurement {
+        &self.exam.measurement
+    }
+
+    pub fn passes(&self) -> bool {
+        self.measurement().passes() && self.update_error.is_none()
+    }
+
+    /// The worst error, which is within the tolerance just if the mode passes.
+    pub fn error(&self) -> f64 {
+        self.measurement().error().max(self.update_error.unwrap_or(0.0))
+    }
+
+    /// Every floating tensor, in program order.
+    pub fn rows<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = Row<'a>> {
+        let floats = model.values.iter().enumerate().filter(|(_, value)| value.is_float);
+        floats.filter_map(|(id, value)| {
+            let writer = value.writer.map(|op| &model.nodes[op].op);
+            Some(Row {
+                value: id,
+                name: &value.name,
+                source: writer.map_or(value.kind.name(), |op| &op.kind),
+                node: writer.and_then(|op| op.node.as_deref()),
+                role: writer.map_or(Role::Forward, |op| op.role),
+                half: self.exam.half_types[id],
+                reading: self.exam.readings[id].as_ref()?,
+            })
+        })
+    }
+
+    /// The tensors that most deserve a look: the one at fault, then those where an overflow starts, then those
+    /// that add the most error, then those nearest to the limit.
+    pub fn ranked<'a>(&'a self, model: &'a Model, count: usize) -> Vec<Row<'a>> {
+        let error = |value: usize| self.exam.readings[value].as_ref().map_or(0.0, Reading::error);
+        let at_fault = self.finding.as_ref().and_then(|finding| finding.value);
+        let rank = |row: &Row| {
+            let reads = model.values[row.value].writer.map_or(&[][..], |op| &model.nodes[op].reads);
+            let inherited = reads.iter().map(|&read| error(read)).fold(0.0, f64::max);
+            let added = if inherited.is_finite() { row.reading.error() - inherited } else { 0.0 };
+            let fullness = row.half.map_or(0.0, |half| row.reading.scaled_peak / largest(half));
+            match () {
+                () if Some(row.value) == at_fault => (4, 0.0),
+                () if row.reading.overflow() > 0.0 && (fullness > 1.0 || added > 0.0) => {
+                    (3, -(row.value as f64))
+                }
+                () if added > self.measurement().tolerance && !self.passes() => (2, added),
+                () if row.half.is_some() => (1, fullness),
+                () => (0, added),
+            }
+        };
+        let mut rows: Vec<_> = self.rows(model).map(|row| (rank(&row), row)).collect();
+        rows.sort_by(|(a, _), (b, _)| b.0.cmp(&a.0).then(b.1.total_cmp(&a.1)));
+        rows.into_iter().map(|(_, row)| row).take(count).collect()
+    }
+}
+
+impl Row<'_> {
+    pub const HEADINGS: [&'static str; 9] =
+        ["tensor", "from", "dtype", "smallest", "largest", "overflow", "subnormal", "zero", "error"];
+
+    pub fn dtype(&self) -> DType {
+        self.half.unwrap_or(DType::Fp32)
+    }
+
+    /// One for each heading.
+    pub fn cells(&self) -> Vec<String> {
+        let reading = self.reading;
+        let names = [self.name, self.source, self.dtype().name()].map(str::to_owned);
+        let range = [reading.least.min(reading.peak), reading.peak].map(figure);
+        let shares = [reading.overflow(), reading.subnormal(), reading.zero()].map(percent);
+        names.into_iter().chain(range).chain(shares).chain([figure(reading.error())]).collect()
+    }
+}
+
+impl Measurement {
+    /// The figures of the verdict, in one sentence without its full stop.
+    pub fn summary(&self) -> String {
+        let mut parts = vec![format!("error {} (tolerance {})", figure(self.result_error()), self.tolerance)];
+        let limit = figure(self.gradient_tolerance());
+        parts.extend(self.gradient_error().map(|error| format!("gradient {} ({limit})", figure(error))));
+        parts.extend(self.scale().map(|scale| format!("loss scale {}", figure(scale))));
+        parts.push(format!("{} of FLOPs in half", percent(self.half_flops)));
+        parts.join(", ")
+    }
+}
+
+/// A number to about three digits; whole numbers of up to six are given in full.
+pub(crate) fn figure(value: f64) -> String {
+    match value.abs() {
+        size if size == 0.0 || !size.is_finite() => value.to_string(),
+        100.0..1e6 => format!("{value:.0}"),
+        size @ 0.01..100.0 => {
+            let decimals = (2.0 - size.log10().floor()) as usize;
+            format!("{value:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
+        }
+        _ => format!("{value:.1e}"),
+    }
+}
+
+/// A share. Only nothing is `0%`, and only everything `100%`.
+pub(crate) fn percent(share: f64) -> String {
+    match share * 100.0 {
+        0.0 => "0%".to_owned(),
+        ..0.1 => "<0.1%".to_owned(),
+        100.0.. => "100%".to_owned(),
+        percent => format!("{:.1}%", percent.min(99.9)),
+    }
+}

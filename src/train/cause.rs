@@ -1,0 +1,86 @@
+//! Why half precision fails. A dead run and an audit name the same causes in the same words.
+
+use std::fmt;
+
+use crate::ir::DType;
+
+/// Its `Display` opens a diagnosis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    BadData,
+    BadWeights,
+    ForwardOverflow,
+    ScaleTooHigh,
+    BackwardOverflow,
+    GradientsLost,
+    Constant,
+    PrecisionLost,
+    UpdatesLost,
+    /// The program fails without any rewrite.
+    NotFiniteInFp32,
+}
+
+impl Cause {
+    /// The name in JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::BadData => "bad_data",
+            Self::BadWeights => "bad_weights",
+            Self::ForwardOverflow => "forward_overflow",
+            Self::ScaleTooHigh => "scale_too_high",
+            Self::BackwardOverflow => "backward_overflow",
+            Self::GradientsLost => "gradients_lost",
+            Self::Constant => "constant",
+            Self::PrecisionLost => "precision_lost",
+            Self::UpdatesLost => "updates_lost",
+            Self::NotFiniteInFp32 => "not_finite_in_fp32",
+        }
+    }
+
+    /// What to do about it, when the op at fault has the type `kind` and computes in `dtype`.
+    pub fn remedy(self, kind: &str, dtype: Option<DType>) -> String {
+        let kind = kind.trim_end_matches("_grad");
+        let ops = if kind == "cast" { "the ops around it" } else { kind };
+        match self {
+            Self::BadData => "Mend or remove that row".to_owned(),
+            Self::BadWeights => {
+                "Start from finite values that its dtype can hold, and try a lower learning rate".to_owned()
+            }
+            Self::ForwardOverflow | Self::BackwardOverflow if dtype == Some(DType::Fp16) => {
+                format!("Use bf16, keep {ops} in fp32 (--keep-fp32), or make the values smaller")
+            }
+            Self::ForwardOverflow | Self::BackwardOverflow | Self::NotFiniteInFp32 => {
+                "Check the op's inputs, and try a lower learning rate".to_owned()
+            }
+            Self::ScaleTooHigh => "Lower --loss-scale, or --init-scale and --min-scale, to that".to_owned(),
+            Self::GradientsLost => {
+                "No loss scale suits all gradients: use bf16, or keep the op in fp32 (--keep-fp32)".to_owned()
+            }
+            Self::Constant => format!("Keep {ops} in fp32 (--keep-fp32), or use a milder constant"),
+            Self::PrecisionLost => "Keep these ops in fp32 (--keep-fp32)".to_owned(),
+            Self::UpdatesLost => "Use --level o2, whose fp32 masters keep small updates".to_owned(),
+        }
+    }
+
+    /// Whether it lies in the inputs or the program, so that no choice of precision helps.
+    pub fn is_beyond_precision(self) -> bool {
+        matches!(self, Self::BadData | Self::BadWeights | Self::NotFiniteInFp32)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::BadData => "bad data",
+            Self::BadWeights => "bad weights",
+            Self::ForwardOverflow => "forward overflow, so loss scaling cannot help",
+            Self::ScaleTooHigh => "loss scale too high",
+            Self::BackwardOverflow => "a gradient is not finite whatever the loss scale",
+            Self::GradientsLost => "gradients lost to zero",
+            Self::Constant => "a constant that half precision cannot hold",
+            Self::PrecisionLost => "precision lost",
+            Self::UpdatesLost => "updates too small for o3",
+            Self::NotFiniteInFp32 => "not finite even in fp32",
+        })
+    }
+}
