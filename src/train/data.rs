@@ -20,6 +20,8 @@ pub(crate) struct Input {
     pub name: String,
     pub ty: TensorType,
     pub domain: Domain,
+    /// A fixed batch size has been folded into the program, as into an ONNX model's, so fewer rows will not do.
+    pub needs_full_batch: bool,
 }
 
 /// The type of each tensor in a batch.
@@ -227,6 +229,14 @@ impl Column {
     }
 
     fn take(&self, rows: &[usize]) -> Result<Tensor> {
+        if let Some(fixed) = self.fixed_rows().filter(|&it| self.input.needs_full_batch && it != rows.len()) {
+            return Err(Error::data(format!(
+                "the model fixes the batch size of `{}` at {fixed}, but the last batch has {} rows; \
+                 give a multiple of {fixed} rows",
+                self.input.name,
+                rows.len()
+            )));
+        }
         let taken = match self.layout {
             Layout::Whole => self.tensor.clone(),
             Layout::Rows { .. } => gather(&self.tensor, rows)?,
@@ -327,7 +337,12 @@ mod tests {
     use super::*;
 
     fn input(name: &str, dtype: DType, shape: &[i64]) -> Input {
-        Input { name: name.to_owned(), ty: TensorType::new(dtype, shape), domain: Domain::default() }
+        Input {
+            name: name.to_owned(),
+            ty: TensorType::new(dtype, shape),
+            domain: Domain::default(),
+            needs_full_batch: false,
+        }
     }
 
     /// A tensor that counts from 0.

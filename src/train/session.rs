@@ -362,9 +362,15 @@ pub(super) fn mean(tensor: &Tensor) -> f64 {
 }
 
 fn inputs_of(block: &Block) -> Vec<Input> {
+    let needs_full_batch = block.ops.iter().any(|op| op.node.is_some());
     let mut domains = domains(block);
     let input = |var: &Var| {
-        Some(Input { domain: domains.remove(&var.name)?, name: var.name.clone(), ty: var.ty.clone()? })
+        Some(Input {
+            domain: domains.remove(&var.name)?,
+            name: var.name.clone(),
+            ty: var.ty.clone()?,
+            needs_full_batch,
+        })
     };
     block.vars().filter_map(input).collect()
 }
