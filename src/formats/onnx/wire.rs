@@ -91,6 +91,11 @@ impl NodeProto {
         is_standard_domain(self.domain())
     }
 
+    /// Whether it is a standard node of one of these types, which have spaces between them.
+    pub fn is_one_of(&self, kinds: &str) -> bool {
+        self.is_standard() && kinds.split(' ').any(|kind| kind == self.op_type())
+    }
+
     /// The bodies of an `If`, `Loop` or `Scan`.
     pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {
         self.attribute.iter().flat_map(|attr| attr.g.as_deref().into_iter().chain(&attr.graphs))

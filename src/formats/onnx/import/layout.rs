@@ -102,6 +102,10 @@ impl Graph {
                 let parts = [self.emit(op, &[("X", &rows)])?, self.ones(count.base.into())?];
                 self.concat(&parts, 0)
             }
+            Size { per_row: 1.., base: ..0 } if count.at(1) >= 0 => {
+                let more = self.ones(Size { base: 0, ..count })?;
+                self.slice(&more, 0, Size::ZERO, count)
+            }
             _ => Err(format!("it needs an axis of size {count}")),
         }
     }

@@ -17,34 +17,13 @@ use crate::ir::{DType, Op, Program, TensorType, Var, VarKind};
 use crate::ops::UNTRANSLATED;
 
 /// Nodes that in practice only read floating tensors.
-const READ_FLOATS: &[&str] = &[
-    "Add",
-    "BatchNormalization",
-    "Conv",
-    "Gelu",
-    "Gemm",
-    "LayerNormalization",
-    "MatMul",
-    "Mul",
-    "Relu",
-    "Sigmoid",
-    "Softmax",
-    "Tanh",
-];
-/// Nodes whose first output need not have the dtype of their first input.
-const CHANGE_DTYPE: &[&str] = &[
-    "ArgMax",
-    "ArgMin",
-    "Bernoulli",
-    "Cast",
-    "CastLike",
-    "EyeLike",
-    "Multinomial",
-    "NonMaxSuppression",
-    "NonZero",
-    "OneHot",
-    "Scan",
-];
+const READ_FLOATS: &str =
+    "Add BatchNormalization Conv Gelu Gemm LayerNormalization MatMul Mul Relu Sigmoid Softmax Tanh";
+/// The standard nodes whose first output need not have the dtype of a floating first input.
+const CHANGE_DTYPE: &str = "ArgMax ArgMin Bernoulli BitCast Cast CastLike DynamicQuantizeLinear Equal EyeLike \
+    Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Multinomial NonMaxSuppression NonZero OneHot Optional \
+    OptionalHasElement QuantizeLinear RandomNormalLike RandomUniformLike Scan SequenceConstruct Shape Size \
+    SplitToSequence";
 
 pub(super) struct Translation {
     pub program: Program,
@@ -55,7 +34,6 @@ pub(super) struct Translation {
 struct Walk<'a> {
     symbols: &'a Symbols,
     graph: Graph,
-    opset: i64,
     /// The tensors whose type is known, by name.
     values: HashMap<String, Value>,
     sequences: HashMap<&'a str, Vec<Value>>,
@@ -79,8 +57,7 @@ impl Translation {
         for &index in order {
             let (name, node) = (model.node_names[index].as_str(), &model.graph.node[index]);
             writers.extend(node.output.iter().map(|output| (output.as_str(), name)));
-            let constant = model.constant(node)?.zip(node.output.first());
-            if let Some((tensor, output)) = constant.filter(|_| has_own_dtype(node)) {
+            if let Some((tensor, output)) = model.exact_constant(node)?.zip(node.output.first()) {
                 walk.values.insert(output.clone(), Value::of_tensor(output, tensor, Contents::Constant));
                 continue;
             }
@@ -99,11 +76,6 @@ impl Translation {
     }
 }
 
-/// Whether a `Constant` was read without widening its elements.
-fn has_own_dtype(node: &NodeProto) -> bool {
-    node.attribute.iter().filter_map(|attr| attr.t.as_ref()).all(|it| dtype_of(it.data_type()).is_some())
-}
-
 impl<'a> Walk<'a> {
     fn new(model: &'a Model, symbols: &'a Symbols) -> Self {
         let source = &model.graph;
@@ -113,11 +85,10 @@ impl<'a> Walk<'a> {
             graph.names.fresh(name);
         }
         let outputs = source.output.iter().map(|output| output.name());
-        let float_readers = source.node.iter().filter(|node| READ_FLOATS.contains(&node.op_type()));
+        let float_readers = source.node.iter().filter(|node| node.is_one_of(READ_FLOATS));
         Self {
             symbols,
             graph,
-            opset: model.opset,
             values: HashMap::new(),
             sequences: HashMap::new(),
             declared: source.value_info.iter().chain(&source.output).map(|it| (it.name(), it)).collect(),
@@ -173,8 +144,8 @@ impl<'a> Walk<'a> {
         self.graph.begin(stem);
         if let Err(reason) = self.translate(model, proto) {
             self.graph.begin(stem);
-            // A node of a kind that we translate is not to blame for what another hides.
-            let is_blameless = is_doubtful && nodes::find(proto).is_ok();
+            // A node is not to blame for the types that an earlier one hides.
+            let is_blameless = is_doubtful && !reason.starts_with(nodes::LIMITATION);
             let op = self.carry(proto, if is_blameless { String::new() } else { excerpt(reason) })?;
             self.graph.commit(Some(name));
             self.graph.program.main.ops.push(Op { node: Some(name.to_owned()), ..op });
@@ -194,7 +165,8 @@ impl<'a> Walk<'a> {
             value => Ok(value.cloned()),
         };
         let inputs = proto.input.iter().enumerate().map(input).collect::<Outcome<_>>()?;
-        let node = Node { model, proto, inputs, opset: self.opset };
+        let node =
+            Node { model, proto, inputs, captured: nodes::captured(proto, |name| self.values.get(name)) };
         let results = match translate {
             Translate::One(rule) => vec![rule(&mut self.graph, &node)?],
             Translate::Many(rule) => rule(&mut self.graph, &node)?,
@@ -257,8 +229,8 @@ impl<'a> Walk<'a> {
         } else {
             let keeps_dtype = first.dtype.is_float()
                 && proto.output[0] == name
-                && self.read_as_floats.contains(name)
-                && !CHANGE_DTYPE.contains(&proto.op_type());
+                && (proto.is_standard() || self.read_as_floats.contains(name))
+                && !proto.is_one_of(CHANGE_DTYPE);
             let stated = self.declared.get(name).and_then(|info| info.tensor_type());
             let dtype = stated.map_or(keeps_dtype.then_some(first.dtype), |ty| dtype_of(ty.elem_type()))?;
             (dtype, first.shape.clone())

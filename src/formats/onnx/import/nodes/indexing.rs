@@ -1,5 +1,7 @@
 //! Nodes that pick elements by position.
 
+use std::collections::HashMap;
+
 use super::shapes::count_steps;
 use super::{Node, Rule, axes_of, one};
 use crate::formats::onnx::import::Outcome;
@@ -18,6 +20,7 @@ pub(super) const RULES: &[Rule] = &[
         graph.emit(Op::new("take_along_axis").attr("Axis", axis as i64), &[("Input", x), ("Index", &indices)])
     }),
     one("GatherND", "batch_dims", gather_nd),
+    one("ScatterND", "reduction", scatter_nd),
     one("Trilu", "upper", |graph, node| {
         let diagonal = node.optional(1).map_or(Ok(0), |diagonal| diagonal.only(Value::ints))?;
         let op = Op::new("tril_triu").attr("diagonal", diagonal).attr("lower", node.int("upper", 1) == 0);
@@ -93,6 +96,35 @@ fn gather_nd(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     }
     let rows = graph.reshape(x, &[&[Size::product(&x.shape[..indexed])?], &x.shape[indexed..]].concat())?;
     graph.gather(&rows, 0, &position)
+}
+
+/// With known indices, each row of the result is a known row of either the input or the updates.
+fn scatter_nd(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (x, tuples, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    if node.text("reduction", "none") != "none" {
+        return Err(node.unsupported("reduction"));
+    }
+    let last = tuples.axis(-1)?;
+    let indexed = tuples.fixed_size(last)? as usize;
+    if !tuples.is_known() || !(1..=x.rank()).contains(&indexed) {
+        return Err(format!("its indices `{}` must be constants that fit `{}`", tuples.name, x.name));
+    }
+    let sizes: Vec<i64> = (0..indexed).map(|axis| x.fixed_size(axis)).collect::<Outcome<_>>()?;
+    let (rows, count) = (Size::product(&x.shape[..indexed])?, Size::product(&tuples.shape[..last])?);
+    let mut replacements = HashMap::new();
+    for update in 0..count.base {
+        let row = sizes.iter().enumerate().try_fold(0, |row, (axis, &size)| {
+            let cell = tuples.element(update as usize * indexed + axis)?.size()?.fixed()?;
+            (-size..size).contains(&cell).then(|| row * size + cell.rem_euclid(size))
+        });
+        replacements.insert(row.ok_or("an index is out of range")?, rows.base + update);
+    }
+    let mut as_rows =
+        |value: &Value, rows: Size| graph.reshape(value, &[&[rows], &x.shape[indexed..]].concat());
+    let parts = [as_rows(x, rows)?, as_rows(updates, count)?];
+    let both = graph.concat(&parts, 0)?;
+    let picked = graph.pick(&both, 0, rows.base, |row| replacements.get(&row).copied().unwrap_or(row))?;
+    graph.reshape(&picked, &x.shape)
 }
 
 fn pad(graph: &mut Graph, node: &Node) -> Outcome<Value> {

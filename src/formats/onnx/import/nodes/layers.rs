@@ -22,6 +22,7 @@ pub(super) const RULES: &[Rule] = &[
         scale_channels(graph, node, &normal)
     }),
     one("GroupNormalization", "epsilon num_groups stash_type", group_norm),
+    one("LRN", "alpha beta bias size", local_response_norm),
 ];
 
 fn gemm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
@@ -36,7 +37,7 @@ fn gemm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
 
 fn softmax(graph: &mut Graph, node: &Node, kind: &str) -> Outcome<Value> {
     let x = node.input(0)?;
-    let flattens = node.opset < 13;
+    let flattens = node.model.opset < 13;
     let axis = x.axis(node.int("axis", if flattens { 1 } else { -1 }))?;
     if !flattens || axis + 1 == x.rank() {
         return graph.emit(Op::new(kind).attr("axis", axis as i64), &[("X", x)]);
@@ -58,7 +59,7 @@ fn dropout(graph: &mut Graph, node: &Node) -> Outcome<Value> {
 
 fn batch_norm(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
     let x = node.input(0)?;
-    let trains = if node.opset < 14 { node.proto.output.len() > 1 } else { node.flag("training_mode") };
+    let trains = if node.model.opset < 14 { node.proto.output.len() > 1 } else { node.flag("training_mode") };
     let wide = x.dtype.widened();
     let (scale, bias) = (graph.cast(node.input(1)?, wide)?, graph.cast(node.input(2)?, wide)?);
     let (mean, variance) = (statistic(graph, node, 3, trains)?, statistic(graph, node, 4, trains)?);
@@ -157,4 +158,23 @@ fn group_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     }
     let normal = graph.reshape(&normal, &x.shape)?;
     scale_channels(graph, node, &normal)
+}
+
+/// Divides each element by a power of the mean square of its neighbouring channels.
+fn local_response_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (x, size) = (node.input(0)?, node.int("size", 0));
+    let channels = Size::from(x.fixed_size(1)?);
+    if !(1..=64).contains(&size) {
+        return Err(format!("halfpass translates windows of 1 to 64 channels, not {size}"));
+    }
+    let (squares, zero) = (graph.unary("square", x)?, graph.number(x.dtype, 0.0)?);
+    let padded = graph.pad(&squares, 1, [(size - 1) / 2, size / 2], &zero)?;
+    let mut sum = graph.slice(&padded, 1, Size::ZERO, channels)?;
+    for start in 1..size {
+        let neighbours = graph.slice(&padded, 1, start.into(), channels)?;
+        sum = graph.add(&sum, &neighbours)?;
+    }
+    let base = graph.affine(&sum, node.float("alpha", 1e-4) / size as f32, node.float("bias", 1.0))?;
+    let factor = graph.emit(Op::new("pow").attr("factor", -node.float("beta", 0.75)), &[("X", &base)])?;
+    graph.mul(x, &factor)
 }

@@ -81,9 +81,7 @@ pub(super) const RULES: &[Rule] = &[
         let sum = chain(graph, node, "elementwise_add")?;
         graph.with_number("elementwise_div", &sum, node.inputs.len() as f64)
     }),
-    one("Mod", "fmod", |graph, node| {
-        node.without("fmod").and_then(|()| chain(graph, node, "elementwise_mod"))
-    }),
+    one("Mod", "fmod", remainder),
     one("Pow", "", power),
     one("Where", "", |graph, node| graph.select(node.input(0)?, node.input(1)?, node.input(2)?)),
     one("Cast", "to saturate round_mode", |graph, node| {
@@ -135,10 +133,22 @@ fn is_infinite(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     }
 }
 
+fn remainder(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    node.without("fmod")?;
+    if node.input(0)?.dtype.is_float() {
+        return Err("halfpass translates the remainder of integers only".to_owned());
+    }
+    chain(graph, node, "elementwise_mod")
+}
+
 fn clip(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let mut x = node.input(0)?.clone();
     let number = |position: usize| node.optional(position)?.as_attr();
-    if let (Some(low), Some(high), true) = (number(1), number(2), x.dtype.is_float() && !x.is_known()) {
+    if let (Some(low), Some(high)) = (number(1), number(2))
+        && low <= high
+        && x.dtype.is_float()
+        && !x.is_known()
+    {
         return graph.emit(Op::new("clip").attr("min", low).attr("max", high), &[("X", &x)]);
     }
     for (position, kind) in [(1, "elementwise_max"), (2, "elementwise_min")] {

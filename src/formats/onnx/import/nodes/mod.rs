@@ -1,6 +1,7 @@
 //! How each type of node is translated.
 
 mod attention;
+mod branch;
 mod einsum;
 mod indexing;
 mod layers;
@@ -9,13 +10,17 @@ mod resize;
 mod shapes;
 mod windows;
 
+use std::collections::HashMap;
+
+pub(super) use branch::captured;
+
 use super::Outcome;
 use super::graph::Graph;
 use super::value::Value;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::wire::NodeProto;
 
-const FAMILIES: [&[Rule]; 8] = [
+const FAMILIES: [&[Rule]; 9] = [
     math::RULES,
     shapes::RULES,
     indexing::RULES,
@@ -24,7 +29,11 @@ const FAMILIES: [&[Rule]; 8] = [
     resize::RULES,
     einsum::RULES,
     attention::RULES,
+    branch::RULES,
 ];
+
+/// How a refusal starts that is about the node itself, and holds whatever the shapes of its inputs are.
+pub(super) const LIMITATION: &str = "halfpass ";
 
 type One = fn(&mut Graph, &Node) -> Outcome<Value>;
 type Many = fn(&mut Graph, &Node) -> Outcome<Vec<Value>>;
@@ -71,7 +80,8 @@ pub(super) struct Node<'a> {
     pub proto: &'a NodeProto,
     /// `None` for one that is left out.
     pub inputs: Vec<Option<Value>>,
-    pub opset: i64,
+    /// What its subgraphs read from the graph around them.
+    pub captured: HashMap<&'a str, Value>,
 }
 
 impl Node<'_> {
