@@ -16,6 +16,8 @@ mod judge;
 #[cfg(feature = "cli")]
 mod minimize;
 #[cfg(feature = "cli")]
+mod onnx;
+#[cfg(feature = "cli")]
 mod pitfalls;
 mod random_programs;
 mod rewrite_cases;

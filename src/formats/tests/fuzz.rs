@@ -126,3 +126,13 @@ fn damaged_data_files_never_panic() {
     let table = "Größe\r\n;a;b;label\r\n0;1,5;\"-2\";0\r\n\r\n1;1 000,25;1e3;2\r\n";
     fuzz(&folder, "a.csv", table.as_bytes(), |path| read(path.display().to_string(), Some("label")));
 }
+
+#[test]
+fn damaged_onnx_files_never_panic() {
+    let folder = Folder::new();
+    fuzz(&folder, "cnn.onnx", &bytes_of("onnx/cnn/model.onnx"), exercise);
+    let graphs = crate::read_tensors(fixture("onnx/graphs.safetensors")).unwrap();
+    for name in graphs.keys().filter_map(|key| key.strip_suffix("/slope")) {
+        fuzz(&folder, &format!("{name}.onnx"), graphs[&format!("{name}/model")].bytes(), exercise);
+    }
+}
