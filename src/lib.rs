@@ -16,6 +16,7 @@ mod error;
 mod formats;
 mod ir;
 mod kernel;
+mod onnx;
 mod ops;
 mod passes;
 #[cfg(feature = "run")]
@@ -30,6 +31,7 @@ pub use cli::command_line;
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
+pub use onnx::OnnxModel;
 pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
     AddLoss, Amp, AmpReport, Decision, DynamicScale, Level, LossKind, LossScale, Minimize, Optimizer,

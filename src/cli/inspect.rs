@@ -91,7 +91,10 @@ impl Show {
 impl Convert {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.output.check()?;
-        self.output.write(&self.program.load_verified(self.program.dims(false), console)?)
+        match self.output.onnx()? {
+            Some(path) => self.program.load_onnx(path)?.save(path),
+            None => self.output.write(&self.program.load_verified(self.program.dims(false), console)?),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::flags::{MinimizeFlags, UpdateFlags};
+use super::flags::{MinimizeFlags, UpdateFlags, refuse};
 use crate::error::Result;
 use crate::ir::Program;
 use crate::passes::Pass;
@@ -21,6 +21,11 @@ impl Pipeline {
     pub fn check(&self) -> Result<()> {
         self.minimize.check()?;
         self.update.rule().check()
+    }
+
+    /// Refuses every flag, for an output that can hold only a forward pass.
+    pub fn refuse_all(&self, reason: &str) -> Result<()> {
+        refuse(&[self.minimize.additions(), self.update.given()].concat(), reason)
     }
 
     /// Makes the program that goes into the rewrite. Whatever takes it next verifies it.

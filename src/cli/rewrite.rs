@@ -1,5 +1,6 @@
 //! `rewrite`: runs the pipeline, writes the result and says what it did.
 
+use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
@@ -7,15 +8,18 @@ use serde::Serialize;
 use similar::{Algorithm, TextDiff};
 
 use super::console::Console;
-use super::flags::{AmpFlags, OutputFlags, ProgramFlags};
+use super::flags::{AmpFlags, OutputFlags, ProgramFlags, refuse};
 use super::pipeline::Pipeline;
 use crate::error::{Error, Result};
 use crate::ir::Program;
-use crate::passes::AmpReport;
+use crate::passes::{Amp, AmpReport};
 use crate::verify::declare_temporaries;
 
 /// After this long, the search for the shortest diff settles for a longer one.
 const DIFF_PATIENCE: Duration = Duration::from_secs(2);
+
+const FORWARD_ONLY: &str = "is for training, but an ONNX file holds only the forward pass; \
+                            write a .json, or train with `run --export tuned.onnx`";
 
 /// Rewrite a program to mixed precision
 #[derive(Debug, Args)]
@@ -25,6 +29,7 @@ const DIFF_PATIENCE: Duration = Duration::from_secs(2);
 Examples:
   halfpass rewrite main.pdmodel --startup startup.pdmodel -o half.pdmodel --startup-out init.pdmodel
   halfpass rewrite net.json --optimizer adam --dtype bf16 --clip-norm 1 -o half.json
+  halfpass rewrite model.onnx -o half.onnx
   halfpass rewrite net.json --keep-fp32 softmax --explain"
 )]
 #[command(mut_arg("output", |flag| flag.required_unless_present_any(["explain", "diff", "json"])))]
@@ -61,20 +66,11 @@ impl Rewrite {
         self.pipeline.check()?;
         let amp = self.amp.amp()?;
         self.output.check()?;
-        let dims = self.program.dims(self.output.output.is_none());
-        let mut program = self.program.load_verified(dims, console)?;
-        let mut rewrite = || {
-            self.pipeline.apply(&mut program)?;
-            self.amp.tuning.check_against(&program)?;
-            let before = self.diff.then(|| listing(&program)).transpose()?;
-            let report = amp.apply(&mut program)?;
-            let diff = before.map(|before| Ok(diff(&before, &listing(&program)?))).transpose()?;
-            self.output.write(&program)?;
-            Ok((report, diff))
+        let outcome = match self.output.onnx()? {
+            Some(path) => self.rewrite_onnx(&amp, path, console).map(|report| (report, None)),
+            None => self.rewrite_program(&amp, console),
         };
-        let (report, diff) = rewrite().map_err(|error| self.program.blame(error))?;
-        // The process is about to end, and freeing a large program piece by piece takes a while.
-        std::mem::forget(program);
+        let (report, diff) = outcome?;
 
         if self.json {
             let json = serde_json::to_string(&JsonReport { report: &report, diff: diff.as_deref() });
@@ -87,6 +83,38 @@ impl Rewrite {
         }
         console.print(report);
         Ok(())
+    }
+
+    /// The report, and the diff if that was asked for.
+    fn rewrite_program(&self, amp: &Amp, console: &Console) -> Result<(AmpReport, Option<String>)> {
+        let dims = self.program.dims(self.output.output.is_none());
+        let mut program = self.program.load_verified(dims, console)?;
+        let mut rewrite = || {
+            self.pipeline.apply(&mut program)?;
+            self.amp.tuning.check_against(&program)?;
+            let before = self.diff.then(|| listing(&program)).transpose()?;
+            let report = amp.apply(&mut program)?;
+            let diff = before.map(|before| Ok(diff(&before, &listing(&program)?))).transpose()?;
+            self.output.write(&program)?;
+            Ok((report, diff))
+        };
+        let outcome = rewrite().map_err(|error| self.program.blame(error));
+        // The process is about to end, and freeing a large program piece by piece takes a while.
+        std::mem::forget(program);
+        outcome
+    }
+
+    /// Edits the model's own graph, where other outputs are written from its translation.
+    fn rewrite_onnx(&self, amp: &Amp, path: &Path, console: &Console) -> Result<AmpReport> {
+        let mut model = self.program.load_onnx(path)?;
+        self.pipeline.refuse_all(FORWARD_ONLY)?;
+        self.amp.tuning.refuse_scaling(FORWARD_ONLY)?;
+        refuse(&[("--diff", self.diff)], "compares listings, which an ONNX file lacks; use --explain")?;
+        let program = model.translate(&self.program.dims(true))?;
+        self.program.verify(&program, console)?;
+        let report = model.rewrite_as(program, amp).map_err(|error| self.program.blame(error))?;
+        model.save(path)?;
+        Ok(report)
     }
 }
 

@@ -75,6 +75,12 @@ impl DType {
         if self.is_half() { Self::Fp32 } else { self }
     }
 
+    /// Whether this floating type would flush or overflow a number that fp32 holds.
+    pub(crate) fn loses(self, value: f64) -> bool {
+        let (wide, narrow) = (Self::Fp32.round(value), self.round(value));
+        wide != 0.0 && wide.is_finite() && (narrow == 0.0 || narrow.is_infinite())
+    }
+
     /// The nearest value that this floating type holds, ties to even.
     pub(crate) fn round(self, value: f64) -> f64 {
         match self {

@@ -74,3 +74,10 @@ impl Names {
         name
     }
 }
+
+/// Starts with these names taken.
+impl<'a> FromIterator<&'a str> for Names {
+    fn from_iter<I: IntoIterator<Item = &'a str>>(names: I) -> Self {
+        Self { taken: names.into_iter().map(str::to_owned).collect(), ..Self::default() }
+    }
+}

@@ -82,6 +82,15 @@ impl Tensor {
         self.bytes.len() / self.dtype.size()
     }
 
+    pub(crate) fn shared_bytes(&self) -> Bytes {
+        self.bytes.clone()
+    }
+
+    /// The largest magnitude among the finite elements.
+    pub(crate) fn largest_finite(&self) -> f64 {
+        self.values().filter(|value| value.is_finite()).fold(0.0, |largest, value| value.abs().max(largest))
+    }
+
     pub(crate) fn ty(&self) -> TensorType {
         TensorType::new(self.dtype, self.shape.iter().map(|&size| size as i64).collect::<Vec<_>>())
     }

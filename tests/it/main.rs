@@ -17,6 +17,7 @@ mod judge;
 mod minimize;
 #[cfg(feature = "cli")]
 mod onnx;
+mod onnx_output;
 #[cfg(feature = "cli")]
 mod pitfalls;
 mod random_programs;

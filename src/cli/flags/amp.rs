@@ -113,13 +113,17 @@ impl AmpTuning {
 
     /// Refuses flags that are about gradients if the program, as it goes into the rewrite, has none.
     pub fn check_against(&self, program: &Program) -> Result<()> {
-        let mut flags = [&self.scale_flags()[..], &self.scaler_flags()].concat();
-        // Asking for no scale where there is none contradicts nothing.
-        flags[0].1 &= self.loss_scale != Some(LossScale::None);
         if train::trains(program) {
             return Ok(());
         }
-        refuse(&flags, "does nothing, since the program has no backward pass; add one with --optimizer")
+        self.refuse_scaling("does nothing, since the program has no backward pass; add one with --optimizer")
+    }
+
+    pub fn refuse_scaling(&self, reason: &str) -> Result<()> {
+        let mut flags = [&self.scale_flags()[..], &self.scaler_flags()].concat();
+        // Asking for no scale where there is none contradicts nothing.
+        flags[0].1 &= self.loss_scale != Some(LossScale::None);
+        refuse(&flags, reason)
     }
 
     fn amp(&self, dtype: Option<DType>, level: Level) -> Result<Amp> {

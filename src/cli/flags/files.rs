@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use super::refuse;
 use crate::cli::console::Console;
 use crate::error::{Error, ErrorKind, Result};
-use crate::formats;
-use crate::formats::onnx::Dims;
+use crate::formats::onnx::{Dims, Model};
+use crate::formats::{self, Format};
 use crate::ir::Program;
+use crate::onnx::OnnxModel;
 use crate::plan::check_translated;
 use crate::train::data::DEFAULT_BATCH_SIZE;
 use crate::verify::verify;
@@ -65,6 +67,20 @@ impl ProgramFlags {
         std::iter::once(&self.path).chain(&self.startup).map(PathBuf::as_path)
     }
 
+    /// The model's own graph, which `output` is to be made from.
+    pub fn load_onnx(&self, output: &Path) -> Result<OnnxModel> {
+        let Some(model) = Model::read_if_onnx(&self.path)? else {
+            let fix = "use .json or .pdmodel for a program, and .safetensors for weights";
+            let message = format!(
+                "only an ONNX model can be written as ONNX, and {} is none; {fix}",
+                self.path.display()
+            );
+            return Err(Error::setting(message).context(output.display()));
+        };
+        refuse(&[("--startup", self.startup.is_some())], "is only for a .pdmodel; leave it out")?;
+        Ok(OnnxModel::new(model))
+    }
+
     /// Verifies the program and prints its warnings.
     pub fn verify(&self, program: &Program, console: &Console) -> Result<()> {
         for warning in verify(program).map_err(|error| self.blame(error))? {
@@ -81,7 +97,7 @@ impl ProgramFlags {
 
 #[derive(Debug, Args)]
 pub(in crate::cli) struct OutputFlags {
-    /// Where to write the program; .json or .pdmodel picks the format
+    /// Where to write the program; .json, .pdmodel or .onnx picks the format
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Where to write the startup program that goes with a .pdmodel
@@ -93,6 +109,14 @@ impl OutputFlags {
     /// Finds out before any work whether the result could be written.
     pub fn check(&self) -> Result<()> {
         self.output.iter().chain(&self.startup_out).try_for_each(|path| formats::check_writable(path))
+    }
+
+    /// The output, if it is an ONNX model.
+    pub fn onnx(&self) -> Result<Option<&Path>> {
+        let path = self.output.as_deref().filter(|path| Format::of_extension(path) == Some(Format::Onnx));
+        let has_startup = path.is_some() && self.startup_out.is_some();
+        refuse(&[("--startup-out", has_startup)], "is only for a .pdmodel; leave it out")?;
+        Ok(path)
     }
 
     pub fn write(&self, program: &Program) -> Result<()> {

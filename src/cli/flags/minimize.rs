@@ -77,6 +77,15 @@ impl MinimizeFlags {
         optimizer.check()
     }
 
+    /// The flags that add to a program. All others need one of these.
+    pub fn additions(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--optimizer", self.optimizer.is_some()),
+            ("--add-loss", self.add_loss.is_some()),
+            ("--loss", self.loss.is_some()),
+        ]
+    }
+
     pub fn apply(&self, program: &mut Program) -> Result<()> {
         let additions = [("--optimizer", self.optimizer.is_some()), ("--add-loss", self.add_loss.is_some())];
         if train::updates_parameters(program) {

@@ -1,12 +1,14 @@
 //! The state to start from, and the state to write.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::at_least_one;
+use super::{ProgramFlags, at_least_one};
 use crate::error::{Error, Result};
 use crate::formats;
+use crate::onnx::OnnxModel;
 use crate::train::Session;
 use crate::train::checkpoint::Checkpointer;
 
@@ -19,7 +21,7 @@ pub(in crate::cli) struct StateFlags {
     /// Write every persistable variable as it is, as safetensors
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Write fp32 parameters and statistics under their original names, as .safetensors or .pdiparams
+    /// Write fp32 parameters and statistics under their original names, as .safetensors, .pdiparams or .onnx
     #[arg(long, value_name = "FILE")]
     export: Option<PathBuf>,
     /// Write all that --resume needs, at the end and when interrupted; the name may hold {step}
@@ -34,6 +36,9 @@ pub(in crate::cli) struct StateFlags {
     /// Go on from a checkpoint: bit for bit with the same flags, or in another dtype or on another device
     #[arg(long, value_name = "FILE")]
     pub resume: Option<PathBuf>,
+    /// The model that an ONNX export is made from.
+    #[arg(skip)]
+    original: RefCell<Option<OnnxModel>>,
 }
 
 impl StateFlags {
@@ -53,15 +58,24 @@ impl StateFlags {
         let beside_checkpoint = self.outputs().filter(|(flag, _)| *flag != "--checkpoint");
         check_distinct(&Vec::from_iter(beside_checkpoint), self.resume.as_deref().as_slice())?;
         for (flag, path) in self.outputs() {
-            let is_pdiparams = flag == "--export" && has_extension(path, "pdiparams");
+            let is_export =
+                |extension: &str| flag == "--export" && ["pdiparams", "onnx"].contains(&extension);
             let other = ["onnx", "npz", "npy", "json", "pdmodel", "pdparams", "pdiparams"];
-            if let Some(extension) = other.iter().find(|it| has_extension(path, it) && !is_pdiparams) {
-                let formats = if flag == "--export" { ".safetensors or .pdiparams" } else { ".safetensors" };
+            if let Some(extension) = other.iter().find(|it| has_extension(path, it) && !is_export(it)) {
+                let formats =
+                    if flag == "--export" { ".safetensors, .pdiparams or .onnx" } else { ".safetensors" };
                 return Err(Error::setting(format!("{flag} writes {formats}, not .{extension}")));
             }
         }
         self.save.iter().chain(&self.export).try_for_each(|path| formats::check_writable(path))?;
         self.checkpointer()?.iter().try_for_each(Checkpointer::check_writable)
+    }
+
+    /// Reads the graph that `--export F.onnx` needs now, since its file may change while the run lasts.
+    pub fn load_original(&self, program: &ProgramFlags) -> Result<()> {
+        let export = self.export.as_deref().filter(|path| has_extension(path, "onnx"));
+        self.original.replace(export.map(|path| program.load_onnx(path)).transpose()?);
+        Ok(())
     }
 
     pub fn load_weights(&self, session: &mut Session) -> Result<()> {
@@ -72,11 +86,17 @@ impl StateFlags {
     /// Writes `--save` and `--export`. If one fails, the other is still tried.
     pub fn write(&self, session: &mut Session) -> Result<()> {
         let saved = self.save.iter().try_for_each(|path| formats::write_tensors(path, &session.state()?));
-        let exported = self.export.iter().try_for_each(|path| match has_extension(path, "pdiparams") {
-            true => formats::write_pdiparams(path, &session.export()?),
-            false => formats::write_tensors(path, &session.export()?),
-        });
+        let exported = self.export.iter().try_for_each(|path| self.write_export(path, session));
         saved.and(exported)
+    }
+
+    fn write_export(&self, path: &Path, session: &mut Session) -> Result<()> {
+        let weights = session.export()?;
+        match self.original.borrow_mut().as_mut() {
+            Some(model) => model.set_weights(&weights).and_then(|()| model.save(path)),
+            None if has_extension(path, "pdiparams") => formats::write_pdiparams(path, &weights),
+            None => formats::write_tensors(path, &weights),
+        }
     }
 
     fn outputs(&self) -> impl Iterator<Item = (&'static str, &Path)> {

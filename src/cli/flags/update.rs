@@ -19,6 +19,14 @@ pub(in crate::cli) struct UpdateFlags {
 }
 
 impl UpdateFlags {
+    pub fn given(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--clip-norm", self.clip_norm.is_some()),
+            ("--accumulate", self.accumulate.is_some()),
+            ("--grad-divisor", self.grad_divisor.is_some()),
+        ]
+    }
+
     pub fn rule(&self) -> UpdateRule {
         UpdateRule { grad_divisor: self.grad_divisor, accumulate: self.accumulate, clip_norm: self.clip_norm }
     }

@@ -79,6 +79,7 @@ impl Run {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.check_flags()?;
         let amp = self.amp.optional_amp()?;
+        self.state.load_original(&self.program)?;
         let data = if self.data.is_given() { &self.data.data } else { &self.schedule.eval };
         let mut program = self.program.load_to_run(data, self.data.batch_size, console)?;
         let outcome = self.prepare(&mut program, amp).and_then(|()| match train::trains(&program) {

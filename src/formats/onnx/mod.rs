@@ -4,6 +4,7 @@ mod import;
 mod model;
 mod tensor;
 mod wire;
+mod write;
 
 pub(crate) use import::Dims;
 pub(crate) use model::Model;

@@ -7,6 +7,7 @@
 mod casts;
 mod cut;
 mod flow;
+mod nodes;
 mod options;
 mod placement;
 mod policy;
@@ -39,11 +40,7 @@ impl Amp {
     pub fn apply(&self, program: &mut Program) -> Result<AmpReport> {
         let settings = self.settle(program)?;
         declare_temporaries(program)?;
-        if scales_or_keeps_masters(program) || program.main.nested_ops().any(is_inserted_cast) {
-            return Err(Error::program(
-                "the program is already rewritten for mixed precision; start from the original",
-            ));
-        }
+        refuse_rewritten(program)?;
         let phases = phases::separate(program);
         let trains = !phases.gradients.is_empty();
         if trains && phases.seed.is_none() && settings.loss_scale != LossScale::None {
@@ -82,6 +79,15 @@ impl Pass for Amp {
     fn run(&mut self, program: &mut Program) -> Result<()> {
         self.apply(program).map(drop)
     }
+}
+
+fn refuse_rewritten(program: &Program) -> Result<()> {
+    if scales_or_keeps_masters(program) || program.main.nested_ops().any(is_inserted_cast) {
+        return Err(Error::program(
+            "the program is already rewritten for mixed precision; start from the original",
+        ));
+    }
+    Ok(())
 }
 
 /// Whether the program has loss scaling, an overflow check or masters, from this pass or from Paddle's.

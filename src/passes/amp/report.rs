@@ -112,6 +112,8 @@ pub enum Reason {
     Unknown,
     /// It reads no fp32 or half data.
     Untouched,
+    /// Its ONNX node cannot be written in this dtype at the model's opset.
+    Opset,
 }
 
 impl Display for Reason {
@@ -132,6 +134,7 @@ impl Display for Reason {
             Self::Forward { of } => write!(f, "follows its forward op (`{of}`)"),
             Self::ExistingCast => write!(f, "is the program's own cast"),
             Self::Unknown => write!(f, "is unknown or has a sub-block, so it keeps its dtypes"),
+            Self::Opset => write!(f, "cannot be written in this half type at the model's ONNX opset"),
             Self::Untouched => write!(f, "reads no fp32 or half data"),
         }
     }

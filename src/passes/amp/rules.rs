@@ -121,17 +121,17 @@ impl Rules<'_> {
                 .program
                 .weights
                 .get(&var.name)
-                .map(largest_finite)
+                .map(Tensor::largest_finite)
                 .or_else(|| fills.get(var.name.as_str()).copied());
             sources[value.0] =
-                constant.filter(|&constant| unfit(constant, half)).map(|_| (var.name.as_str(), false));
+                constant.filter(|&constant| half.loses(constant)).map(|_| (var.name.as_str(), false));
         }
         for (index, site) in
             flow.sites.iter().enumerate().filter(|(index, _)| flow.phases.seed != Some(*index))
         {
             let backward = site.op.role == Role::Backward;
             let own = site.call.filter(|_| site.leader == index).and_then(|call| {
-                (call.def.constants)(&call).into_iter().find(|&constant| unfit(constant, half))
+                (call.def.constants)(&call).into_iter().find(|&constant| half.loses(constant))
             });
             let data = site.reads.iter().filter(|read| {
                 site.call
@@ -213,16 +213,6 @@ impl Rules<'_> {
             }
         }
     }
-}
-
-/// Whether half precision would flush the number to zero or overflow.
-fn unfit(value: f64, half: DType) -> bool {
-    let (wide, narrow) = (DType::Fp32.round(value), half.round(value));
-    wide != 0.0 && wide.is_finite() && (narrow == 0.0 || narrow.is_infinite())
-}
-
-fn largest_finite(tensor: &Tensor) -> f64 {
-    tensor.values().filter(|value| value.is_finite()).fold(0.0, |largest, value| value.abs().max(largest))
 }
 
 /// The largest constant in each variable's initialiser.

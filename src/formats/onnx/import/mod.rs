@@ -8,7 +8,7 @@ mod axes;
 mod graph;
 mod layout;
 mod nodes;
-mod order;
+pub(super) mod order;
 mod size;
 mod value;
 mod walk;

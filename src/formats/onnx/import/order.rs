@@ -27,7 +27,7 @@ pub(super) fn reads(node: &NodeProto) -> Vec<&str> {
 }
 
 /// The nodes' positions, in the file's order as far as each node follows those that it reads from.
-pub(super) fn sorted(model: &Model) -> Result<Vec<usize>, String> {
+pub(in crate::formats::onnx) fn sorted(model: &Model) -> Result<Vec<usize>, String> {
     let mut writers: HashMap<&str, Option<usize>> = given(&model.graph).map(|name| (name, None)).collect();
     for (index, (name, node)) in model.nodes().enumerate() {
         for output in node.output.iter().filter(|output| !output.is_empty()) {

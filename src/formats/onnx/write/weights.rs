@@ -1,0 +1,93 @@
+//! The values that initializers and constant nodes hold.
+
+use crate::error::{Error, Result};
+use crate::formats::Tensors;
+use crate::formats::limits::excerpt;
+use crate::formats::onnx::Model;
+use crate::formats::onnx::tensor::{code_of, dtype_of, stored};
+use crate::formats::onnx::wire::{AttributeProto, NodeProto, TensorProto};
+use crate::ir::Tensor;
+
+/// ONNX's number for a tensor attribute.
+const TENSOR: i32 = 4;
+
+impl Model {
+    /// Gives the floating initializers and `Constant` nodes the values of the same names, in their own dtypes.
+    ///
+    /// Other names are passed over, since a translation also keeps what it has folded among its weights.
+    pub fn set_weights(&mut self, weights: &Tensors) -> Result<()> {
+        let mut graph = self.graph.clone();
+        let mut found = false;
+        for proto in &mut graph.initializer {
+            if let Some(new) = weights.get(proto.name())
+                && dtype_of(proto.data_type()).is_some_and(|dtype| dtype.is_float())
+            {
+                proto.hold(&self.in_place_of(&self.tensor(proto)?, proto.name(), new)?);
+                found = true;
+            }
+        }
+        for node in &mut graph.node {
+            if let Some((name, new)) = node.output.first().and_then(|name| weights.get_key_value(name))
+                && let Some(old) = self.constant(node)?.filter(|old| old.dtype().is_float())
+            {
+                node.hold(&self.in_place_of(&old, name, new)?);
+                found = true;
+            }
+        }
+        if !found && weights.values().any(|tensor| tensor.dtype().is_float()) {
+            return Err(Error::file(&self.path, "it has none of these weights; give those of this model"));
+        }
+        self.graph = graph;
+        Ok(())
+    }
+
+    /// The size of the main graph's initializers.
+    pub fn weight_bytes(&self) -> u64 {
+        let size = |proto: &TensorProto| stored(proto.data_type())?.bytes_in(&proto.shape().ok()?).ok();
+        self.graph.initializer.iter().filter_map(size).fold(0, |sum, size| sum.saturating_add(size as u64))
+    }
+
+    /// The value of a `Constant`, or the one that a `ConstantOfShape` repeats.
+    pub(super) fn held_by(&self, node: &NodeProto) -> Result<Option<Tensor>> {
+        match (node.op_type(), node.attr("value")) {
+            ("ConstantOfShape", Some(attr)) => attr.t.as_deref().map(|proto| self.tensor(proto)).transpose(),
+            ("ConstantOfShape", None) => Tensor::from_f32(&[1], &[0.0]).map(Some),
+            _ => self.constant(node),
+        }
+    }
+
+    fn in_place_of(&self, old: &Tensor, name: &str, new: &Tensor) -> Result<Tensor> {
+        if old.shape() == new.shape() {
+            return Ok(new.cast(old.dtype()));
+        }
+        let (name, old, new) = (excerpt(name), old.shape(), new.shape());
+        Err(Error::file(&self.path, format!("`{name}` has shape {old:?}, but its new value has {new:?}")))
+    }
+}
+
+impl TensorProto {
+    /// Replaces the type and the elements, and keeps the name and the notes.
+    pub(super) fn hold(&mut self, tensor: &Tensor) {
+        let Self { name, doc_string, metadata_props, .. } = std::mem::take(self);
+        *self = Self {
+            name,
+            doc_string,
+            metadata_props,
+            dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+            data_type: Some(code_of(tensor.dtype())),
+            raw_data: Some(tensor.shared_bytes()),
+            ..Self::default()
+        };
+    }
+}
+
+impl NodeProto {
+    /// Replaces the value of a `Constant` or `ConstantOfShape`.
+    pub(super) fn hold(&mut self, tensor: &Tensor) {
+        let mut proto = self.attribute.pop().and_then(|attr| attr.t).unwrap_or_default();
+        proto.hold(tensor);
+        let name = Some("value".to_owned());
+        self.attribute =
+            vec![AttributeProto { name, kind: Some(TENSOR), t: Some(proto), ..Default::default() }];
+    }
+}

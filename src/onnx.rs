@@ -1,0 +1,95 @@
+//! ONNX in, ONNX out: carries what the passes decide, and what training learns, back to the original graph.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, Result};
+use crate::formats::onnx::{Dims, Model};
+use crate::ir::{Program, Tensor};
+use crate::passes::{Amp, AmpReport, Level};
+
+/// An ONNX model as its file has it, for changes that keep it an ONNX model.
+///
+/// To train or inspect one, read it with [`Program::load`].
+///
+/// ```no_run
+/// use halfpass::{Amp, DType, OnnxModel};
+///
+/// let mut model = OnnxModel::load("model.onnx")?;
+/// println!("{}", model.rewrite(&Amp::new(DType::Fp16))?);
+/// model.save("half.onnx")?;
+/// # Ok::<(), halfpass::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct OnnxModel {
+    model: Model,
+    /// The external data that it came with, which the original still needs after a save.
+    data_files: Vec<PathBuf>,
+}
+
+impl OnnxModel {
+    /// Reads a model. Its external data is read when it is needed.
+    ///
+    /// # Errors
+    /// If the file cannot be read or is no ONNX model.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Model::read(path.as_ref()).map(Self::new)
+    }
+
+    /// Rewrites the graph to mixed precision, and says what was done and why.
+    ///
+    /// Names, opset, symbolic axes, unknown nodes and the dtypes of inputs and outputs stay as they are.
+    /// The settings of the loss scale play no part.
+    ///
+    /// # Errors
+    /// As [`Amp::apply`], and if the model's opset lacks the dtype. The model is then unchanged.
+    pub fn rewrite(&mut self, amp: &Amp) -> Result<AmpReport> {
+        let program = self.translate(&Dims { stand_ins: true, ..Dims::default() })?;
+        self.rewrite_as(program, amp)
+    }
+
+    /// Replaces weights by those of the same names, such as all that `Session::export` returns.
+    ///
+    /// Each keeps the dtype that it has in the model. Names that the model does not store are passed over.
+    ///
+    /// # Errors
+    /// If a shape differs, or the model has none of the names. The model is then unchanged.
+    pub fn set_weights(&mut self, weights: &BTreeMap<String, Tensor>) -> Result<()> {
+        self.model.set_weights(weights)
+    }
+
+    /// Writes the model. If it came with external data or passes 1 GiB, its large tensors go to `PATH.data`,
+    /// or to `PATH.1.data` if the original uses that name.
+    ///
+    /// # Errors
+    /// If a file cannot be written, which leaves all files as they were.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.model.write(path.as_ref(), &self.data_files)
+    }
+
+    pub(crate) fn new(model: Model) -> Self {
+        Self { data_files: model.data_files(), model }
+    }
+
+    pub(crate) fn translate(&self, dims: &Dims) -> Result<Program> {
+        self.model.translate(dims)
+    }
+
+    /// As [`Self::rewrite`], given the model's translation.
+    pub(crate) fn rewrite_as(&mut self, mut program: Program, amp: &Amp) -> Result<AmpReport> {
+        let model = &mut self.model;
+        let mut report = amp.place_nodes(&mut program, |dtype| model.nodes_that_take(dtype))?;
+        if !model.has_dtype(report.dtype) {
+            let fix = "use --dtype fp16, or export the model again with opset 22 or later";
+            return Err(Error::program(format!(
+                "ONNX has bf16 only from opset 13, and this is older; {fix}"
+            )));
+        }
+        report.state_bytes_before = model.weight_bytes();
+        let retyped = model.retype(&program, &report.node_precisions(), amp.level != Level::O1)?;
+        report.follow_nodes(&retyped.precisions);
+        report.count_casts_of(&retyped.cast_values, &program);
+        report.state_bytes_after = model.weight_bytes();
+        Ok(report)
+    }
+}
