@@ -19,7 +19,7 @@ use crate::passes::{Amp, Policy, Reason};
 use crate::train::cause::Cause;
 
 /// Values must be able to grow by this factor before a half op overflows.
-const HEADROOM: f64 = 4.0;
+pub(super) const HEADROOM: f64 = 4.0;
 /// The share of the tolerance that the search uses up; the rest is for unseen batches.
 const MARGIN: f64 = 0.75;
 /// The most measurements spent on releasing matmuls and convolutions, and again on the other ops.
@@ -53,7 +53,7 @@ impl Auditor {
     /// Finds one policy under which all the reports' modes pass. `on_trial` is called after each measurement.
     pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut()) -> Result<Search> {
         let mut added: Vec<String> = Vec::new();
-        for report in reports.iter().filter(|report| !report.passes()) {
+        for report in reports {
             let cause = report.finding.as_ref().map(|finding| finding.cause);
             if let Some(cause) =
                 cause.filter(|&cause| cause.is_beyond_precision() || cause == Cause::UpdatesLost)
@@ -61,6 +61,10 @@ impl Auditor {
                 return Ok(Search::Hopeless(format!("keeping ops in fp32 does not help against {cause}")));
             }
             let candidates = candidates(&self.subject.model, report);
+            if report.passes() {
+                added.extend(candidates.into_iter().filter(|it| it.is_hot).map(|it| it.pattern));
+                continue;
+            }
             let amp = with_patterns(&report.amp, added.iter());
             let mut searcher =
                 Searcher { auditor: self, amp, candidates, target: MARGIN, trials: 0, on_trial };

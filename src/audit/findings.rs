@@ -17,6 +17,8 @@ use crate::train::data::Batch;
 /// Scales are searched among the powers of two with these exponents.
 const EXPONENTS: (i32, i32) = (-40, 60);
 
+const USUAL_SCALE: f64 = 32768.0;
+
 /// The first op at fault, and why. Its `Display` is the whole diagnosis.
 #[derive(Debug, Clone)]
 pub(crate) struct Finding {
@@ -97,8 +99,9 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
     if let Some((lowest, highest)) = scales {
         detail += &format!(". Loss scales from {} to {} work", power(lowest), power(highest));
         let middle = ((lowest.log2() + highest.log2()) / 2.0).ceil().exp2();
-        // Stay near the top, which keeps the most digits, but leave room for larger gradients.
-        remedy = format!("Use --loss-scale {}", middle.max(highest / 16.0));
+        // The usual scale, if that leaves room for both larger and smaller gradients.
+        let advised = USUAL_SCALE.clamp(middle.min(lowest * 1024.0), middle.max(highest / 16.0));
+        remedy = format!("Use --loss-scale {advised}");
     }
     let is_read = |value: &usize| !model.nodes[op].writes.contains(value);
     let mut first_bad_op = model.describe(op, value);
@@ -146,7 +149,11 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
             )
         }
         Origin::Constant { constant, .. } => {
-            format!("{} becomes {} in {dtype}; {range}", figure(constant), figure(dtype.round(constant)))
+            format!(
+                "a constant of size {} becomes {} in {dtype}; {range}",
+                figure(constant.abs()),
+                figure(dtype.round(constant).abs())
+            )
         }
         Origin::Rounding { shows, .. } => {
             let digits = if dtype == DType::Bf16 { 7.0 } else { 10.0 };

@@ -26,7 +26,8 @@ svg { max-width: 100%; height: auto; }
 section { margin-bottom: 40px; }
 .verdict { border-left: 5px solid #2a9d8f; background: #eef8f6; padding: 12px 16px; margin: 12px 0; border-radius: 4px; }
 .verdict.fails { border-color: #d62839; background: #fdf0f1; }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px; margin: 0; }
+dl { display: grid; grid-template-columns: 9em 1fr; gap: 2px 16px; margin: 0; }
+code { font-size: 14px; }
 dt { color: #66717e; }
 dd { margin: 0; overflow-wrap: anywhere; }
 .scroll { max-height: 640px; overflow: auto; border: 1px solid #dfe3e8; border-radius: 4px; }
@@ -87,9 +88,18 @@ fn part(heading: &str, caption: &str, body: &str) -> String {
     format!("<h3>{heading}</h3>\n<p>{caption}</p>\n{body}\n")
 }
 
+/// Text in which backticks mark names.
+fn prose(text: &str) -> String {
+    let part = |(index, part): (usize, &str)| match index % 2 {
+        0 => escape(part),
+        _ => format!("<code>{}</code>", escape(part)),
+    };
+    text.split('`').enumerate().map(part).collect()
+}
+
 fn card(passes: bool, heading: &str, fields: &[(&str, String)]) -> String {
     let fields: String =
-        fields.iter().map(|(label, text)| format!("<dt>{label}<dd>{}\n", escape(text))).collect();
+        fields.iter().map(|(label, text)| format!("<dt>{label}<dd>{}\n", prose(text))).collect();
     let class = if passes { "verdict" } else { "verdict fails" };
     format!("<div class=\"{class}\">\n<h2>{}</h2>\n<dl>{fields}</dl>\n</div>\n", escape(heading))
 }
@@ -113,7 +123,8 @@ fn verdict(report: &Report) -> String {
 fn policy(search: &Search, index: usize, report: &Report) -> String {
     const SHOWN: usize = 12;
     match search {
-        _ if report.passes() => String::new(),
+        Search::Found(cure) if cure.added.is_empty() => String::new(),
+        Search::Hopeless(_) if report.passes() => String::new(),
         Search::Hopeless(reason) => card(false, "No policy works", &[("Why", reason.clone())]),
         Search::Found(cure) => {
             let mut kept = cure.added[..cure.added.len().min(SHOWN)].join(", ");

@@ -222,21 +222,18 @@ impl Auditor {
         let (model, session) = (&self.subject.model, &self.session);
         let distance = |(index, &value): (usize, &usize)| {
             let factor = if trace.scaled[value] { scale } else { 1.0 };
-            Distance::between(
-                session.fetched(self.reference.plan, index),
-                session.fetched(trace.plan, index),
-                factor,
-            )
+            let (expected, found) =
+                (session.fetched(self.reference.plan, index), session.fetched(trace.plan, index));
+            let mut distance = Distance::between(expected, found, factor);
+            // Only an output can hold a mask.
+            distance.reference_broken |=
+                distance.has_mask && (index >= model.results.len() || Some(value) == model.loss);
+            distance
         };
         let mut results: Vec<Distance> =
             model.results.iter().chain(&model.gradients).enumerate().map(distance).collect();
         let gradients = results.split_off(model.results.len());
         let loss_index = model.results.iter().position(|&value| Some(value) == model.loss);
-        if let Some(index) = loss_index {
-            // A loss of -inf is no mask.
-            let finite = mean(session.fetched(self.reference.plan, index)).is_finite();
-            results[index].reference_broken |= !finite;
-        }
         let loss = |trace: &Trace| loss_index.map(|index| mean(session.fetched(trace.plan, index)));
         let scale = trace.has_scale().then_some(scale);
         Step { number, loss: loss(trace), reference_loss: loss(&self.reference), scale, results, gradients }

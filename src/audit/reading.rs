@@ -33,6 +33,7 @@ pub(super) struct Distance {
     pub broken: bool,
     /// fp32 has a NaN or +inf. A -inf may be a mask.
     pub reference_broken: bool,
+    pub has_mask: bool,
 }
 
 impl Distance {
@@ -74,6 +75,7 @@ impl Distance {
     fn add(&mut self, expected: f64, found: f64) {
         if !expected.is_finite() {
             self.reference_broken |= expected != f64::NEG_INFINITY;
+            self.has_mask |= expected == f64::NEG_INFINITY;
             self.broken |= expected == f64::NEG_INFINITY && found != expected;
             return;
         }
@@ -90,6 +92,7 @@ impl Distance {
         self.norm += other.norm;
         self.broken |= other.broken;
         self.reference_broken |= other.reference_broken;
+        self.has_mask |= other.has_mask;
     }
 
     /// Infinite if either side is broken.

@@ -1,5 +1,6 @@
 //! The audit of one mode, as data. The terminal, the JSON and the HTML page are views of it.
 
+use super::cure::HEADROOM;
 use super::diagnose::Case;
 use super::findings::{Finding, span};
 use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
@@ -55,7 +56,9 @@ impl Auditor {
             report.alternative = self.try_other_dtype(&report);
             return Ok(report);
         }
-        report.notes.extend(harmless_overflows(&self.subject.model, &report.exam));
+        let model = &self.subject.model;
+        let notes = [harmless_overflows(model, &report.exam), close_call(model, &report)];
+        report.notes.extend(notes.into_iter().flatten());
         if amp.level == Level::O3 && !self.subject.model.gradients.is_empty() {
             self.check_updates(&mut report)?;
         }
@@ -102,6 +105,21 @@ fn harmless_overflows(model: &Model, exam: &Examination) -> Option<String> {
     Some(format!(
         "an overflow does no harm here, at {}{others}: `{name}` {range}",
         model.describe(op, Some(value))
+    ))
+}
+
+/// The forward value that comes nearest to overflowing, if that leaves little room for other batches.
+fn close_call(model: &Model, report: &Report) -> Option<String> {
+    let limit = largest(DType::Fp16);
+    let is_close = |row: &Row| {
+        let is_computed = row.role == Role::Forward && !model.values[row.value].is_constant;
+        is_computed && row.half == Some(DType::Fp16) && (limit / HEADROOM..=limit).contains(&row.reading.peak)
+    };
+    let row = report.rows(model).filter(is_close).max_by(|a, b| a.reading.peak.total_cmp(&b.reading.peak))?;
+    let peak = figure(row.reading.peak);
+    Some(format!(
+        "`{}` reaches {peak} of fp16's {limit}, so other batches may overflow; --policy-out makes room",
+        row.name
     ))
 }
 
@@ -154,11 +172,11 @@ impl Report {
             let fullness = row.half.map_or(0.0, |half| row.reading.scaled_peak / largest(half));
             match () {
                 () if Some(row.value) == at_fault => (4, 0.0),
-                () if row.reading.overflow() > 0.0 && (fullness > 1.0 || added > 0.0) => {
-                    (3, -(row.value as f64))
-                }
+                () if row.reading.overflow() > 0.0 && inherited.is_finite() => (3, -(row.value as f64)),
                 () if added > self.measurement().tolerance && !self.passes() => (2, added),
-                () if row.half.is_some() => (1, fullness),
+                () if row.half.is_some() && (row.role != Role::Backward || inherited.is_finite()) => {
+                    (1, fullness)
+                }
                 () => (0, added),
             }
         };
@@ -193,7 +211,7 @@ impl Measurement {
         let limit = figure(self.gradient_tolerance());
         parts.extend(self.gradient_error().map(|error| format!("gradient {} ({limit})", figure(error))));
         parts.extend(self.scale().map(|scale| format!("loss scale {}", figure(scale))));
-        parts.push(format!("{} of FLOPs in half", percent(self.half_flops)));
+        parts.push(format!("half FLOPs {}", percent(self.half_flops)));
         parts.join(", ")
     }
 }

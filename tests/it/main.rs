@@ -1,6 +1,8 @@
 //! Tests of the library and the command line, in one binary because linking is slow.
 
 #[cfg(feature = "cli")]
+mod audit;
+#[cfg(feature = "cli")]
 mod backward;
 #[cfg(feature = "cli")]
 mod builder;
