@@ -22,6 +22,7 @@ mod onnx;
 mod onnx_output;
 #[cfg(feature = "cli")]
 mod pitfalls;
+mod policy_file;
 mod random_programs;
 mod rewrite_cases;
 #[cfg(feature = "cli")]

@@ -1,4 +1,4 @@
-//! Precisions that the user chooses for single ops.
+//! Precisions that the user chooses for single ops. `schema/policy.schema.json` describes their file.
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::Op;
 
-const VERSION: u64 = 1;
+const VERSION: u32 = 1;
 
 /// Patterns of ops to keep in one precision. `*` and `?` are wildcards.
 ///
@@ -26,7 +26,7 @@ pub struct Policy {
 struct Stored {
     #[serde(rename = "$schema", default, skip_serializing)]
     _schema: Option<String>,
-    version: u64,
+    version: serde_json::Number,
     #[serde(default)]
     fp32: Vec<String>,
     #[serde(default)]
@@ -44,14 +44,14 @@ impl Policy {
         let example = r#"a policy looks like {"version": 1, "fp32": ["softmax"], "half": []}"#;
         let value: serde_json::Value =
             serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
-        match value.get("version").and_then(serde_json::Value::as_u64) {
-            Some(VERSION) => {}
+        match value.get("version").and_then(serde_json::Value::as_f64) {
+            Some(version) if version == f64::from(VERSION) => {}
             Some(other) => {
                 return Err(bad(format!(
                     "the policy has version {other}, but this release reads only {VERSION}"
                 )));
             }
-            None => return Err(bad(format!("the key `version` must be {VERSION}; {example}"))),
+            None => return Err(bad(format!("the key `version` must be the number {VERSION}; {example}"))),
         }
         let stored: Stored =
             serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
@@ -60,8 +60,12 @@ impl Policy {
 
     /// The text that [`Self::from_json`] reads, with one pattern a line.
     pub fn to_json(&self) -> String {
-        let stored =
-            Stored { _schema: None, version: VERSION, fp32: self.fp32.clone(), half: self.half.clone() };
+        let stored = Stored {
+            _schema: None,
+            version: VERSION.into(),
+            fp32: self.fp32.clone(),
+            half: self.half.clone(),
+        };
         serde_json::to_string_pretty(&stored).unwrap_or_default() + "\n"
     }
 }
