@@ -147,15 +147,16 @@ impl Bench {
 
     fn report(&self, rows: &[Row], baseline: &HashMap<String, Saved>, console: &mut Console) {
         let first = &rows[0].measured;
-        note_fallback(console, first.fallback.as_deref());
         let fp32 = rows.iter().find(|row| row.mode == Mode::FP32);
         let saved = |row: &Row| baseline.get(&row.mode.to_string());
         if self.json {
+            note_fallback(console, first.fallback.as_deref());
             rows.iter().for_each(|row| console.line(row.json(fp32, saved(row), self.profile)));
         } else {
             let steps = text::count(self.steps as u64, "timed step");
             let (device, batch, warmup) = (first.device, first.batch_size, self.warmup);
-            console.line(format_args!("{device}, batch {batch}, {steps} after {warmup} to warm up\n"));
+            let why = if first.fallback.is_some() { " (CUDA is not available)" } else { "" };
+            console.line(format_args!("{device}{why}, batch {batch}, {steps} after {warmup} to warm up\n"));
             console.line(time_table(rows, fp32));
             console.print(memory_table(rows));
             for row in rows.iter().filter(|_| self.profile) {

@@ -251,7 +251,12 @@ impl Display for AmpReport {
             self.decisions.len()
         )?;
         writeln!(f, "  masters        {}", self.masters.len())?;
-        writeln!(f, "  casts          {}, moving {} a step", self.casts, Bytes(self.cast_bytes))?;
+        let apart = match (self.learning_rate.is_some() && self.dtype.is_half(), self.masters.is_empty()) {
+            (_, false) => ", besides each weight's gradient and sync casts",
+            (true, true) => ", besides each weight's gradient cast",
+            (false, true) => "",
+        };
+        writeln!(f, "  casts          {}, moving {} a step{apart}", self.casts, Bytes(self.cast_bytes))?;
         writeln!(f, "  half FLOPs     {:.1}% of matmul and convolution", self.half_flops * 100.0)?;
         writeln!(
             f,

@@ -63,3 +63,12 @@ fn a_program_without_a_loss_is_timed_for_its_outputs() {
         .lines();
     assert!(lines.len() == 4 && lines.iter().all(|line| number(&line["kernels"]) > 5.0), "{lines:?}");
 }
+
+#[test]
+fn the_choice_of_the_cpu_is_mentioned_at_most_once() {
+    for flags in ["", "--json"] {
+        let outcome = sandbox().run(&format!("bench one.json --optimizer sgd --steps 1 {flags}")).ok();
+        let said = format!("{}{}", outcome.stdout, outcome.stderr).matches("CUDA is not available").count();
+        assert_eq!(said, usize::from(outcome.stdout.contains("cpu")), "{outcome:?}");
+    }
+}
