@@ -230,9 +230,13 @@ fn check_against_forward(forward: &OpDef, cx: &Infer) -> OpResult {
     }
     let lookup = |name: &str| types.iter().find(|(key, _)| key == name).map(|(_, ty)| ty);
     for (slot, expected) in Infer::new(Call { op: &op, def: forward }, &lookup).run()? {
-        for slot in [slot.to_owned(), grad_name(slot)] {
-            cx.expect(&slot, &expected)?;
+        cx.expect(slot, &expected)?;
+        // The gradient of a 0-D result may have the shape [1].
+        let (grad, mut expected) = (grad_name(slot), expected);
+        if expected.shape.is_empty() && cx.optional(&grad).is_some_and(|ty| ty.shape == [1]) {
+            expected = TensorType::new(expected.dtype, [1]);
         }
+        cx.expect(&grad, &expected)?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Deref;
 
 use super::{Call, Infer, OpResult};
-use crate::ir::{DType, EMPTY, TensorType};
+use crate::ir::{DType, EMPTY, GRAD, TensorType};
 use crate::kernel::{Emitter, Expr, View};
 
 /// Where a random op gets its numbers.
@@ -24,6 +24,8 @@ pub(crate) struct Lower<'a> {
     random: RandomStream,
     types: HashMap<&'a str, (DType, Vec<usize>)>,
     outputs: Vec<(&'a str, View)>,
+    /// An input slot whose one element is to be read as a 0-D tensor.
+    scalar_slot: Option<&'a str>,
 }
 
 impl<'a> Deref for Lower<'a> {
@@ -58,8 +60,9 @@ impl<'a> Lower<'a> {
         random: RandomStream,
     ) -> OpResult<Vec<(&'a str, View)>> {
         call.check_runnable()?;
-        let mut this =
-            Self { call, emit, views, random, types: output_types(call, views)?, outputs: Vec::new() };
+        let types = output_types(call, views)?;
+        let scalar_slot = gradient_of_scalar(call, views, &types);
+        let mut this = Self { call, emit, views, random, types, outputs: Vec::new(), scalar_slot };
         // So the lowering of a `_grad` op with one result need not ask whether it is wanted.
         if let Some(lowering) =
             call.def.lowering.as_ref().filter(|_| call.op.outputs.names().next().is_some())
@@ -77,7 +80,8 @@ impl<'a> Lower<'a> {
     }
 
     pub fn optional(&self, slot: &str) -> Option<View> {
-        (self.views)(self.op.inputs.first(slot)?)
+        let view = (self.views)(self.op.inputs.first(slot)?)?;
+        if self.scalar_slot == Some(slot) { view.reshaped(&[]) } else { Some(view) }
     }
 
     pub fn inputs(&self, slot: &str) -> Vec<View> {
@@ -121,6 +125,18 @@ impl<'a> Lower<'a> {
     pub fn uniform(&self, shape: &[usize], draw: u32) -> Expr {
         Expr::random(Expr::load(&self.random.key), self.random.index * 2 + draw, shape)
     }
+}
+
+/// The slot of a `_grad` op that has the shape [1] where the forward op's result is 0-D.
+fn gradient_of_scalar<'a>(
+    call: Call<'a>,
+    views: &dyn Fn(&str) -> Option<View>,
+    types: &HashMap<&'a str, (DType, Vec<usize>)>,
+) -> Option<&'a str> {
+    let mut gradients = call.op.inputs.entries().filter(|(slot, _)| slot.ends_with(GRAD));
+    let (slot, gradient) = gradients.find(|(_, name)| views(name).is_some_and(|view| view.shape == [1]))?;
+    let as_scalar = |name: &str| if name == gradient { views(name)?.reshaped(&[]) } else { views(name) };
+    output_types(call, &as_scalar).is_ok_and(|others| others == *types).then_some(slot)
 }
 
 /// Runs the shape rule on the inputs' actual shapes.

@@ -2,7 +2,7 @@
 
 use super::emitting::wanted;
 use super::rows::Rows;
-use super::rules::collapsed;
+use super::rules::{collapsed, without};
 use super::{Gradient, Infer, Lower, OpDef, OpResult, Precision, Slot};
 use crate::ir::TensorType;
 use crate::kernel::{Emitter, Expr, Reduce, View};
@@ -106,11 +106,30 @@ fn loss_type(cx: &Infer, slot: &str) -> OpResult<TensorType> {
     if scores.shape.is_empty() {
         return Err(format!("{} needs an axis of classes; reshape it", cx.describe(slot)));
     }
-    let loss = TensorType::new(scores.dtype, collapsed(&scores.shape, &[cx.axis_of(slot, "axis")?]));
-    let label =
-        if cx.flag("soft_label") { scores.clone() } else { loss.with_dtype(cx.indices("Label")?.dtype) };
+    let classes = [cx.axis_of(slot, "axis")?];
+    let loss = TensorType::new(scores.dtype, collapsed(&scores.shape, &classes));
+    let label = if cx.flag("soft_label") {
+        scores.clone()
+    } else {
+        let given = cx.indices("Label")?;
+        let lacks_axis = given.shape.len() + 1 == scores.shape.len();
+        TensorType::new(
+            given.dtype,
+            if lacks_axis { without(&scores.shape, &classes) } else { loss.shape.clone() },
+        )
+    };
     cx.expect("Label", &label).map_err(|why| cx.about(slot, &why))?;
     Ok(loss)
+}
+
+/// The labels, with the axis of classes put back if they come without it.
+fn labels(cx: &mut Lower, scores: &View) -> OpResult<View> {
+    let label = cx.input("Label")?;
+    if label.rank() == scores.rank() {
+        return Ok(label);
+    }
+    let shape = collapsed(&scores.shape, &[cx.axis("axis", scores.rank())?]);
+    Ok(cx.emit.reshape(&label, &shape))
 }
 
 /// For hard labels: whether an element is its row's class, and whether its row is ignored.
@@ -120,7 +139,8 @@ fn hard_label(cx: &Lower, label: &View, axis: usize) -> (Expr, Expr) {
 }
 
 fn cross_entropy_forward(cx: &mut Lower) -> OpResult {
-    let (logits, label) = (cx.input("Logits")?, cx.input("Label")?);
+    let logits = cx.input("Logits")?;
+    let label = labels(cx, &logits)?;
     let axis = cx.axis("axis", logits.rank())?;
     let rows = Rows::new(&logits, [axis]);
     // The log-probability of a class is `score - log_total`.
@@ -147,7 +167,8 @@ fn cross_entropy_forward(cx: &mut Lower) -> OpResult {
 }
 
 fn cross_entropy_backward(cx: &mut Lower) -> OpResult {
-    let (softmax, label) = (cx.input("Softmax")?, cx.input("Label")?);
+    let softmax = cx.input("Softmax")?;
+    let label = labels(cx, &softmax)?;
     let (probability, grad) = (Expr::load(&softmax), Expr::load(&cx.input("Loss@GRAD")?));
     let (is_class, ignored) = hard_label(cx, &label, cx.axis("axis", softmax.rank())?);
     let value = match (cx.flag("soft_label"), cx.flag("use_softmax")) {

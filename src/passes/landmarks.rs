@@ -1,7 +1,8 @@
 //! Finds the variables that have a meaning in training. It goes by structure, so it works on a program from any file.
 
+use super::phases::is_constant;
 use crate::collections::HashMap;
-use crate::ir::{DType, Op, Program, Role, VarKind};
+use crate::ir::{DType, Op, Program, Role, VarKind, grad_name};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Landmarks {
@@ -35,8 +36,9 @@ impl Landmarks {
 
         let checks = || ops("check_finite_and_unscale");
         let divisors = checks().filter_map(|op| op.inputs.first("Scale"));
+        let usual_seed = program.loss.as_deref().map(grad_name);
         let factors = ops("scale")
-            .filter(|op| scales_seed(op, &writers))
+            .filter(|op| scales_seed(op, &writers, usual_seed.as_deref()))
             .filter_map(|op| op.inputs.first("ScaleTensor"));
 
         let guards =
@@ -63,11 +65,10 @@ impl Landmarks {
     }
 }
 
-fn scales_seed(op: &Op, writers: &HashMap<&str, &Op>) -> bool {
-    let is_seed = |name| {
-        writers.get(name).is_some_and(|seed| seed.role == Role::Backward && seed.kind.starts_with("fill_"))
-    };
-    op.role == Role::Backward && op.inputs.first("X").is_some_and(is_seed)
+fn scales_seed(op: &Op, writers: &HashMap<&str, &Op>, usual_seed: Option<&str>) -> bool {
+    let Some(source) = op.inputs.first("X").and_then(|name| writers.get(name)) else { return false };
+    let is_seed = is_constant(source) || op.outputs.first("Out") == usual_seed;
+    op.role == Role::Backward && source.role == Role::Backward && is_seed
 }
 
 /// The parameter and master of one of our sync casts, or of Paddle's own multi-precision optimizers.

@@ -134,7 +134,8 @@ pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &
         }
     }
     let mut editor = Editor::new(program, Role::Lr);
-    let rate = editor.state("learning_rate_0", TensorType::new(DType::Fp32, []), optimizer.lr);
+    let first_rate = optimizer.lr / optimizer.warmup.max(1) as f64;
+    let rate = editor.state("learning_rate_0", TensorType::new(DType::Fp32, []), first_rate);
     if optimizer.warmup > 0 || optimizer.schedule != Schedule::Constant {
         optimizer.schedule.append(&mut editor, &rate, optimizer.lr, optimizer.warmup);
     }

@@ -6,7 +6,16 @@
 
 use crate::collections::HashSet;
 use crate::ir::graph::{DefUse, OpId, ValueId};
-use crate::ir::{Attr, DType, Op, Program, Role, grad_name};
+use crate::ir::{Attr, DType, GRAD, Op, Program, Role, grad_name};
+
+/// Ops whose result does not grow in proportion to their input.
+#[rustfmt::skip]
+const NONLINEAR: &[&str] = &[
+    "clip", "clip_by_norm", "elementwise_max", "elementwise_min", "sign",
+    "square", "squared_l2_norm", "sqrt", "rsqrt", "reciprocal", "pow", "elementwise_pow",
+    "exp", "log", "tanh", "sigmoid", "round", "floor", "ceil",
+    "less_than", "less_equal", "greater_than", "greater_equal",
+];
 
 pub(super) struct Phases {
     /// The index of the update's first op.
@@ -25,6 +34,7 @@ pub(super) struct Handover {
 
 /// Reorders main, without changing what it computes, so that the update comes last. Temporaries must be declared.
 pub(super) fn separate(program: &mut Program) -> Phases {
+    settle_roles(program);
     let graph = DefUse::of(&program.main);
     let seed = find_seed(program);
     let (in_update, scaled) = assign(program, &graph, seed);
@@ -32,13 +42,16 @@ pub(super) fn separate(program: &mut Program) -> Phases {
     let mut seen = HashSet::default();
     let reads =
         (0..in_update.len()).filter(|&index| in_update[index]).flat_map(|index| graph.reads(OpId(index)));
+    // What an optimizer takes for a gradient is one wherever it comes from, even from the data.
+    let stated: HashSet<&str> = program.main.nested_ops().filter_map(|op| op.inputs.first("Grad")).collect();
     let is_gradient = |value: &ValueId| {
-        let from_backward = |op: usize| !in_update[op] && program.main.ops[op].role == Role::Backward;
-        let floating = program.main.ty(graph.name(*value)).is_some_and(|ty| ty.dtype.is_float());
-        floating
-            && graph
-                .writer(*value)
-                .is_some_and(|write| from_backward(write.op.0) || scaled[value.0] && !in_update[write.op.0])
+        let Some(var) = program.main.var(graph.name(*value)) else { return false };
+        let is_stated = !var.is_persistable() && stated.contains(var.name.as_str());
+        let is_handed_over = |op: usize| {
+            !in_update[op] && (program.main.ops[op].role == Role::Backward || scaled[value.0] || is_stated)
+        };
+        var.dtype().is_some_and(DType::is_float)
+            && graph.writer(*value).map_or(is_stated, |write| is_handed_over(write.op.0))
     };
     let gradients = reads.map(|read| read.value).filter(is_gradient).filter(|value| seen.insert(*value));
     let gradients = gradients
@@ -57,17 +70,51 @@ pub(super) fn separate(program: &mut Program) -> Phases {
     Phases { update_start, seed, gradients }
 }
 
-/// The backward op that fills the loss's gradient: by its name if it has the usual one, else the first after the loss.
+/// In a program with an optimizer, gives ops that were left at the default role the one that their slots show.
+fn settle_roles(program: &mut Program) {
+    let optimizes = |op: &Op| op.outputs.first("ParamOut").is_some();
+    let ops = &mut program.main.ops;
+    if !ops.iter().any(|op| op.role == Role::Optimize || optimizes(op)) {
+        return;
+    }
+    let usual_seed = program.loss.as_deref().map(grad_name);
+    // From the end, so that a constant is met after the gradient op that reads it.
+    let mut read_as_gradient: HashSet<&str> = usual_seed.iter().map(String::as_str).collect();
+    let mut roles = Vec::new();
+    for (index, op) in ops.iter().enumerate().rev() {
+        let gradients = || op.inputs.entries().filter(|(slot, _)| slot.ends_with(GRAD));
+        let is_seed = || is_constant(op) && op.outputs.names().any(|name| read_as_gradient.contains(name));
+        if op.role == Role::Forward && optimizes(op) {
+            roles.push((index, Role::Optimize));
+        } else if op.role == Role::Forward && (gradients().next().is_some() || is_seed()) {
+            roles.push((index, Role::Backward));
+        }
+        read_as_gradient.extend(gradients().map(|(_, name)| name));
+    }
+    roles.into_iter().for_each(|(index, role)| ops[index].role = role);
+}
+
+/// Whether the op's result has values that depend on no input.
+pub(super) fn is_constant(op: &Op) -> bool {
+    op.kind.starts_with("fill_") || op.kind == "assign_value"
+}
+
+/// The backward op that starts the loss's gradient: the constant with the usual name, else the first constant
+/// after the loss, else whichever op writes that name.
 pub(super) fn find_seed(program: &Program) -> Option<usize> {
     let ops = &program.main.ops;
     let writes = |op: &Op, name: &str| op.outputs.names().any(|output| output == name);
-    let fills = |op: &Op| op.role == Role::Backward && op.kind.starts_with("fill_") && !fills_zero(op);
+    let fills = |op: &Op| op.role == Role::Backward && is_constant(op) && !fills_zero(op);
     let loss = program.loss.as_deref().unwrap_or_default();
     let usual_name = grad_name(loss);
     let after_loss = ops.iter().rposition(|op| writes(op, loss)).unwrap_or(0);
     ops.iter()
         .position(|op| fills(op) && writes(op, &usual_name))
         .or_else(|| (after_loss..ops.len()).find(|&index| fills(&ops[index])))
+        .or_else(|| {
+            let is_plain = |op: &Op| op.role == Role::Backward && op.blocks.is_empty();
+            ops.iter().position(|op| is_plain(op) && op.outputs.first("Out") == Some(&usual_name))
+        })
 }
 
 fn fills_zero(op: &Op) -> bool {
@@ -117,13 +164,18 @@ fn needs_true_gradients(program: &Program, graph: &DefUse, index: usize, scaled:
             && !scaled[value.0]
             && !graph.writer(value).is_some_and(|write| fills_zero(&program.main.ops[write.op.0]))
     };
+    let reads = graph.reads(OpId(index));
+    let is_scaled = |slot: &str| reads.iter().any(|read| read.slot == slot && scaled[read.value.0]);
     let nonlinear = match op.kind.as_str() {
-        "sum" | "elementwise_add" | "elementwise_sub" => {
-            graph.reads(OpId(index)).iter().any(|read| unscaled_term(read.value))
+        "sum" | "elementwise_add" | "elementwise_sub" | "grad_add" => {
+            reads.iter().any(|read| unscaled_term(read.value))
         }
+        // A product is proportional to the scale only if exactly one factor is.
+        "elementwise_mul" | "matmul" | "matmul_v2" | "mul" if is_scaled("X") && is_scaled("Y") => true,
+        "elementwise_div" if is_scaled("Y") => true,
+        "scale" if is_scaled("X") && is_scaled("ScaleTensor") => true,
         "scale" => op.attrs.get("bias").and_then(Attr::as_float).is_some_and(|bias| bias != 0.0),
-        "clip" | "clip_by_norm" | "squared_l2_norm" | "square" | "sign" | "elementwise_max"
-        | "elementwise_min" => true,
+        kind if NONLINEAR.contains(&kind) => true,
         _ => op.role == Role::Forward,
     };
     nonlinear

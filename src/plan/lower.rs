@@ -318,7 +318,9 @@ impl<'a> Lowering<'a> {
     fn fetch(&mut self, name: &str, changed: &IndexSet<usize>) -> Result<View> {
         if !self.values.contains_key(name) {
             let hint = suggest(name, self.values.keys().copied());
-            return Err(Error::setting(format!("cannot fetch `{name}`: the step does not compute it{hint}")));
+            return Err(Error::program(format!(
+                "cannot fetch `{name}`: the step neither reads nor writes it{hint}"
+            )));
         }
         let view = self.read(name).map_err(Error::program)?;
         let view = self.emit.dense(&view);

@@ -3,14 +3,16 @@
 use super::walk::Write;
 use crate::collections::HashMap;
 use crate::error::Result;
-use crate::ir::{Block, Names, Program, TensorType, Var, VarKind};
+use crate::ir::{Block, Names, Op, Program, TensorType, Var, VarKind};
+use crate::ops::{self, Call};
 
-/// Verifies the program and declares every temporary in the top block of its program.
+/// Verifies the program, declares every temporary in the top block of its program, and spells out in-place updates.
 ///
 /// An undeclared temporary may be written with several types. Each earlier type then gets a name of its own,
 /// so that the last write keeps the name that users fetch.
 pub(crate) fn declare_temporaries(program: &mut Program) -> Result<()> {
     let analysis = super::analyse(program)?;
+    update_state_in_place(&mut program.main);
     if analysis.startup.is_empty() && analysis.main.is_empty() {
         return Ok(());
     }
@@ -18,6 +20,28 @@ pub(crate) fn declare_temporaries(program: &mut Program) -> Result<()> {
     declare(&mut program.startup, analysis.startup, &mut names);
     declare(&mut program.main, analysis.main, &mut names);
     Ok(())
+}
+
+/// An op that leaves out `MeanOut` still moves the running statistic in its slot `Mean`, as it would in Paddle.
+fn update_state_in_place(main: &mut Block) {
+    let mut all = std::mem::take(&mut main.ops);
+    let mut complete = |op: &mut Op| {
+        let Some(def) = ops::find(&op.kind) else { return };
+        for slot in def.outputs.iter().filter(|slot| slot.side) {
+            let call = Call { op, def };
+            let Some(state) = slot.name.strip_suffix("Out").and_then(|input| op.inputs.first(input)) else {
+                continue;
+            };
+            let is_fixed = ["is_test", "use_global_stats"]
+                .iter()
+                .any(|flag| def.default_attr(flag).is_some() && call.flag(flag));
+            if !call.wants(&slot.name) && !is_fixed && main.var(state).is_some_and(Var::is_persistable) {
+                op.outputs.set(&slot.name, [state.to_owned()]);
+            }
+        }
+    };
+    all.iter_mut().filter(|op| op.paddle.is_none()).for_each(|op| op.visit_mut(&mut complete));
+    main.ops = all;
 }
 
 fn declare(block: &mut Block, writes: Vec<Write>, names: &mut Names) {

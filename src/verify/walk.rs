@@ -171,6 +171,12 @@ impl<'a, 'f> Walker<'a, 'f> {
                     .zip(&declared.shape)
                     .for_each(|(size, known)| *size = (*size).max(*known));
             }
+            // Programs in the style of Paddle 2.4 and earlier give a 0-D result the shape [1].
+            Some(Some(declared))
+                if declared.dtype == ty.dtype
+                    && ty.shape.is_empty()
+                    && declared.shape == [1]
+                    && self.declared(name).is_some_and(|var| var.kind == VarKind::Temp) => {}
             Some(Some(declared)) if checked => {
                 fault = Some(format!(
                     "`{name}` is declared {declared}, but the op gives {ty}; correct the declaration"

@@ -21,6 +21,8 @@ pub(super) struct Model {
     pub gradients: Vec<Handover>,
     /// What the update must use in place of each variable.
     pub aliases: HashMap<String, String>,
+    /// Half outputs of the program that the update writes, each under its alias.
+    pub late_outputs: Vec<String>,
     /// The casts inserted, apart from those of the weights' own gradients, and the bytes that they move.
     pub casts: usize,
     pub cast_bytes: u64,
@@ -228,7 +230,13 @@ impl<'a> Writer<'a> {
             else {
                 continue;
             };
+            let is_half_output = self.storage.pinned(name).is_some_and(DType::is_half)
+                && flow.program.outputs.iter().any(|output| output == name);
             let alias = match self.homes.get(name) {
+                _ if is_half_output => {
+                    self.model.late_outputs.push(name.to_owned());
+                    self.declare(write.value, &format!("{name}.fp32"), DType::Fp32)
+                }
                 Some((home, _)) if home.is_half() => {
                     self.declare(write.value, &format!("{name}.fp32"), DType::Fp32)
                 }

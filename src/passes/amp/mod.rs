@@ -42,8 +42,9 @@ impl Amp {
         declare_temporaries(program)?;
         refuse_rewritten(program)?;
         let phases = phases::separate(program);
-        let trains = !phases.gradients.is_empty();
-        if trains && phases.seed.is_none() && settings.loss_scale != LossScale::None {
+        // Gradients that come as data have no backward pass to scale; they are only checked.
+        let differentiates = !phases.gradients.is_empty() && program.has_role(Role::Backward);
+        if differentiates && phases.seed.is_none() && settings.loss_scale != LossScale::None {
             let fix =
                 "start the backward pass with a `fill_constant` of role backward, or use --loss-scale none";
             return Err(Error::program(format!(

@@ -64,10 +64,16 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         _ if site.op.role == Role::Backward && call.def.forward.is_none() => {
             verdict(Precision::Free, Reason::FewestBytes)
         }
+        _ if is_square(site) => verdict(Precision::Fp32, Reason::Fp32Class),
         Precision::Half => verdict(Precision::Half, Reason::HalfClass),
         Precision::Fp32 => verdict(Precision::Fp32, Reason::Fp32Class),
         Precision::Free => verdict(Precision::Free, Reason::FewestBytes),
     }
+}
+
+/// A value times itself needs the same range as `square`.
+fn is_square(site: &Site) -> bool {
+    site.op.kind == "elementwise_mul" && matches!(&site.reads[..], [x, y] if x.value == y.value)
 }
 
 fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<usize>> {

@@ -16,12 +16,16 @@ pub(super) fn assemble(
     storage: &Storage,
     settings: &Settings,
 ) {
-    let Model { ops, vars, seed, gradients, aliases, .. } = model;
+    let Model { ops, vars, seed, gradients, aliases, late_outputs, .. } = model;
     editor.program.main.ops = ops;
     vars.into_iter().for_each(|var| editor.program.main.declare(var));
     for op in &mut update {
         op.rename_all(&aliases);
         op.visit_mut(&mut widen);
+    }
+    for output in &late_outputs {
+        let narrow = cast(&aliases[output], DType::Fp32, output, editor.ty(output).dtype);
+        update.push(narrow.with_role(Role::Optimize));
     }
 
     let initial = match settings.loss_scale {

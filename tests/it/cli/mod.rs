@@ -5,6 +5,7 @@ mod checkpoints;
 mod commands;
 mod data;
 mod dead_runs;
+mod hand_written;
 mod paddle_cases;
 mod training;
 mod usage;
