@@ -104,7 +104,12 @@ impl Run {
     fn prepare(&self, program: &mut Program, amp: Option<Amp>) -> Result<()> {
         self.pipeline.apply(program)?;
         self.amp.tuning.check_against(program)?;
-        amp.map_or(Ok(()), |amp| amp.apply(program).map(drop))
+        let Some(amp) = amp else { return Ok(()) };
+        let unrounded = program.weights.clone();
+        amp.apply(program)?;
+        // The session rounds them itself, and so can export a frozen weight as it came.
+        program.weights.extend(unrounded);
+        Ok(())
     }
 
     /// A session with its weights loaded.
