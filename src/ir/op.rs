@@ -113,6 +113,8 @@ pub struct Op {
     pub blocks: Vec<Block>,
     /// The name of the ONNX node that it was translated from.
     pub node: Option<String>,
+    /// The type of that node, such as `Gemm`.
+    pub node_type: Option<String>,
     pub(crate) paddle: Opaque,
 }
 
@@ -127,6 +129,7 @@ impl Op {
             role: Role::Forward,
             blocks: Vec::new(),
             node: None,
+            node_type: None,
             paddle: None,
         }
     }

@@ -200,6 +200,7 @@ impl Reader {
             role: named("role", given.role, ROLES, Role::name)?.unwrap_or_default(),
             blocks: blocks.collect::<Result<_, _>>()?,
             node: given.node,
+            node_type: given.node_type,
             paddle: self.extras(given.paddle)?,
         })
     }

@@ -80,6 +80,8 @@ pub(super) struct Op {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub paddle: Option<String>,
     /// The writer lays these out itself, over several lines.
     #[serde(default, skip_serializing)]

@@ -100,6 +100,7 @@ impl Printer {
             attrs: Entries(attrs.collect()),
             role: (op.role != Role::Forward).then(|| op.role.name().to_owned()),
             node: op.node.clone(),
+            node_type: op.node_type.clone(),
             paddle: self.key(&op.paddle),
             blocks: Vec::new(),
         };

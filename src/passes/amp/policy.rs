@@ -10,7 +10,7 @@ const VERSION: u32 = 1;
 
 /// Patterns of ops to keep in one precision. `*` and `?` are wildcards.
 ///
-/// A pattern is matched against an op's type, its outputs' names and its ONNX node's name.
+/// A pattern is matched against an op's type, its outputs' names and its ONNX node's name and type.
 /// An op's gradient follows the op, and fp32 beats half.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -72,7 +72,8 @@ impl Policy {
 
 /// What a pattern can match in an op.
 pub(super) fn labels(op: &Op) -> impl Iterator<Item = &str> {
-    std::iter::once(op.kind.as_str()).chain(op.outputs.names()).chain(op.node.as_deref())
+    let node = op.node.iter().chain(&op.node_type).map(String::as_str);
+    std::iter::once(op.kind.as_str()).chain(op.outputs.names()).chain(node)
 }
 
 pub(super) fn matcher(pattern: &str) -> impl Fn(&Op) -> bool {

@@ -21,6 +21,7 @@ use self::size::Size;
 use self::walk::Translation;
 use super::Model;
 use super::wire::damaged;
+use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::ir::Program;
 
@@ -76,7 +77,15 @@ impl Model {
                 best = other;
             }
         }
+        self.note_node_types(&mut best.program);
         Ok(best.program)
+    }
+
+    fn note_node_types(&self, program: &mut Program) {
+        let types: HashMap<&str, &str> = self.nodes().map(|(name, node)| (name, node.op_type())).collect();
+        for op in &mut program.main.ops {
+            op.node_type = op.node.as_deref().and_then(|name| types.get(name)).map(|&kind| kind.to_owned());
+        }
     }
 
     fn needs_sizes(&self, why: &str, axes: &[&str]) -> Error {
