@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::console::Console;
-use super::flags::{OutputFlags, ProgramFlags, check_distinct};
+use super::flags::{OutputFlags, ProgramFlags, check_distinct, refuse};
 use super::text;
 use crate::error::Result;
 use crate::ir::{Program, Var, VarKind};
@@ -92,7 +92,11 @@ impl Convert {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.output.check()?;
         match self.output.onnx()? {
-            Some(path) => self.program.load_onnx(path)?.save(path),
+            Some(path) => {
+                let has_dims = !self.program.dims(false).given.is_empty();
+                refuse(&[("--dim", has_dims)], "does nothing, since a copy keeps its symbolic axes")?;
+                self.program.load_onnx(path)?.save(path)
+            }
             None => self.output.write(&self.program.load_verified(self.program.dims(false), console)?),
         }
     }

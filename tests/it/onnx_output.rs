@@ -183,6 +183,7 @@ fn casts_agree_with_their_neighbours_and_fp32_inputs_stay_so() {
          fp32_only | celu | float -> float
          fp32_only --keep-fp32 a | a | float float -> float
          fp32_only --keep-fp32 a | y | float16 float16 -> float16
+         fp32_only --keep-fp32 MatMul | y | float float -> float
          taken_names | x.to_fp16 | float16 float16 -> float16
          norm | norm | float16 float float float float -> float16
          norm_11 | norm | float float float float float -> float
@@ -192,6 +193,8 @@ fn casts_agree_with_their_neighbours_and_fp32_inputs_stay_so() {
          filled | ones | int64 -> float16
          filled --level o1 | ones | int64 -> float
          filled_11 | half | -> float16
+         attention | masked | float16 float16 float16 bool -> float16
+         attention | biased | float16 float16 float16 float16 -> float16
          shared | c | float16 float16 -> float16
          shared | e | float -> float",
     );
@@ -287,6 +290,30 @@ fn an_export_holds_the_masters() {
 }
 
 #[test]
+fn frozen_weights_are_exported_unrounded() {
+    let sandbox = cases();
+    let training =
+        "--add-loss mse --optimizer sgd --dtype bf16 --freeze 0.* --data mlp.safetensors --device cpu";
+    sandbox.run(&format!("run mlp.onnx {training} --export tuned.onnx")).ok();
+    let [old, new] =
+        ["mlp.onnx", "tuned.onnx"].map(|file| Program::load(sandbox.path(file)).unwrap().weights);
+    assert_eq!(old["0.weight"], new["0.weight"]);
+    assert_ne!(old["2.weight"], new["2.weight"]);
+}
+
+#[test]
+fn a_pattern_matches_the_type_of_a_node_in_any_format() {
+    let sandbox = cases();
+    sandbox.run("convert mlp.onnx -o mlp.json").ok();
+    for files in ["mlp.onnx -o half.onnx", "mlp.json -o half.json"] {
+        sandbox
+            .run(&format!("rewrite {files} --keep-fp32 Gemm"))
+            .ok()
+            .prints(&["matches the pattern `Gemm`"]);
+    }
+}
+
+#[test]
 fn a_rewritten_model_is_close_in_true_half_arithmetic_and_is_not_rewritten_again() {
     let sandbox = cases();
     for case in CASES {
@@ -323,6 +350,7 @@ fn what_an_onnx_file_cannot_hold_is_refused() {
         ("rewrite mlp.onnx -o out.onnx --loss-scale 8", "--export tuned.onnx"),
         ("rewrite mlp.onnx -o out.onnx --diff", "--explain"),
         ("rewrite mlp.onnx -o out.onnx --startup-out startup.pdmodel", "--startup-out"),
+        ("convert mlp.onnx -o out.onnx --dim batch=2", "--dim"),
         ("rewrite one.json -o out.onnx", "only an ONNX model"),
         ("convert one.json -o out.onnx", "only an ONNX model"),
         ("run one.json --optimizer sgd --synthetic --export out.onnx", "only an ONNX model"),

@@ -97,6 +97,12 @@ GRAPHS = {
         y = MatMul(cube, w2)
     }""",
 }
+ATTENTION = """(float[N,2,16,16] x, bool[16,16] keep, float[16,16] bias) => (float[N,2,16,16] y) {
+    a = MatMul(x, w1)
+    masked = Attention(a, a, a, keep)
+    biased = Attention(masked, a, a, bias)
+    y = MatMul(biased, w2)
+}"""
 ALSO_AT_OPSET_11 = ["branch", "filled", "norm", "power"]
 
 
@@ -121,6 +127,7 @@ def main() -> None:
         onnx.save(build(text, 20), f"{name}.onnx")
     for name in ALSO_AT_OPSET_11:
         onnx.save(build(GRAPHS[name], 11), f"{name}_11.onnx")
+    onnx.save(build(ATTENTION, 23), "attention.onnx")
     for name in ["external", "in_place"]:
         model = build(GRAPHS["shared"], 20)
         onnx.save(model, f"{name}.onnx", save_as_external_data=True, location=f"{name}.onnx.data")

@@ -69,7 +69,7 @@ impl<'a> Plan<'a> {
             let need = match (self.old.get(value.as_str()), slot, precision) {
                 (None, ..) | (_, Slot::AnyFloat, _) => Need::Any,
                 (_, Slot::Tied, Some(dtype)) if node.op_type() == "CastLike" => Need::Like(dtype),
-                (_, Slot::Tied, Some(dtype)) => Need::Exactly(dtype),
+                (_, Slot::Tied | Slot::TiedIfFloat, Some(dtype)) => Need::Exactly(dtype),
                 (Some(&dtype), ..) => Need::Exactly(dtype),
             };
             (value.as_str(), need)
@@ -82,6 +82,10 @@ impl<'a> Plan<'a> {
         let signature = Signature::of(node, opset)?;
         let tied = || signature.tied_inputs(node).chain(signature.tied_outputs(node));
         let own = tied().find_map(|value| self.old.get(value).copied())?;
+        // A few ops let these differ. Such a node is left as it is.
+        if tied().any(|value| self.old.get(value).is_some_and(|&dtype| dtype != own)) {
+            return None;
+        }
         self.old.extend(tied().map(|value| (value, own)));
         // A constant's dtype follows from its readers.
         if matches!(node.op_type(), "Constant" | "ConstantOfShape") {

@@ -10,6 +10,8 @@ use crate::ir::DType;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Slot {
     Tied,
+    /// Such as a mask, which may hold truth values instead.
+    TiedIfFloat,
     AnyFloat,
     Kept,
 }
@@ -70,6 +72,7 @@ fn slot(pattern: &str, index: usize) -> Slot {
     };
     match letter {
         Some(b'T') => Slot::Tied,
+        Some(b'F') => Slot::TiedIfFloat,
         Some(b'A') => Slot::AnyFloat,
         _ => Slot::Kept,
     }
