@@ -30,6 +30,8 @@ const PAGE: usize = 4096;
 pub(crate) struct Cpu {
     isa: Isa,
     threads: Threads,
+    /// For schedules of short steps only, whose data then stays in one core's cache.
+    caller_alone: Option<Threads>,
     regions: Vec<Option<Region>>,
     schedules: Vec<Option<Schedule>>,
     /// Every step has all of it to itself.
@@ -41,6 +43,7 @@ pub(crate) struct Cpu {
 
 struct Schedule {
     steps: Vec<Compiled>,
+    all_short: bool,
     /// Those that its steps point into.
     regions: Vec<RegionId>,
 }
@@ -57,6 +60,7 @@ impl Cpu {
         Ok(Self {
             isa,
             threads: Threads::new(threads),
+            caller_alone: (threads > 1).then(|| Threads::new(1)),
             regions: Vec::new(),
             schedules: Vec::new(),
             workspace: Region::new(0)?,
@@ -72,7 +76,7 @@ impl Cpu {
         let loaded =
             loaded.filter(alive).ok_or_else(|| Error::device("the schedule or its memory has been freed"))?;
         let context = Context {
-            threads: &self.threads,
+            threads: self.caller_alone.as_ref().filter(|_| loaded.all_short).unwrap_or(&self.threads),
             workspace: self.workspace.start(),
             scratch: self.scratch.start(),
             scratch_stride: self.scratch_stride,
@@ -132,7 +136,8 @@ impl Device for Cpu {
         self.scratch.grow(stride.next_multiple_of(PAGE) * threads)?;
         self.scratch_stride = stride.next_multiple_of(PAGE);
         self.workspace.grow(compiled.iter().map(Compiled::workspace_bytes).max().unwrap_or(0))?;
-        self.schedules.push(Some(Schedule { steps: compiled, regions }));
+        let all_short = compiled.iter().all(Compiled::is_short);
+        self.schedules.push(Some(Schedule { steps: compiled, all_short, regions }));
         Ok(ScheduleId(self.schedules.len() - 1))
     }
 

@@ -74,6 +74,15 @@ impl Compiled {
         Ok(Self { guard, code })
     }
 
+    /// Whether it is a loop or a product so short that moving its data to another core would cost more than it saves.
+    pub fn is_short(&self) -> bool {
+        match &self.code {
+            Code::Loops(loops) => !loops.is_long(),
+            Code::Matmul(matmul, ..) => !matmul.is_long(),
+            Code::Conv(..) | Code::Pool(_) | Code::ScatterAdd(_) => false,
+        }
+    }
+
     pub fn workspace_bytes(&self) -> usize {
         match &self.code {
             Code::Loops(loops) => loops.workspace_bytes(),

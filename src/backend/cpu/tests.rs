@@ -11,13 +11,18 @@ use crate::backend::samples::{self, Case, Sampler};
 use crate::backend::{Address, Device, self_test};
 use crate::error::ErrorKind;
 use crate::ir::DType;
-use crate::kernel::{Emitter, Expr, Kernel, Loop, Scalar, Unary, View};
+use crate::kernel::{Binary, Emitter, Expr, Kernel, Loop, Reduce, Scalar, Unary, View};
 
 const FLOATS: [DType; 4] = [DType::Fp32, DType::Bf16, DType::Fp16, DType::Fp64];
 
+/// A device that shares even short schedules, as it would the same steps within a long one.
+fn sharing(threads: usize, isa: Isa) -> Cpu {
+    Cpu { caller_alone: None, ..Cpu::with_isa(threads, isa).unwrap() }
+}
+
 /// Also checks that the number of threads changes no bit of a loop's results.
 fn check(cases: impl IntoIterator<Item = Case>) {
-    let devices = |isa| [1, 2 + isa as usize % 2].map(|threads| Cpu::with_isa(threads, isa).unwrap());
+    let devices = |isa| [1, 2 + isa as usize % 2].map(|threads| sharing(threads, isa));
     let mut devices: Vec<[Cpu; 2]> = Isa::available().into_iter().map(devices).collect();
     for case in cases {
         let expected = case.run(&mut Reference::default()).unwrap();
@@ -98,7 +103,7 @@ fn functions_are_within_three_ulp_everywhere() {
     let edges = edges.into_iter().flat_map(|edge| [edge, -edge]);
     let near = (-20_000..20_000).map(|step| step as f32 * 2.5e-4);
     let inputs: Vec<u32> = (0..u32::MAX).step_by(65_521).chain(edges.chain(near).map(f32::to_bits)).collect();
-    for op in [Unary::Exp, Unary::Log, Unary::Log1p, Unary::Tanh, Unary::Erf] {
+    for op in [Unary::Exp, Unary::Log, Unary::Log1p, Unary::Tanh, Unary::Erf, Unary::Sin, Unary::Cos] {
         let case = mapping(&inputs, DType::Fp32, |x| x.unary(op));
         for isa in Isa::available() {
             let results = case.run(&mut Cpu::with_isa(1, isa).unwrap()).unwrap();
@@ -111,6 +116,78 @@ fn functions_are_within_three_ulp_everywhere() {
                     "{op:?}({x:e}) is {found:e} on {isa:?}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn powers_are_within_one_ulp_and_squares_are_exact() {
+    let edges = [0.0, 1.0, 2.0, 4097.0, 1e-45, f32::MAX, f32::INFINITY, f32::NAN];
+    let edges = edges.into_iter().flat_map(|edge| [edge, -edge]);
+    let near_one = (-500..500).map(|step| 1.0 + step as f32 * 3e-7);
+    let bases: Vec<u32> =
+        (0..u32::MAX).step_by(1_000_003).chain(edges.chain(near_one).map(f32::to_bits)).collect();
+    let powers = [0.0, 1e-40, 0.5, 1.0, 1.7, 2.0, 3.0, 40.0, 999_999.0, 1e30, f32::INFINITY, f32::NAN];
+    for power in powers.into_iter().flat_map(|power| [power, -power]) {
+        // A power that is loaded, since a constant one may be simplified away.
+        let mut sampler = Sampler::new(0);
+        let [x, y, out] = [(); 3].map(|()| sampler.tensor(DType::Fp32, &[bases.len()], |_| power.into()));
+        sampler.buffers[0].bytes = bases.iter().flat_map(|bits| bits.to_le_bytes()).collect();
+        let body = body(&x.shape, &[], &[(&out, Expr::load(&x).pow(&y))]);
+        let case = sampler.finish("pow".into(), Kernel::Loop(body), None);
+        for isa in Isa::available() {
+            let results = case.run(&mut Cpu::with_isa(1, isa).unwrap()).unwrap();
+            for (x, found) in floats(&results[0]).into_iter().zip(floats(&results[2])) {
+                let expected = Scalar::F32(x).binary(Binary::Pow, Scalar::F32(power)).to_f64() as f32;
+                let ulps = u32::from(expected.is_finite() && expected != 0.0 && power != 2.0);
+                let close = found.to_bits().abs_diff(expected.to_bits()) <= ulps;
+                assert!(
+                    close || (found.is_nan() && expected.is_nan()),
+                    "{x:e}^{power} is {found:e} on {isa:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn division_by_a_scalar_is_exact() {
+    let inputs: Vec<u32> = (0..u32::MAX).step_by(1_000_003).collect();
+    let divisors =
+        [1024.0, -0.25, 3.0, 0.0, 2_f64.powi(127), 2_f64.powi(-126), 2_f64.powi(-130), f64::INFINITY];
+    check(divisors.map(|divisor| mapping(&inputs, DType::Fp32, |x| x / divisor)));
+}
+
+#[test]
+fn formulas_round_every_node() {
+    check([[1, 7], [37, 19], [3, 1500]].map(|shape| {
+        let mut sampler = Sampler::new(0);
+        let [a, b, c, d] = [(); 4].map(|()| Expr::load(&sampler.tensor(DType::Fp32, &shape, Sampler::real)));
+        let row = Expr::load(&sampler.tensor(DType::Fp32, &shape[1..], Sampler::real));
+        let (first, second) = (0.9 * &a + 0.1 * &b, 0.999 * c.abs() + 0.001 * &b * &b);
+        let step = &d - 0.01 * (&first / (second.sqrt() + 1e-8));
+        let values = [first, second, step, (&a - &row) * &b + &c, (&b - &row - &c * &d) * &a];
+        let outs = [(); 5].map(|()| sampler.tensor(DType::Fp32, &shape, |_| 0.0));
+        let body = body(&shape, &[], &Vec::from_iter(outs.iter().zip(values)));
+        sampler.finish("formulas".into(), Kernel::Loop(body), None)
+    }));
+}
+
+#[test]
+fn the_largest_magnitude_of_halves_misses_nothing() {
+    for half in [DType::Fp16, DType::Bf16] {
+        for shape in [[40, 3], [9, 130], [4, 5001], [1, 600_000]] {
+            check([-70.0, f64::NEG_INFINITY, f64::NAN].map(|odd| {
+                let (mut sampler, len) = (Sampler::new(0), shape[0] * shape[1]);
+                let (mut index, odd_at) = (0, if odd.is_nan() { len } else { sampler.within(1..len) });
+                let x = sampler.tensor(half, &shape, |sampler| {
+                    index += 1;
+                    if index == odd_at { odd } else { sampler.real() }
+                });
+                let out = sampler.tensor(DType::Fp32, &[shape[0], 1], |_| 0.0);
+                let body = body(&shape, &[1], &[(&out, Expr::load(&x).abs().reduce(Reduce::Max))]);
+                sampler.finish("magnitude".into(), Kernel::Loop(body), None)
+            }));
         }
     }
 }
@@ -152,7 +229,7 @@ fn sums_do_not_depend_on_how_axes_are_split() {
         assert!(bodies[0].shape.len() < bodies[1].shape.len());
         let case = sampler.finish("sums".into(), Kernel::Group(bodies), None);
         for isa in Isa::available() {
-            let results = case.run(&mut Cpu::with_isa(2, isa).unwrap()).unwrap();
+            let results = case.run(&mut sharing(2, isa)).unwrap();
             assert!(
                 results[plain.buffer.0] == results[split.buffer.0],
                 "{shape:?} over {reduced:?} on {isa:?}"
@@ -216,7 +293,7 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn running_allocates_nothing() {
-    let (mut cpu, both) = (Cpu::new(2).unwrap(), Barrier::new(2));
+    let (mut cpu, both) = (sharing(2, Isa::detect()), Barrier::new(2));
     cpu.threads.run(2, &|_, _| {
         both.wait();
         COUNTED.set(true);

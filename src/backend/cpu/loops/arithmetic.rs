@@ -3,6 +3,7 @@
 use super::super::Isa;
 use super::super::memory::Pointer;
 use super::super::simd::{SIGN, Vector, WIDEST, four_times, math};
+use super::functions;
 use super::instruction::{Detail, Frame, INPUTS, Instruction, Lanes, Primitive, SCALAR_LANES, primitive};
 use crate::ir::DType;
 use crate::kernel::scalar::{derive_key, random};
@@ -14,10 +15,13 @@ macro_rules! vectors {
         vectors!($isa, unrolled: true, |$($input),*| $value)
     };
     ($isa:expr, unrolled: $unrolled:literal, |$($input:ident),*| $value:expr) => {
-        primitive!($isa, |instruction, frame| {
-            let [$($input,)* ..] = inputs::<u32>(instruction, frame);
-            let (out, len, mut lane) = (instruction.output::<u32>(frame), frame.len, 0_usize);
-            let mut ahead = frame.ahead();
+        primitive!($isa, |instruction, frame| vectors!(@body instruction, frame, $unrolled, |$($input),*| $value))
+    };
+    (@body $instruction:ident, $frame:ident, $unrolled:literal, |$($input:ident),*| $value:expr) => {
+        {
+            let [$($input,)* ..] = inputs::<u32>($instruction, $frame);
+            let (out, len, mut lane) = ($instruction.output::<u32>($frame), $frame.len, 0_usize);
+            let mut ahead = $frame.ahead();
             if const { $unrolled && V::LANES > 4 } {
                 while lane.wrapping_add(4 * V::LANES) <= len {
                     $(let $input = $input.at(lane);)*
@@ -39,7 +43,7 @@ macro_rules! vectors {
                 ahead.pass(V::LANES);
                 lane = lane.wrapping_add(V::LANES);
             }
-        })
+        }
     };
 }
 
@@ -75,6 +79,7 @@ pub(super) unsafe fn inputs<T>(instruction: &Instruction, frame: &Frame) -> [Lan
             instruction.input(1, frame),
             instruction.input(2, frame),
             instruction.input(3, frame),
+            instruction.input(4, frame),
         ]
     }
 }
@@ -93,7 +98,7 @@ fn mask(holds: bool) -> u32 {
 /// The primitive for an arithmetic node whose last operand has type `ty`, if there is a fast one.
 pub(super) fn fast(isa: Isa, node: &Node, ty: Ty) -> Option<Primitive> {
     Some(match (node, ty) {
-        (&Node::Unary(op, _), Ty::F32 | Ty::Bool) => return unary(isa, op),
+        (&Node::Unary(op, _), Ty::F32 | Ty::Bool) => unary(isa, op),
         (&Node::Binary(op, ..), Ty::F32) => return binary(isa, op),
         (&Node::Binary(op, ..), _) => return other_binary(isa, op, ty),
         (Node::Select(..), Ty::F32 | Ty::Bool) => vectors!(isa, |holds, yes, no| holds.select(yes, no)),
@@ -116,8 +121,8 @@ pub(super) fn fast(isa: Isa, node: &Node, ty: Ty) -> Option<Primitive> {
     })
 }
 
-fn unary(isa: Isa, op: Unary) -> Option<Primitive> {
-    Some(match op {
+fn unary(isa: Isa, op: Unary) -> Primitive {
+    match op {
         Unary::Neg => vectors!(isa, |x| x ^ V::bits(SIGN)),
         Unary::Abs => vectors!(isa, |x| x.abs()),
         Unary::Not => vectors!(isa, |x| x ^ V::bits(u32::MAX)),
@@ -128,8 +133,9 @@ fn unary(isa: Isa, op: Unary) -> Option<Primitive> {
         Unary::Log1p => vectors!(isa, unrolled: false, |x| math::log1p(x)),
         Unary::Tanh => vectors!(isa, unrolled: false, |x| math::tanh(x)),
         Unary::Erf => vectors!(isa, unrolled: false, |x| math::erf(x)),
-        Unary::Sin | Unary::Cos => return None,
-    })
+        Unary::Sin => functions::sin(isa),
+        Unary::Cos => functions::cos(isa),
+    }
 }
 
 fn binary(isa: Isa, op: Binary) -> Option<Primitive> {
@@ -137,15 +143,32 @@ fn binary(isa: Isa, op: Binary) -> Option<Primitive> {
         Binary::Add => vectors!(isa, |a, b| a + b),
         Binary::Sub => vectors!(isa, |a, b| a - b),
         Binary::Mul => vectors!(isa, |a, b| a * b),
-        Binary::Div => vectors!(isa, unrolled: false, |a, b| a / b),
+        Binary::Div => primitive!(isa, |instruction, frame| divide::<V>(instruction, frame)),
         Binary::Max => vectors!(isa, |a, b| a.max(b)),
         Binary::Min => vectors!(isa, |a, b| a.min(b)),
         Binary::Eq => vectors!(isa, |a, b| a.eq(b)),
         Binary::Ne => vectors!(isa, |a, b| a.ne(b)),
         Binary::Lt => vectors!(isa, |a, b| a.lt(b)),
         Binary::Le => vectors!(isa, |a, b| a.le(b)),
-        Binary::Pow | Binary::And | Binary::Or => return None,
+        Binary::Pow => functions::pow(isa),
+        Binary::And | Binary::Or => return None,
     })
+}
+
+/// A loss scale is a power of two. Its inverse is exact, so multiplying by that gives the same bits sooner.
+#[inline(always)]
+unsafe fn divide<V: Vector>(instruction: &Instruction, frame: &Frame) {
+    // SAFETY: the conditions of a primitive.
+    unsafe {
+        let divisor = *instruction.input::<f32>(1, frame).at(0);
+        let is_power_of_two = divisor.is_normal() && divisor.to_bits() << 9 == 0;
+        if instruction.inputs[1].mask == 0 && is_power_of_two {
+            let inverse = V::splat(1.0 / divisor);
+            vectors!(@body instruction, frame, true, |a| a * inverse)
+        } else {
+            vectors!(@body instruction, frame, false, |a, b| a / b)
+        }
+    }
 }
 
 fn other_binary(isa: Isa, op: Binary, ty: Ty) -> Option<Primitive> {

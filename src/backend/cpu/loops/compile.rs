@@ -1,9 +1,11 @@
 //! Turns a loop's nodes into operations, each placed where it runs least often.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::super::Isa;
 use super::super::memory::{Buffers, Pointer, extent};
+use super::formulas::{self, Formula};
 use super::instruction::{Access, Detail, Primitive, lane_bytes};
 use super::program::{Program, Snapshot};
 use super::reduce::{self, Totals};
@@ -26,6 +28,8 @@ const LONGEST_KEPT_ROW: usize = 1 << 17;
 
 /// A smaller tensor is likely to be in a near cache.
 const SMALLEST_STREAM: usize = 1 << 20;
+/// In bytes a point. A loop that streams more needs all its instructions, since each fetches only a little ahead.
+const MOST_STREAMED_BY_FORMULAS: usize = 8;
 
 /// Along which axes a value may vary.
 #[derive(Clone, Copy, Default)]
@@ -54,6 +58,8 @@ struct Compiler<'a> {
     cells: HashMap<NodeId, usize>,
     /// Whether a node is computed by the one instruction that uses it.
     absorbed: Vec<bool>,
+    /// By the node that each computes.
+    formulas: HashMap<NodeId, Formula>,
 }
 
 /// `body` has been simplified, and `space` is its own.
@@ -75,6 +81,7 @@ pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers) ->
         spreads: HashMap::new(),
         cells: HashMap::new(),
         absorbed: vec![false; body.nodes.len()],
+        formulas: HashMap::new(),
     };
     let totals = compiler.emit_all(phase_count);
     Ok(compiler.ops.finish(space, totals, snapshots))
@@ -134,7 +141,7 @@ impl Compiler<'_> {
     fn emit_all(&mut self, phase_count: usize) -> Vec<Vec<Totals>> {
         let body = self.body;
         let lists: Vec<List> = (0..body.nodes.len()).map(|id| self.list_of(id)).collect();
-        self.find_pairs(&lists);
+        self.absorb(&lists);
         let store_lists = self.store_lists(phase_count);
         let stores_in =
             |list: List| (0..body.stores.len()).filter(|&store| store_lists[store] == list).collect();
@@ -151,22 +158,45 @@ impl Compiler<'_> {
         totals
     }
 
-    fn find_pairs(&mut self, lists: &[List]) {
+    /// Finds the formulas, then the pairs among what is left.
+    fn absorb(&mut self, lists: &[List]) {
         let nodes = &self.body.nodes;
         let mut uses = vec![0; nodes.len()];
         let stored = self.body.stores.iter().map(|store| store.value);
         nodes.iter().flat_map(Node::operands).chain(stored).for_each(|id| uses[id] += 1);
+        let joins = |outer: NodeId, inner: NodeId| {
+            uses[inner] == 1 && lists[inner] == lists[outer] && self.variations[inner].in_tile
+        };
+        let few_streams = self.streamed_bytes() <= MOST_STREAMED_BY_FORMULAS;
+        for id in (0..nodes.len()).rev().filter(|&id| self.types[id] == Ty::F32 && few_streams) {
+            if !self.absorbed[id]
+                && let Some(formula) = formulas::find(self.isa, nodes, id, |inner| joins(id, inner))
+            {
+                formula.inner.iter().for_each(|&inner| self.absorbed[inner] = true);
+                self.formulas.insert(id, formula);
+            }
+        }
         for (id, node) in nodes.iter().enumerate() {
+            if self.absorbed[id] || self.formulas.contains_key(&id) {
+                continue;
+            }
             let is_free = |&(position, inner): &(usize, NodeId)| {
-                let together = lists[inner] == lists[id] && self.variations[inner].in_tile;
-                let alone =
-                    uses[inner] == 1 && nodes[inner].operands().all(|operand| !self.absorbed[operand]);
-                together && alone && self.pair(id, position, inner).is_some()
+                let alone = nodes[inner].operands().all(|operand| !self.absorbed[operand]);
+                joins(id, inner) && alone && self.pair(id, position, inner).is_some()
             };
             if let Some((_, inner)) = node.operands().enumerate().find(is_free) {
                 self.absorbed[inner] = true;
             }
         }
+    }
+
+    /// How much of large tensors each point loads.
+    fn streamed_bytes(&self) -> usize {
+        let bytes = |node: &Node| match node {
+            Node::Load(from) => self.access(Pointer::NULL, &from.at, from.dtype.size()).stream_bytes,
+            _ => 0,
+        };
+        self.body.nodes.iter().map(bytes).sum()
     }
 
     fn pair(&self, outer: NodeId, position: usize, inner: NodeId) -> Option<Primitive> {
@@ -220,6 +250,13 @@ impl Compiler<'_> {
                 folds.push((id, op, term));
             }
         }
+        let mut totals = Vec::new();
+        folds.retain(|&(result, op, term)| {
+            let direct = if op == Reduce::Max { self.emit_largest_magnitude(result, term) } else { None };
+            let remains = direct.is_none();
+            totals.extend(direct);
+            remains
+        });
         let mut needed = vec![false; nodes.len()];
         folds.iter().for_each(|fold| needed[fold.2] = true);
         stores.iter().for_each(|&store| needed[self.body.stores[store].value] = true);
@@ -233,7 +270,6 @@ impl Compiler<'_> {
                 nodes[id].operands().for_each(|operand| needed[operand] = true);
             }
         }
-        let mut totals = Vec::new();
         for id in 0..nodes.len() {
             if needed[id] && !self.absorbed[id] {
                 self.values[id] = Some(match self.values[id] {
@@ -270,8 +306,7 @@ impl Compiler<'_> {
 
     fn emit_fold(&mut self, phase: usize, result: NodeId, op: Reduce, term: NodeId) -> Totals {
         let (ty, sweep, mut list) = (self.types[term], self.space.sweep, List::Body(phase));
-        let first = self.cells.len() * self.space.results();
-        self.cells.insert(result, first);
+        let cells = self.reserve_cells(result);
         let mut terms = self.full(term, list);
         if (ty, sweep) == (Ty::F32, Sweep::Down) {
             terms = self.ops.push(list, Op::new(reduce::accumulate(self.isa, op), Some(ty), vec![terms]));
@@ -279,8 +314,29 @@ impl Compiler<'_> {
         }
         let cost = if ty == Ty::F32 { 1 } else { GATHER_COST };
         let fold = Op::new(reduce::fold(self.isa, op, ty, sweep), None, vec![terms]);
-        self.ops.push(list, Op { home: Home::Totals(first), cost, ..fold });
-        Totals::new(op, ty, first..first + self.space.results())
+        self.ops.push(list, Op { home: Home::Totals(cells.start), cost, ..fold });
+        Totals::new(op, ty, cells)
+    }
+
+    /// Takes the maximum of `term` straight from memory, if it is the magnitude of halves along a row.
+    fn emit_largest_magnitude(&mut self, result: NodeId, term: NodeId) -> Option<Totals> {
+        let Node::Unary(Unary::Abs, load) = self.body.nodes[term] else { return None };
+        let Node::Load(from) = &self.body.nodes[load] else { return None };
+        let (run, source) = (reduce::largest_magnitude(self.isa, from.dtype)?, self.sources[load]);
+        let access = self.access(source, &from.at, from.dtype.size());
+        if self.space.sweep != Sweep::Across || access.place.columns.stride != 1 {
+            return None;
+        }
+        let cells = self.reserve_cells(result);
+        let (home, detail) = (Home::Totals(cells.start), Detail::Access(access));
+        self.ops.push(List::Body(0), Op { home, detail, source, ..Op::new(run, None, Vec::new()) });
+        Some(Totals::new(Reduce::Max, Ty::F32, cells))
+    }
+
+    fn reserve_cells(&mut self, result: NodeId) -> Range<usize> {
+        let first = self.cells.len() * self.space.results();
+        self.cells.insert(result, first);
+        first..first + self.space.results()
     }
 
     fn value(&self, id: NodeId) -> OpId {
@@ -320,6 +376,13 @@ impl Compiler<'_> {
     fn emit(&mut self, id: NodeId, list: List) -> OpId {
         let (node, ty, isa) = (&self.body.nodes[id], self.types[id], self.isa);
         let scalar = !self.variations[id].in_tile;
+        if let Some(Formula { run, operands, inner }) = self.formulas.get(&id).cloned() {
+            let inputs = operands.into_iter().map(|at| self.operand(at)).collect();
+            let cost = inner.into_iter().chain([id]).map(|at| cost(&self.body.nodes[at])).sum();
+            return self
+                .ops
+                .push(list, Op { cost, lanewise: true, fetches: true, ..Op::new(run, Some(ty), inputs) });
+        }
         if let Some((position, inner)) = node.operands().enumerate().find(|&(_, at)| self.absorbed[at]) {
             let operands = self.body.nodes[inner].operands().chain(node.operands().filter(|&at| at != inner));
             let mut inputs: Vec<OpId> = operands.map(|at| self.operand(at)).collect();
@@ -435,6 +498,7 @@ impl Compiler<'_> {
 fn cost(node: &Node) -> usize {
     match node {
         Node::Unary(Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor, _) => 1,
+        Node::Unary(Unary::Sin | Unary::Cos, _) | Node::Binary(kernel::Binary::Pow, ..) => 6 * FUNCTION_COST,
         Node::Unary(..) | Node::Binary(kernel::Binary::Div, ..) => FUNCTION_COST,
         _ => 1,
     }

@@ -10,7 +10,7 @@ use super::super::simd::{Ahead, WIDEST};
 use super::space::{Place, Tile};
 use crate::kernel::{Node, Ty};
 
-pub(super) const INPUTS: usize = 4;
+pub(super) const INPUTS: usize = 5;
 /// The 32-bit lanes in a scalar's register, which one turn of an unrolled loop reads.
 pub(super) const SCALAR_LANES: usize = 4 * WIDEST;
 

@@ -4,6 +4,8 @@
 
 mod arithmetic;
 mod compile;
+mod formulas;
+mod functions;
 mod instruction;
 mod program;
 mod reduce;
@@ -26,6 +28,8 @@ use space::{Space, Tile};
 /// Rough cycles below which a task gains less than its hand-off and its cold cache cost.
 const SMALLEST_TASK: usize = 12_000;
 const TASKS_PER_THREAD: usize = 16;
+/// Rough cycles from which a stage is worth sharing even if all its data lies in one core's cache.
+const LONG_STAGE: usize = 200_000;
 
 /// Independent loops that share their parallel regions.
 pub(super) struct Loops {
@@ -48,6 +52,8 @@ struct Stage {
     tasks: Vec<Range<usize>>,
     /// The members that go on to another stage.
     unfinished: Vec<usize>,
+    /// Rough cycles.
+    cost: usize,
 }
 
 impl Loops {
@@ -64,6 +70,10 @@ impl Loops {
         let stages = members.iter().map(|member| member.program.stages()).max().unwrap_or(0);
         let stages = (0..stages).map(|stage| Stage::new(&members, stage, threads)).collect();
         Ok(Self { members, stages, workspace_bytes })
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.stages.iter().any(|stage| stage.cost >= LONG_STAGE)
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -109,7 +119,7 @@ impl Stage {
         let tasks =
             (total / SMALLEST_TASK).clamp(1, if threads == 1 { 1 } else { threads * TASKS_PER_THREAD });
         let share = total.div_ceil(if tasks > threads { tasks - tasks % threads } else { tasks }).max(1);
-        let (mut stage, mut spent, mut first_piece) = (Self::default(), 0, 0);
+        let (mut stage, mut spent, mut first_piece) = (Self { cost: total, ..Self::default() }, 0, 0);
         for (member, program) in programs {
             stage.unfinished.extend((number + 1 < program.stages()).then_some(member));
             spent += program.once_cost;

@@ -4,13 +4,17 @@ use std::ops::Range;
 
 use super::super::Isa;
 use super::super::memory::Pointer;
-use super::super::simd::Vector;
+use super::super::simd::{Ahead, Bf16, Format, Fp16, Vector};
 use super::instruction::{Frame, Instruction, Primitive, primitive};
 use super::space::Sweep;
+use crate::ir::DType;
 use crate::kernel::{Reduce, Ty};
 
 /// A sweep down the rows adds this many tiles lane by lane before it folds them into the totals.
 pub(super) const RUN: usize = 32;
+
+/// How far ahead a fold that reads a tensor itself asks for it.
+const BYTES_AHEAD: usize = 8 << 10;
 
 trait Fold {
     const IDENTITY: f32;
@@ -157,6 +161,44 @@ pub(super) fn fold(isa: Isa, op: Reduce, ty: Ty, sweep: Sweep) -> Primitive {
             (_, Sweep::Down) => fold_down::<f64, F>,
         }
     )
+}
+
+/// Folds the largest magnitude in each row of halves, where they lie side by side, into the totals.
+///
+/// This is the overflow check. Without its sign, a float orders as its bits do and a NaN comes last.
+pub(super) fn largest_magnitude(isa: Isa, dtype: DType) -> Option<Primitive> {
+    #[inline(always)]
+    unsafe fn run<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
+        let (place, totals) = (&instruction.access().place, instruction.home::<f64>(frame));
+        place.segments(
+            frame.tile,
+            false,
+            #[inline(always)]
+            |lane, offset, count| {
+                let row = if frame.tile.height == 1 { 0 } else { lane / frame.tile.width };
+                // SAFETY: the conditions of a primitive; there is a total for each row.
+                unsafe {
+                    let halves = std::slice::from_raw_parts(place.start.at::<i16>(offset), count);
+                    if instruction.access().stream_bytes > 0 {
+                        let mut ahead =
+                            Ahead::starting_at(halves.as_ptr().wrapping_byte_add(BYTES_AHEAD).cast());
+                        (0..count.div_ceil(32)).for_each(|_| ahead.pass(32));
+                    }
+                    let mut largest = 0;
+                    for half in halves {
+                        largest = largest.max(half & i16::MAX);
+                    }
+                    let largest = F::decode(V::bits(largest as u32)).first();
+                    *totals.add(row) = largest.join::<Max>(*totals.add(row));
+                }
+            },
+        );
+    }
+    match dtype {
+        DType::Bf16 => Some(primitive!(isa, |instruction, frame| run::<V, Bf16>(instruction, frame))),
+        DType::Fp16 => Some(primitive!(isa, |instruction, frame| run::<V, Fp16>(instruction, frame))),
+        _ => None,
+    }
 }
 
 /// Joins a tile of fp32 to a register, lane by lane.

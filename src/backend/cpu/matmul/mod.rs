@@ -127,6 +127,11 @@ impl Matmul {
         }
     }
 
+    /// Whether it is worth several threads.
+    pub fn is_long(&self) -> bool {
+        self.workspace.workers > 1
+    }
+
     pub fn workspace_bytes(&self) -> usize {
         self.workspace.bytes()
     }

@@ -253,11 +253,21 @@ pub(super) unsafe fn recode<V: Vector, From: Format, To: Format>(
     mut ahead: Ahead,
 ) {
     let mut at = 0;
-    while at < count {
-        // SAFETY: the caller vouches for `count` elements on both sides.
-        unsafe { To::encode(From::decode(V::read(from.wrapping_add(at)))).write(to.wrapping_add(at)) };
-        ahead.pass(V::LANES);
-        at = at.wrapping_add(V::LANES);
+    // SAFETY: the caller vouches for `count` elements on both sides.
+    unsafe {
+        while V::LANES > 4 && at + 4 * V::LANES <= count {
+            four_times!(|turn| {
+                let at = at + turn * V::LANES;
+                To::encode(From::decode(V::read(from.wrapping_add(at)))).write(to.wrapping_add(at));
+            });
+            (0..4 * V::LANES / 32).for_each(|_| ahead.pass(32));
+            at += 4 * V::LANES;
+        }
+        while at < count {
+            To::encode(From::decode(V::read(from.wrapping_add(at)))).write(to.wrapping_add(at));
+            ahead.pass(V::LANES);
+            at += V::LANES;
+        }
     }
 }
 
