@@ -22,13 +22,16 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
         y5 = ArgMax<axis=-1>(x)  y6 = CumSum<reverse=1, exclusive=1>(x, {1})"""),
     "opset_11": (11, [1, 3, 4], """
         y = Softmax<axis=2>(x)  y1 = LogSoftmax(x)  y2 = Squeeze<axes=[1]>(x)  y3 = Unsqueeze<axes=[-1, 0]>(x)
-        y4 = ReduceMean<axes=[-1]>(x)  y5, y6 = Split<axis=3, split=[1, 3]>(x)  y7 = Dropout<ratio=0.5>(x)"""),
+        y4 = ReduceMean<axes=[-1]>(x)  y5, y6 = Split<axis=3, split=[1, 3]>(x)
+        y7 = Dropout<ratio=0.5>(x)"""),
     "hidden_rows": (20, [4], """
         seen = Greater(ids, {-1})  first = Slice(seen, {[0]}, {[1]}, {[1]})  some = And(seen, first)
         mask = Where(some, {0.0}, {-3.4028235e38})  low = Add(x, mask)  y = Softmax(low)
-        gone = Where(some, x, {-inf})  soft = Softmax(gone)  bad = IsNaN(soft)  y1 = Where(bad, {0.0}, soft)"""),
+        gone = Where(some, x, {-inf})  soft = Softmax(gone)  bad = IsNaN(soft)
+        y1 = Where(bad, {0.0}, soft)"""),
     "gemm": (13, [4], """
-        y = Gemm<alpha=0.5, beta=2.0, transB=1>(x, w3x4, w3)  y1 = Gemm<transA=1>(x, x)  y2 = MatMul(x, w4)"""),
+        y = Gemm<alpha=0.5, beta=2.0, transB=1>(x, w3x4, w3)  y1 = Gemm<transA=1>(x, x)
+        y2 = MatMul(x, w4)"""),
     "conv": (17, [4, 7, 6], """
         y = Conv<group=2, pads=[1, 0, 2, 1], strides=[2, 1], dilations=[1, 2]>(x, w6x2x3x2, w6)
         y1 = Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(x, w2x4x2x3)
@@ -57,13 +60,15 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
     "gathers": (13, [3, 4], """
         y = Gather<axis=2>(x, {[[-1, 0], [2, 2]]})  y1 = Gather(w3x2, ids)  y2 = Gather<axis=1>(x, ids)
         rows = Unsqueeze(ids, {[1]})  y3 = GatherElements<axis=1>(x, rows)
-        pairs = Reshape(ids, {[0, 2, 2]})  y4 = GatherND<batch_dims=1>(x, pairs)  y5 = GatherND(w3x4x2, pairs)"""),
+        pairs = Reshape(ids, {[0, 2, 2]})  y4 = GatherND<batch_dims=1>(x, pairs)
+        y5 = GatherND(w3x4x2, pairs)"""),
     "pads": (19, [3, 4], """
         y = Pad(x, {[0, 1, -1, 0, 0, 2]}, {1.5})  y1 = Pad<mode="reflect">(x, {[2, 1]}, , {[-1]})
         y2 = Pad<mode="edge">(x, {[0, 2, 0, 0, 1, 1]})  y3 = Pad<mode="wrap">(x, {[0, 1, 0, 0, 2, 0]})
         y4 = Trilu<upper=0>(x, {1})"""),
     "resize": (18, [2, 3, 4], """
-        y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , {[1.0, 1.0, 2.0, 1.5]})
+        y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(
+            x, , {[1.0, 1.0, 2.0, 1.5]})
         lead = Shape<end=2>(x)  sizes = Concat<axis=0>(lead, {[7, 3]})  y1 = Resize(x, , , sizes)
         y2 = Resize<mode="linear">(x, , , sizes)
         y3 = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , sizes)"""),
@@ -76,7 +81,8 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
         y3, y4 = Split<axis=1, num_outputs=2>(x)"""),
     "batch_arithmetic": (18, [2, 3], """
         rows = Shape<end=1>(x)  count = Squeeze(rows)  twice = Mul(rows, {[2]})
-        wanted = Concat<axis=0>(rows, {[-1, -1]})  open = Equal(wanted, {-1})  sizes = Where(open, {1}, wanted)
+        wanted = Concat<axis=0>(rows, {[-1, -1]})  open = Equal(wanted, {-1})
+        sizes = Where(open, {1}, wanted)
         token = Expand(w1x1x3, sizes)  y = Concat<axis=1>(token, x)  y1 = Tile(w1x1x3, sizes)
         flat = Concat<axis=0>(twice, {[3]})  y2 = Reshape(x, flat)  y3 = ConstantOfShape(flat)
         y4 = Range({1}, count, {1})  all = Size(x)  real = Cast<to=1>(all)  y5 = Div(x, real)

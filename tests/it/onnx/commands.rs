@@ -85,14 +85,15 @@ fn a_stored_mask_is_no_parameter_and_stays_fp32() {
 #[test]
 fn an_index_out_of_range_fails_the_step() {
     let sandbox = sandbox("gathers");
-    for (ids, output) in
-        [([0, 0, 0, 3], "y1"), ([0, 0, 0, -4], "y1"), ([0, 4, 0, 0], "y5"), ([1, -5, 0, 0], "y5")]
-    {
+    let run = |ids: [i64; 4], output: &str| {
         sandbox.write_tensors("x.safetensors", [("input", ramp(&[1, 3, 4])), ("ids", ints(&[1, 4], &ids))]);
-        sandbox
-            .run(&format!("run model.onnx --data x.safetensors --device cpu --fetch {output}"))
-            .exits(1, &["row 0"]);
-    }
+        sandbox.run(&format!("run model.onnx --data x.safetensors --device cpu --fetch {output}"))
+    };
+    run([0, 0, 0, 3], "y1").exits(1, &["row 0", "`ids.wrapped"]);
+    run([0, 0, 0, -4], "y1").exits(1, &["row 0", "`ids.wrapped"]);
+    // Taken as flat positions, these pairs would lie inside the table.
+    run([0, 4, 0, 0], "y5").exits(1, &["row 0"]);
+    run([1, -5, 0, 0], "y5").exits(1, &["row 0"]);
 }
 
 #[test]

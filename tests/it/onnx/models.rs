@@ -101,12 +101,15 @@ fn statistics_and_frozen_parameters_stay_as_they_are() {
     let before = halfpass::Program::load(sandbox.path("model.onnx")).unwrap().weights;
     let after = sandbox.read_tensors("tuned.safetensors");
     assert!(before.keys().eq(after.keys()));
-    for (name, tensor) in before.iter().filter(|(name, _)| *name != "4.0.weight") {
+    for (name, tensor) in &before {
         assert_eq!(*tensor == after[name], name.starts_with("4.") || name.contains("running"), "{name}");
     }
-    // A frozen weight that only half ops read is kept in half precision.
-    assert_eq!(
-        after["4.0.weight"].cast(halfpass::DType::Bf16),
-        before["4.0.weight"].cast(halfpass::DType::Bf16)
-    );
+}
+
+#[test]
+fn exported_weights_serve_another_sequence_length() {
+    let sandbox = Sandbox::with("onnx/tiny_t5");
+    let run = "run model.onnx --synthetic --batch-size 1 --steps 1 --device cpu";
+    sandbox.run(&format!("{run} --dim sequence=20 --export weights.safetensors")).ok();
+    sandbox.run(&format!("{run} --dim sequence=24 --weights weights.safetensors")).ok();
 }

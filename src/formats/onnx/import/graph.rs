@@ -1,6 +1,6 @@
 //! The program that is being built. The ops of one node are held back until all of it has been translated.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Outcome;
 use super::size::{PROBES, Size};
@@ -13,13 +13,15 @@ use crate::ops::{self, Call, Infer};
 const FOLDED_ELEMENTS: usize = 1 << 21;
 /// The same for all folds of a graph together.
 const FOLDED_IN_ALL: usize = 1 << 25;
-/// A larger constant is stored with the weights, not listed in an op.
-const LISTED_ELEMENTS: usize = 256;
+/// A tensor this small is always folded, and always listed in an op.
+const FEW_ELEMENTS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Graph {
     pub program: Program,
     pub names: Names,
+    /// The names of the initializers, and of the results of `Constant` nodes.
+    pub stored: HashSet<String>,
     /// An input whose first axis is the open batch axis.
     pub batched_input: Option<Value>,
     /// One int64 1 for each row of the batch, once an op has needed that.
@@ -107,9 +109,11 @@ impl Graph {
 
     /// Gives a known value its variable, unless it has one.
     pub fn place(&mut self, value: &Value) -> Outcome<()> {
+        // What was folded may depend on the symbolic axes, so it stays out of the weights that a run exports.
+        let most_listed = if self.stored.contains(&value.name) { FEW_ELEMENTS } else { FOLDED_ELEMENTS };
         let op = match &value.contents {
             _ if self.has_variable(&value.name) => return Ok(()),
-            Contents::Constant(tensor) => match constant_op(value, tensor) {
+            Contents::Constant(tensor) => match constant_op(value, tensor, most_listed) {
                 Some(op) => op,
                 None => {
                     let kind = if value.dtype.is_float() { VarKind::Param } else { VarKind::State };
@@ -156,8 +160,7 @@ impl Graph {
             shape.iter().map(|size| usize::try_from(size.fixed()?).ok()).collect::<Option<_>>()?;
         limits::check_shape(&sizes).ok()?;
         let count: usize = sizes.iter().product();
-        // Shapes are small, and fold whatever came before.
-        if count > FOLDED_ELEMENTS || count > LISTED_ELEMENTS && self.folded + count > FOLDED_IN_ALL {
+        if count > FOLDED_ELEMENTS || count > FEW_ELEMENTS && self.folded + count > FOLDED_IN_ALL {
             return None;
         }
         let (mut place, mut elements) = (vec![0; sizes.len()], Vec::new());
@@ -199,7 +202,7 @@ impl Graph {
 }
 
 /// The op that makes a constant, if it is uniform or small. The rewrite reads such an op's values.
-fn constant_op(value: &Value, tensor: &Tensor) -> Option<Op> {
+fn constant_op(value: &Value, tensor: &Tensor, most_listed: usize) -> Option<Op> {
     let (bytes, size) = (tensor.bytes(), tensor.dtype().size());
     let first = value.element(0).unwrap_or(Element::int(0));
     let op = if bytes.chunks(size).all(|element| bytes.starts_with(element)) {
@@ -211,14 +214,18 @@ fn constant_op(value: &Value, tensor: &Tensor) -> Option<Op> {
             Element::Float(real) if value.dtype == DType::Fp64 => op.attr("str_value", format!("{real:e}")),
             _ => op,
         }
-    } else if tensor.len() <= LISTED_ELEMENTS {
+    } else if tensor.len() <= most_listed {
         let (list, values) = match value.dtype {
             DType::Fp64 => ("fp64_values", Attr::Doubles(tensor.to_f64())),
-            DType::Int64 => ("int64_values", Attr::Longs(value.ints().ok()?)),
-            DType::Int32 => ("int32_values", Attr::Ints(tensor.values().map(|it| it as i32).collect())),
+            DType::Int64 => (
+                "int64_values",
+                Attr::Longs(bytes.as_chunks().0.iter().map(|&raw| i64::from_le_bytes(raw)).collect()),
+            ),
+            DType::Int32 | DType::Uint8 => {
+                ("int32_values", Attr::Ints(tensor.values().map(|it| it as i32).collect()))
+            }
             DType::Bool => ("bool_values", Attr::Ints(tensor.values().map(|it| it as i32).collect())),
-            DType::Fp32 => ("fp32_values", Attr::Floats(tensor.values().map(|it| it as f32).collect())),
-            _ => return None,
+            _ => ("fp32_values", Attr::Floats(tensor.values().map(|it| it as f32).collect())),
         };
         let shape = Vec::from_iter(tensor.shape().iter().map(|&size| size as i32));
         Op::new("assign_value").attr("shape", shape).attr(list, values)

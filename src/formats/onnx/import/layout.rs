@@ -260,7 +260,10 @@ impl Graph {
         let (indices, size) = (self.cast(indices, DType::Int64)?, self.size(size)?);
         let is_negative = self.with_number("less_than", &indices, 0.0)?;
         let from_end = self.add(&indices, &size)?;
-        self.select(&is_negative, &from_end, &indices)
+        let wrapped = self.select(&is_negative, &from_end, &indices)?;
+        // The error for an index out of range names this variable.
+        let name = self.names.fresh(&format!("{}.wrapped", indices.name));
+        Ok(self.name_outputs(vec![wrapped], &[name])?.remove(0))
     }
 }
 

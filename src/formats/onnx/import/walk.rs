@@ -84,6 +84,9 @@ impl<'a> Walk<'a> {
         for name in order::given(source).chain(written) {
             graph.names.fresh(name);
         }
+        let constants =
+            source.node.iter().filter(|node| node.is_one_of("Constant")).flat_map(|node| &node.output);
+        graph.stored = order::given(source).map(str::to_owned).chain(constants.cloned()).collect();
         let outputs = source.output.iter().map(|output| output.name());
         let float_readers = source.node.iter().filter(|node| node.is_one_of(READ_FLOATS));
         Self {
