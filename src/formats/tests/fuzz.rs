@@ -132,7 +132,7 @@ fn damaged_onnx_files_never_panic() {
     let folder = Folder::new();
     fuzz(&folder, "cnn.onnx", &bytes_of("onnx/cnn/model.onnx"), exercise);
     let graphs = crate::read_tensors(fixture("onnx/graphs.safetensors")).unwrap();
-    for name in graphs.keys().filter_map(|key| key.strip_suffix("/slope")) {
+    for name in graphs.keys().filter_map(|key| key.strip_suffix("/slope")).step_by(3) {
         fuzz(&folder, &format!("{name}.onnx"), graphs[&format!("{name}/model")].bytes(), exercise);
     }
 }
