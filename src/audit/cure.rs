@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashSet};
 use indexmap::IndexMap;
 
 use super::measure::{Auditor, Measurement};
-use super::model::Model;
+use super::model::Subject;
 use super::reading::largest;
 use super::report::Report;
 use crate::error::Result;
@@ -60,7 +60,7 @@ impl Auditor {
             {
                 return Ok(Search::Hopeless(format!("keeping ops in fp32 does not help against {cause}")));
             }
-            let candidates = candidates(&self.subject.model, report);
+            let candidates = candidates(&self.subject, report);
             if report.passes() {
                 added.extend(candidates.into_iter().filter(|it| it.is_hot).map(|it| it.pattern));
                 continue;
@@ -107,8 +107,8 @@ fn with_patterns<'a>(amp: &Amp, patterns: impl Iterator<Item = &'a String>) -> A
 }
 
 /// The forward ops that run in half precision, or may come to once their neighbours move. Gradients follow them.
-fn candidates(model: &Model, report: &Report) -> Vec<Candidate> {
-    let (exam, dtype) = (&report.exam, report.measurement().dtype);
+fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
+    let (model, exam, dtype) = (&subject.model, &report.exam, report.measurement().dtype);
     let limit = if dtype == DType::Fp16 { largest(dtype) / HEADROOM } else { largest(dtype) };
     let is_hot = |value: &usize| exam.readings[*value].as_ref().is_some_and(|it| it.peak > limit);
     let mut suspects: HashSet<&str> = HashSet::new();
@@ -120,7 +120,8 @@ fn candidates(model: &Model, report: &Report) -> Vec<Candidate> {
     for (node, decision) in model.nodes.iter().zip(&exam.rewrite.report.decisions) {
         let may_be_half =
             decision.precision.is_some_and(DType::is_half) || decision.reason == Reason::FewestBytes;
-        if decision.role == Role::Backward || !may_be_half {
+        if decision.role == Role::Backward || !may_be_half || !subject.own_outputs.contains(&decision.output)
+        {
             continue;
         }
         let pattern = decision.node.as_deref().filter(|name| !name.is_empty()).unwrap_or(&decision.output);

@@ -43,10 +43,17 @@ impl Auditor {
         let case = Case::new(&self.subject.model, exam);
         let Some(origin) = case.origin() else { return Ok(None) };
         let is_backward = case.model.nodes[origin.op()].op.role == Role::Backward;
-        let about_scale = is_backward && matches!(origin, Origin::Overflow { .. } | Origin::Underflow { .. });
+        let about_scale = match origin {
+            Origin::Given { .. } | Origin::Reference { .. } => false,
+            Origin::Overflow { .. } | Origin::Underflow { .. } => is_backward,
+            // Subnormal gradients may lose a little at each of many ops.
+            _ => is_backward && exam.measurement.dtype == DType::Fp16,
+        };
+        let used = case.step.scale.unwrap_or(1.0);
         let batch = self.batch(case.step.number)?;
         // A backward pass with no seed cannot be scaled, and then there is no range to give.
         let scales = if about_scale { self.working_scales(amp).unwrap_or_default() } else { None };
+        let scales = scales.filter(|(lowest, highest)| !(*lowest..=*highest).contains(&used));
         Ok(Some(word(&Case::new(&self.subject.model, exam), origin, scales, &batch)))
     }
 
@@ -83,12 +90,15 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
     let dtype = case.exam.measurement.dtype;
     let value = origin.value().or(model.output(op));
     let is_backward = model.nodes[op].op.role == Role::Backward;
+    let is_too_low = scales.is_some_and(|(lowest, _)| case.step.scale.unwrap_or(1.0) < lowest);
     let cause = match origin {
+        _ if is_too_low => Cause::GradientsLost,
+        _ if scales.is_some() => Cause::ScaleTooHigh,
         Origin::Given { value, .. } if model.values[value].kind == VarKind::Data => Cause::BadData,
         Origin::Given { .. } => Cause::BadWeights,
         Origin::Reference { .. } => Cause::NotFiniteInFp32,
         Origin::Overflow { .. } if !is_backward => Cause::ForwardOverflow,
-        Origin::Overflow { .. } if scales.is_some() => Cause::ScaleTooHigh,
+
         Origin::Overflow { .. } => Cause::BackwardOverflow,
         Origin::Underflow { value, .. } if is_backward && is_gradient(model, value) => Cause::GradientsLost,
         Origin::Constant { .. } => Cause::Constant,

@@ -22,6 +22,8 @@ pub(crate) struct Subject {
     pub has_optimizer: bool,
     /// Why a program with a loss is audited without its backward pass.
     pub no_backward: Option<Error>,
+    /// What the given program's ops write. A policy may name only those ops.
+    pub(super) own_outputs: HashSet<String>,
     /// What goes into each rewrite. It has no weights but those that decide a precision.
     source: Program,
 }
@@ -69,6 +71,8 @@ impl Subject {
     pub fn new(mut source: Program) -> Result<Self> {
         declare_temporaries(&mut source)?;
         let has_optimizer = train::updates_parameters(&source);
+        let own_outputs =
+            source.main.ops.iter().flat_map(|op| op.outputs.names()).map(str::to_owned).collect();
         let mut no_backward = None;
         if !train::trains(&source) && source.loss.is_some() {
             let mut trained = source.clone();
@@ -95,7 +99,7 @@ impl Subject {
             ));
         }
         drop_plain_weights(&mut source);
-        Ok(Self { reference, model, has_optimizer, no_backward, source })
+        Ok(Self { reference, model, has_optimizer, no_backward, own_outputs, source })
     }
 
     pub(super) fn rewrite(&self, amp: &Amp) -> Result<Rewrite> {

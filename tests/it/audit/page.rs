@@ -54,6 +54,7 @@ fn rendered(sandbox: &Sandbox, file: &str) -> String {
     let start = |browser: &str| {
         let mut command = Command::new(browser);
         command.args(["--headless", "--disable-gpu", "--disable-background-networking", "--dump-dom"]);
+        command.args(["--disable-quic", "--no-first-run", "--disable-component-update", "--disable-sync"]);
         command.args(is_root.then_some("--no-sandbox"));
         command.arg(format!("--user-data-dir={}", sandbox.path("profile").display()));
         command.arg(sandbox.path(file)).output().ok()
