@@ -57,10 +57,12 @@ pub(super) fn histograms(rows: &[Row]) -> String {
     for (index, row) in rows.iter().enumerate() {
         let base = TOP + ROW * (index + 1) as f64;
         let (reading, dtype) = (row.reading, row.dtype());
-        canvas.open(
-            "",
-            &format!("{} ({}, {dtype}): {} overflows", row.name, row.source, percent(reading.overflow())),
-        );
+        canvas.open(&format!(
+            "{} ({}, {dtype}): {} overflows",
+            row.name,
+            row.source,
+            percent(reading.overflow())
+        ));
         canvas.text((200.0, base - 6.0), "end", INK, &tail(row.name, 30));
         canvas.text((208.0, base - 6.0), "start", colour(Some(dtype)), dtype.name());
         canvas.line(&[(250.0, base), (WIDTH - 16.0, base)], RULE, false);
@@ -119,7 +121,7 @@ pub(super) fn errors(model: &Model, report: &Report) -> String {
     for row in report.rows(model) {
         let Some(op) = model.values[row.value].writer else { continue };
         let (error, precision) = (row.reading.error(), report.exam.rewrite.report.decisions[op].precision);
-        canvas.open("", &format!("{}: {}", model.describe(op, Some(row.value)), figure(error)));
+        canvas.open(&format!("{}: {}", model.describe(op, Some(row.value)), figure(error)));
         match error.is_finite() {
             true => canvas.dot((x.at(op as f64), y.at(error.log10())), radius, colour(precision)),
             false => canvas.dot((x.at(op as f64), broken), radius, FAULT),

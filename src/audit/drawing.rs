@@ -20,11 +20,12 @@ const LABEL_LENGTH: usize = 18;
 /// The main program as an SVG document. Its temporaries must be declared.
 pub(crate) fn draw(program: &Program) -> String {
     let ops: Vec<&Op> = program.main.nested_ops().collect();
-    draw_ops(&program.main, &ops, None)
+    draw_ops(&program.main, &ops, None).0
 }
 
-/// `block` declares the variables of `ops`. `fault` is the position of the op to mark, with the `id` for its element.
-pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<(usize, &str)>) -> String {
+/// `block` declares the variables of `ops`. `fault` is the position of an op to mark; how far down the
+/// picture that lies, from 0 to 1, is returned too.
+pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<usize>) -> (String, Option<f64>) {
     let vars = block.nested_blocks().flat_map(Block::vars);
     let types: HashMap<&str, &TensorType> =
         vars.filter_map(|var| Some((var.name.as_str(), var.ty.as_ref()?))).collect();
@@ -32,7 +33,7 @@ pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<(usize, &str)>)
     let legend =
         [(HALF, "half precision"), (WIDE, "fp32"), (CAST, "cast"), (OTHER, "no floats"), (FAULT, "at fault")];
     canvas.legend((MARGIN, 20.0), &legend[..if fault.is_some() { 5 } else { 4 }]);
-    let mut top = 34.0;
+    let (mut top, mut fault_top) = (34.0, None);
     for role in [Role::Forward, Role::Backward, Role::Lr, Role::Optimize] {
         let positions: Vec<usize> = (0..ops.len()).filter(|&position| ops[position].role == role).collect();
         if positions.is_empty() {
@@ -43,12 +44,17 @@ pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<(usize, &str)>)
         let layout = Layout::of(&section, top + 24.0);
         layout.draw_edges(&mut canvas);
         for ((op, position), corner) in section.iter().zip(positions).zip(&layout.corners) {
-            let id = fault.filter(|(at, _)| *at == position).map(|(_, id)| id);
-            draw_op(&mut canvas, op, *corner, &types, id);
+            let is_at_fault = fault == Some(position);
+            fault_top = fault_top.or(is_at_fault.then_some(corner.1));
+            draw_op(&mut canvas, op, *corner, &types, is_at_fault);
         }
         top = layout.bottom;
     }
-    canvas.finish(WIDTH, top + MARGIN, "the program's ops, coloured by precision")
+    let height = top + MARGIN;
+    (
+        canvas.finish(WIDTH, height, "the program's ops, coloured by precision"),
+        fault_top.map(|top| top / height),
+    )
 }
 
 struct Layout {
@@ -135,7 +141,7 @@ fn draw_op(
     op: &Op,
     (x, y): (f64, f64),
     types: &HashMap<&str, &TensorType>,
-    fault: Option<&str>,
+    is_at_fault: bool,
 ) {
     let is_main = |(slot, _): &(&str, &str)| {
         crate::ops::find(&op.kind).and_then(|def| def.output_slot(slot)).is_none_or(|slot| !slot.side)
@@ -147,15 +153,14 @@ fn draw_op(
     let listed = |names: Vec<&str>| names.into_iter().take(8).map(typed).collect::<Vec<_>>().join(", ");
     let node = op.node.as_ref().map_or_else(String::new, |node| format!(" (node {node})"));
     let (read, written) = (listed(op.inputs.names().collect()), listed(results().collect()));
-    let id = fault.map_or_else(String::new, |id| format!(r#" id="{id}""#));
-    canvas.open(&id, &format!("{}{node}\nreads {read}\nwrites {written}", op.kind));
+    canvas.open(&format!("{}{node}\nreads {read}\nwrites {written}", op.kind));
 
     let is_cast = op.kind == "cast";
     let hue = if is_cast { CAST } else { colour(precision) };
     let radius = if is_cast { 15 } else { 4 };
-    match fault {
-        Some(_) => canvas.rect((x, y), BOX, FAULT, &format!(r#" rx="{radius}""#)),
-        None => {
+    match is_at_fault {
+        true => canvas.rect((x, y), BOX, FAULT, &format!(r#" rx="{radius}""#)),
+        false => {
             canvas.rect((x, y), BOX, hue, &format!(r#" rx="{radius}" fill-opacity="0.2" stroke="{hue}""#))
         }
     }
@@ -163,7 +168,7 @@ fn draw_op(
         Some(dtype) => format!("cast to {dtype}"),
         None => op.kind.replace("elementwise_", ""),
     };
-    let (strong, weak) = if fault.is_some() { ("white", "white") } else { (INK, FAINT) };
+    let (strong, weak) = if is_at_fault { ("white", "white") } else { (INK, FAINT) };
     let middle = x + BOX.0 / 2.0;
     canvas.text((middle, y + 13.0), "middle", strong, &tail(&title, LABEL_LENGTH));
     canvas.markup(r#"<g font-size="9">"#);

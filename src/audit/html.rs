@@ -36,7 +36,7 @@ th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #dfe3e8;
 th { position: sticky; top: 0; background: white; }
 tr > :nth-child(-n+3) { text-align: left; }
 td:first-child { white-space: normal; overflow-wrap: anywhere; }
-g[id] { scroll-margin: 200px; }
+.mark { position: absolute; height: 1px; width: 1px; scroll-margin-top: 240px; scroll-initial-target: nearest; }
 </style>
 "#;
 
@@ -59,11 +59,10 @@ pub(crate) fn page(title: &str, model: &Model, reports: &[Report], search: Optio
              Red is out of range, and amber is subnormal.",
             &charts::histograms(&report.ranked(model, HISTOGRAMS)),
         );
-        page += &part(
-            "By step",
-            "Every batch meets the same weights.",
-            &charts::by_step(&report.measurement().steps),
-        );
+        let steps = &report.measurement().steps;
+        if steps.len() > 1 || model.loss.is_some() {
+            page += &part("By step", "Every batch meets the same weights.", &charts::by_step(steps));
+        }
         let fault = report.finding.as_ref().and_then(|finding| finding.op);
         let link = fault
             .map_or_else(String::new, |_| format!(r##" <a href="#{fault_id}">Go to the op at fault.</a>"##));
@@ -72,7 +71,7 @@ pub(crate) fn page(title: &str, model: &Model, reports: &[Report], search: Optio
             &format!(
                 "It reads like lines of text; a dotted stub joins another line. Hover over an op for its variables.{link}"
             ),
-            &format!(r#"<div class="scroll">{}</div>"#, graph(report, fault, &fault_id)),
+            &graph(report, fault, &fault_id),
         );
         page += &part(
             "Tensors",
@@ -140,7 +139,14 @@ fn policy(search: &Search, index: usize, report: &Report) -> String {
 fn graph(report: &Report, fault: Option<usize>, id: &str) -> String {
     let rewrite = &report.exam.rewrite;
     let ops: Vec<&Op> = rewrite.model_ops().iter().collect();
-    draw_ops(&rewrite.program.main, &ops, fault.map(|op| (rewrite.positions[op], id)))
+    let (svg, depth) = draw_ops(&rewrite.program.main, &ops, fault.map(|op| rewrite.positions[op]));
+    // Browsers scroll to an HTML element by themselves, but not to one inside the SVG.
+    let mark = depth
+        .map(|depth| format!(r#"<div id="{id}" class="mark" style="top: {:.2}%"></div>"#, depth * 100.0));
+    format!(
+        r#"<div class="scroll"><div style="position: relative">{}{svg}</div></div>"#,
+        mark.unwrap_or_default()
+    )
 }
 
 fn table(rows: &[Row]) -> String {

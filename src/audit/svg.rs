@@ -57,8 +57,8 @@ impl Canvas {
     }
 
     /// Opens a group that shows `tip` on hovering.
-    pub fn open(&mut self, attributes: &str, tip: &str) {
-        self.markup(format!("<g{attributes}><title>{}</title>", escape(tip)));
+    pub fn open(&mut self, tip: &str) {
+        self.markup(format!("<g><title>{}</title>", escape(tip)));
     }
 
     pub fn close(&mut self) {
