@@ -113,18 +113,28 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
         let advised = USUAL_SCALE.clamp(middle.min(lowest * 1024.0), middle.max(highest / 16.0));
         remedy = format!("Use --loss-scale {advised}");
     }
-    let is_read = |value: &usize| !model.nodes[op].writes.contains(value);
-    let mut first_bad_op = model.describe(op, value);
-    let source = value.filter(is_read).filter(|_| matches!(origin, Origin::Overflow { .. }));
-    let source = source.and_then(|value| Some((model.values[value].writer?, value)));
-    if let Some((writer, value)) = source {
-        first_bad_op += &format!(", on the result of {}", model.describe(writer, Some(value)));
-    }
+    let first_bad_op = name_op(model, origin);
     let mut suspects = vec![op];
     if let Origin::Rounding { shows, .. } = origin {
         suspects.extend(op + 1..=shows);
     }
     Finding { cause, first_bad_op, op: Some(op), value, detail, remedy, scales, suspects }
+}
+
+/// The op, with the other op or the input that shares the blame.
+fn name_op(model: &Model, origin: Origin) -> String {
+    let op = model.describe(origin.op(), origin.value());
+    let read = origin.value().filter(|value| !model.nodes[origin.op()].writes.contains(value));
+    match (origin, read.map(|value| (value, model.values[value].writer))) {
+        (Origin::Rounding { shows, .. }, _) if shows != origin.op() => {
+            format!("{op}, ahead of {}", model.describe(shows, None))
+        }
+        (_, Some((value, Some(writer)))) => {
+            format!("{op}, on the result of {}", model.describe(writer, Some(value)))
+        }
+        (_, Some((value, None))) => format!("{op}, on {}", model.values[value].name),
+        (_, None) => op,
+    }
 }
 
 fn is_gradient(model: &Model, value: usize) -> bool {

@@ -57,7 +57,9 @@ impl Cause {
                 "No loss scale suits all gradients: use bf16, or keep the op in fp32 (--keep-fp32)".to_owned()
             }
             Self::Constant => format!("Keep {ops} in fp32 (--keep-fp32), or use a milder constant"),
-            Self::PrecisionLost => "Keep these ops in fp32 (--keep-fp32)".to_owned(),
+            Self::PrecisionLost => {
+                "Keep the op in fp32 (--keep-fp32), with those that need its digits".to_owned()
+            }
             Self::UpdatesLost => "Use --level o2, whose fp32 masters keep small updates".to_owned(),
         }
     }

@@ -82,7 +82,7 @@ fn a_constant_that_half_cannot_hold() {
 
 #[test]
 fn positions_that_collapse() {
-    cured_by_policy("positions", "precision_lost", "matmul_v2 -> angles", 0.97);
+    cured_by_policy("positions", "precision_lost", "matmul_v2 -> angles, ahead of sin -> table", 0.97);
 }
 
 #[test]
