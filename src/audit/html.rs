@@ -36,7 +36,7 @@ th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #dfe3e8;
 th { position: sticky; top: 0; background: white; }
 tr > :nth-child(-n+3) { text-align: left; }
 td:first-child { white-space: normal; overflow-wrap: anywhere; }
-.mark { position: absolute; height: 1px; width: 1px; scroll-margin-top: 240px; scroll-initial-target: nearest; }
+.mark { position: absolute; height: 1px; width: 1px; scroll-initial-target: nearest; }
 </style>
 "#;
 
@@ -141,8 +141,9 @@ fn graph(report: &Report, fault: Option<usize>, id: &str) -> String {
     let ops: Vec<&Op> = rewrite.model_ops().iter().collect();
     let (svg, depth) = draw_ops(&rewrite.program.main, &ops, fault.map(|op| rewrite.positions[op]));
     // Browsers scroll to an HTML element by themselves, but not to one inside the SVG.
-    let mark = depth
-        .map(|depth| format!(r#"<div id="{id}" class="mark" style="top: {:.2}%"></div>"#, depth * 100.0));
+    let mark = depth.map(|depth| {
+        format!(r#"<div id="{id}" class="mark" style="top: max(0px, {:.2}% - 240px)"></div>"#, depth * 100.0)
+    });
     format!(
         r#"<div class="scroll"><div style="position: relative">{}{svg}</div></div>"#,
         mark.unwrap_or_default()
