@@ -35,6 +35,7 @@ pub(super) fn verdicts(flow: &Flow, amp: &Amp, settings: &Settings) -> Result<Ve
     let classes: Vec<Precision> = flow.sites.iter().map(|site| verdicts[site.leader].class).collect();
     let mut rules = Rules { flow, classes, verdicts };
     rules.protect_constants(settings.dtype);
+    rules.protect_squared_errors();
     rules.protect_loss();
     rules.protect_weight_gradients();
     Ok(rules.verdicts)
@@ -64,14 +65,13 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         _ if site.op.role == Role::Backward && call.def.forward.is_none() => {
             verdict(Precision::Free, Reason::FewestBytes)
         }
-        _ if is_square(site) => verdict(Precision::Fp32, Reason::Fp32Class),
         Precision::Half => verdict(Precision::Half, Reason::HalfClass),
         Precision::Fp32 => verdict(Precision::Fp32, Reason::Fp32Class),
         Precision::Free => verdict(Precision::Free, Reason::FewestBytes),
     }
 }
 
-/// A value times itself needs the same range as `square`.
+/// Whether the op multiplies a value by itself.
 fn is_square(site: &Site) -> bool {
     site.op.kind == "elementwise_mul" && matches!(&site.reads[..], [x, y] if x.value == y.value)
 }
@@ -158,6 +158,29 @@ impl Rules<'_> {
             self.keep_fp32(index, reason);
             for write in site.writes.iter().filter(|write| flow.movable_dtype(write.value).is_some()) {
                 sources[write.value.0] = Some((source, backward));
+            }
+        }
+    }
+
+    /// `error * error` on the way to the loss needs the range of `square`, unless a half op follows.
+    fn protect_squared_errors(&mut self) {
+        let flow = self.flow;
+        let mut seen = vec![false; flow.sites.len()];
+        let mut pending =
+            Vec::from_iter(flow.program.loss.as_deref().and_then(|loss| flow.graph.last_value(loss)));
+        while let Some(value) = pending.pop() {
+            let Some(write) = flow.graph.writer(value).filter(|write| flow.in_model(write.op)) else {
+                continue;
+            };
+            let (index, site) = (write.op.0, &flow.sites[write.op.0]);
+            if self.classes[index] == Precision::Half || std::mem::replace(&mut seen[index], true) {
+                continue;
+            }
+            if is_square(site) {
+                self.keep_fp32(index, Reason::Fp32Class);
+                self.classes[index] = Precision::Fp32;
+            } else {
+                pending.extend(site.reads.iter().map(|read| read.value));
             }
         }
     }
