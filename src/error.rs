@@ -13,6 +13,8 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     faults: Vec<Fault>,
+    /// Every rank of a data-parallel run has met it at the same point, so they can still talk to each other.
+    pub(crate) is_on_all_ranks: bool,
 }
 
 /// What an [`Error`] is about.
@@ -36,7 +38,7 @@ pub enum ErrorKind {
 impl Error {
     /// Makes an error; custom passes report their failures with it.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), faults: Vec::new() }
+        Self { kind, message: message.into(), faults: Vec::new(), is_on_all_ranks: false }
     }
 
     /// What the error is about.
@@ -71,6 +73,10 @@ impl Error {
 
     pub(crate) fn with_faults(message: impl Into<String>, faults: Vec<Fault>) -> Self {
         Self { faults, ..Self::program(message) }
+    }
+
+    pub(crate) fn on_all_ranks(self) -> Self {
+        Self { is_on_all_ranks: true, ..self }
     }
 
     /// Says where the error happened, such as in which file or pass.

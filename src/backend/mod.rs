@@ -2,6 +2,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+mod ranks;
 pub(crate) mod reference;
 pub(crate) mod samples;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::kernel::Step;
+pub(crate) use ranks::{Communicator, HostLink, World};
 pub(crate) use samples::self_test;
 
 /// One allocation on a device.

@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::ir::DType;
 use crate::kernel::scalar::random;
 use crate::kernel::{
-    Affine, BufferId, Conv, ConvTarget, Kernel, Loop, Matmul, Node, Pool, PoolKind, Scalar, ScatterAdd, Step,
-    Ty, View,
+    Affine, BufferId, Collective, Conv, ConvTarget, Kernel, Loop, Matmul, Node, Pool, PoolKind, Scalar,
+    ScatterAdd, Step, Ty, View,
 };
 
 #[derive(Default)]
@@ -91,6 +91,13 @@ impl Memory<'_> {
             Kernel::Conv(conv) => self.conv(conv),
             Kernel::Pool(pool) => self.pool(pool),
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter),
+            Kernel::Collective(Collective { input, out, .. }) => {
+                for index in 0..out.len() {
+                    let value = self.get(input.buffer, input.dtype, input.offset + index);
+                    self.set(out.buffer, out.dtype, out.offset + index, value);
+                }
+                Vec::new()
+            }
         };
         if let Some(out) = step.kernel.operands().1 {
             for (index, sum) in sums.into_iter().enumerate() {

@@ -8,7 +8,9 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::console::{Console, json_number};
-use super::flags::{AmpTuning, DeviceFlags, Mode, ProgramFlags, at_least_one, note_fallback, refuse};
+use super::flags::{
+    AmpTuning, DeviceFlags, Mode, ParallelFlags, ProgramFlags, at_least_one, note_fallback, refuse,
+};
 use super::pipeline::Pipeline;
 use super::text;
 use crate::error::{Error, Result};
@@ -69,6 +71,8 @@ pub(super) struct Bench {
     #[command(flatten)]
     tuning: AmpTuning,
     #[command(flatten)]
+    parallel: ParallelFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
@@ -101,8 +105,11 @@ impl Bench {
         let repeated = self.modes.iter().enumerate().any(|(index, mode)| self.modes[..index].contains(mode));
         refuse(&[("--modes", repeated)], "names a mode twice")?;
         let baseline = self.baseline.as_deref().map(read_baseline).transpose()?.unwrap_or_default();
+        let world = self.parallel.join(self.batch_size, console)?;
+        world.require_same(&[("numbers of modes", self.modes.len().to_string())])?;
         let began = Instant::now();
-        let mut program = self.program.load_to_run(&[], self.batch_size, console)?;
+        let mut program =
+            self.program.load_to_run(&[], self.batch_size.map(|size| size / world.size), console)?;
         self.pipeline.apply(&mut program).map_err(|error| self.program.blame(error))?;
         self.tuning.check_against(&program)?;
         let loading = began.elapsed();
@@ -112,7 +119,7 @@ impl Bench {
         console.start_progress(0, self.modes.len() as u64);
         for (&mode, amp) in self.modes.iter().zip(&amps) {
             console.progress(rows.len() as u64, || format!("timing {mode}"));
-            match self.measure(&program, mode, amp, loading) {
+            match self.measure(&program, mode, amp, loading, console) {
                 Ok(row) => rows.push(row),
                 Err(error) => {
                     failure = Err(self.program.blame(error.context(format_args!("mode {mode}"))));
@@ -127,15 +134,24 @@ impl Bench {
         failure
     }
 
-    fn measure(&self, source: &Program, mode: Mode, amp: &Amp, loading: Duration) -> Result<Row> {
+    fn measure(
+        &self,
+        source: &Program,
+        mode: Mode,
+        amp: &Amp,
+        loading: Duration,
+        console: &Console,
+    ) -> Result<Row> {
         let began = Instant::now().checked_sub(loading).unwrap_or_else(Instant::now);
         let mut program = source.clone();
         amp.apply(&mut program)?;
+        self.parallel.prepare(&mut program, self.pipeline.has_divisor(), console)?;
         crate::verify::declare_temporaries(&mut program)?;
         if !train::trains(&program) {
             program.main = forward_only(&program);
         }
         let mut options = self.device.options();
+        options.world = console.world;
         // Without a loss, nothing else keeps the work from being pruned.
         if program.loss.is_none() && !train::trains(&program) {
             options.fetch = train::results(&program);
@@ -225,6 +241,10 @@ impl Row {
             "casts": self.casts.count,
             "cast_bytes": self.casts.bytes,
         });
+        if let Some(time) = measured.reducing() {
+            line["reduce_ms"] = millis(time).into();
+            line["phase_ms"]["reduce"] = millis(time).into();
+        }
         if let Some(fp32) = fp32 {
             line["speedup"] = json_number(fp32.median_ms() / self.median_ms());
         }
@@ -264,6 +284,10 @@ impl Row {
                 "{mode} is slower than fp32 here: {ms:.3} ms against {fp32_ms:.3} ms. \
                  Its step has {casts}, of {bytes} before fusion"
             ));
+        }
+        if let Some(time) = measured.reducing() {
+            remarks
+                .push(format!("{mode} spends {:.3} ms of a step reducing, before any overlap", millis(time)));
         }
         if measured.skipped > 0 {
             let (skipped, steps) = (measured.skipped, measured.times.len());

@@ -7,22 +7,30 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::train::World;
 
 pub(super) struct Console {
     stdout: BufWriter<Stdout>,
     /// The first failure to write to stdout, after which nothing more is written.
     failure: Option<io::Error>,
     bar: Option<ProgressBar>,
+    /// Of several ranks, only the first prints anything but errors.
+    pub world: World,
 }
 
 impl Console {
     pub fn new() -> Self {
-        Self { stdout: BufWriter::with_capacity(1 << 16, io::stdout()), failure: None, bar: None }
+        Self {
+            stdout: BufWriter::with_capacity(1 << 16, io::stdout()),
+            failure: None,
+            bar: None,
+            world: World::default(),
+        }
     }
 
     /// Writes text to stdout, at once.
     pub fn print(&mut self, text: impl Display) {
-        if self.failure.is_none() {
+        if self.failure.is_none() && self.world.is_first() {
             let stdout = &mut self.stdout;
             let mut write = || write!(stdout, "{text}").and_then(|()| stdout.flush());
             self.failure = match &self.bar {
@@ -43,11 +51,15 @@ impl Console {
     }
 
     pub fn note(&self, text: impl Display) {
-        self.aside("note", text);
+        if self.world.is_first() {
+            self.aside("note", text);
+        }
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.aside("warning", text);
+        if self.world.is_first() {
+            self.aside("warning", text);
+        }
     }
 
     pub fn error(&self, text: impl Display) {
@@ -67,7 +79,7 @@ impl Console {
     pub fn start_progress(&mut self, done: u64, total: u64) {
         let style = ProgressStyle::with_template("{bar:10} {pos}/{len} {eta} {wide_msg}");
         let bar = ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden());
+        self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden() && self.world.is_first());
         self.bar.iter().for_each(ProgressBar::reset_eta);
     }
 

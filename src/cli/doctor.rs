@@ -7,7 +7,7 @@ use super::flags::DeviceName;
 use crate::backend::cpu::Isa;
 use crate::backend::{cuda, self_test};
 use crate::error::{Error, Result};
-use crate::train::DeviceChoice;
+use crate::train::{DeviceChoice, World};
 
 /// Say which CPU features, driver and libraries are there, and what is missing
 #[derive(Debug, Args)]
@@ -41,7 +41,7 @@ impl Doctor {
                 row(&finding.name, &finding.outcome.unwrap_or_else(|missing| format!("missing: {missing}")));
             }
         }
-        let (mut device, _) = DeviceChoice::from(self.device).open(0)?;
+        let (mut device, _) = DeviceChoice::from(self.device).open(0, &World::default())?;
         row("device", device.name());
         if self.self_test {
             let outcomes = self_test(device.as_mut())?;

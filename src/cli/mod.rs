@@ -12,11 +12,12 @@ mod run;
 mod text;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::console::Console;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -68,12 +69,29 @@ pub fn command_line() -> ExitCode {
     };
     let flushed = console.finish();
     match outcome.and(flushed) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            console.error(&error);
-            ExitCode::from(if error.kind() == ErrorKind::Setting { 2 } else { 1 })
+        Ok(()) => {
+            console.world.leave();
+            ExitCode::SUCCESS
         }
+        Err(error) => fail(&error, &console),
     }
+}
+
+/// Reports an error once, and sees to it that no rank is left waiting for this one.
+fn fail(error: &Error, console: &Console) -> ExitCode {
+    let (world, status) = (console.world, if error.kind() == ErrorKind::Setting { 2 } else { 1 });
+    if world.is_first() {
+        console.error(error);
+    } else if world.is_cut_off_by(error) {
+        // Most errors strike all ranks alike. The first then reports it, and ends this one meanwhile.
+        std::thread::sleep(Duration::from_secs(1));
+        console.error(format_args!("rank {}: {error}", world.rank));
+    }
+    if world.is_cut_off_by(error) {
+        world.abort(status);
+    }
+    world.leave();
+    ExitCode::from(status)
 }
 
 impl Command {

@@ -28,6 +28,11 @@ impl Pipeline {
         refuse(&[self.minimize.additions(), self.update.given()].concat(), reason)
     }
 
+    /// Whether the update divides the gradients, in place of a mean over ranks.
+    pub fn has_divisor(&self) -> bool {
+        self.update.rule().grad_divisor.is_some()
+    }
+
     /// Makes the program that goes into the rewrite. Whatever takes it next verifies it.
     pub fn apply(&self, program: &mut Program) -> Result<()> {
         self.minimize.apply(program)?;

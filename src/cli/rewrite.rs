@@ -8,7 +8,7 @@ use serde::Serialize;
 use similar::{Algorithm, TextDiff};
 
 use super::console::Console;
-use super::flags::{AmpFlags, OutputFlags, ProgramFlags, refuse};
+use super::flags::{AmpFlags, OutputFlags, ParallelFlags, ProgramFlags, refuse};
 use super::pipeline::Pipeline;
 use crate::error::{Error, Result};
 use crate::ir::Program;
@@ -51,6 +51,8 @@ pub(super) struct Rewrite {
     pipeline: Pipeline,
     #[command(flatten)]
     amp: AmpFlags,
+    #[command(flatten)]
+    parallel: ParallelFlags,
 }
 
 #[derive(Serialize)]
@@ -94,6 +96,7 @@ impl Rewrite {
             self.amp.tuning.check_against(&program)?;
             let before = self.diff.then(|| listing(&program)).transpose()?;
             let report = amp.apply(&mut program)?;
+            self.parallel.apply(&mut program, self.pipeline.has_divisor())?;
             let diff = before.map(|before| Ok(diff(&before, &listing(&program)?))).transpose()?;
             self.output.write(&program)?;
             Ok((report, diff))
@@ -108,6 +111,7 @@ impl Rewrite {
     fn rewrite_onnx(&self, amp: &Amp, path: &Path, console: &Console) -> Result<AmpReport> {
         let mut model = self.program.load_onnx(path)?;
         self.pipeline.refuse_all(FORWARD_ONLY)?;
+        self.parallel.refuse_all(FORWARD_ONLY)?;
         self.amp.tuning.refuse_scaling(FORWARD_ONLY)?;
         refuse(&[("--diff", self.diff)], "compares listings, which an ONNX file lacks; use --explain")?;
         let program = model.translate(&self.program.dims(true))?;

@@ -5,6 +5,7 @@
 //! All kernels compute in fp32 (fp64 for fp64 data) and round what they store to nearest even.
 //! No kernel is ever empty: each writes at least one element and reads at least one.
 
+mod collective;
 mod emit;
 mod expr;
 mod loops;
@@ -12,6 +13,7 @@ pub(crate) mod scalar;
 mod view;
 mod window;
 
+pub(crate) use collective::{Collective, Exchange, awaited_collectives};
 pub(crate) use emit::{Emitter, RangeCheck};
 pub(crate) use expr::Expr;
 pub(crate) use loops::{Access, Affine, Binary, Loop, Node, NodeId, Reduce, Store, Unary};
@@ -24,7 +26,7 @@ pub(crate) use window::{Conv, ConvTarget, Pool, PoolAxis, PoolKind};
 pub(crate) struct Step {
     pub kernel: Kernel,
     /// A buffer of one bool. When it holds false the kernel writes nothing; the host never looks.
-    /// Only `Loop` and `Group` steps have one.
+    /// Only `Loop`, `Group` and `Collective` steps have one.
     pub guard: Option<BufferId>,
     /// Names the step in profiles and errors.
     pub label: String,
@@ -39,6 +41,7 @@ pub(crate) enum Kernel {
     Conv(Conv),
     Pool(Pool),
     ScatterAdd(ScatterAdd),
+    Collective(Collective),
 }
 
 /// `out[i] = a[i] x b[i]` for each `i` of a batch.
@@ -76,7 +79,7 @@ impl Kernel {
             Self::Loop(body) => std::slice::from_ref(body),
             Self::Group(bodies) => bodies,
             Self::Matmul(matmul) => matmul.epilogue.as_slice(),
-            Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) => &[],
+            Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) | Self::Collective(_) => &[],
         }
     }
 
@@ -93,6 +96,7 @@ impl Kernel {
             Self::Pool(Pool { x, y, x_grad: None, .. }) => (vec![x], Some(y)),
             Self::Pool(Pool { x, y, x_grad: Some(x_grad), .. }) => (vec![x, y], Some(x_grad)),
             Self::ScatterAdd(ScatterAdd { index, updates, out }) => (vec![index, updates], Some(out)),
+            Self::Collective(Collective { input, out, .. }) => (vec![input], Some(out)),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod activation;
 mod call;
+mod collective;
 mod compare;
 mod control;
 mod conv;
@@ -38,6 +39,7 @@ use std::sync::{LazyLock, PoisonError, RwLock};
 
 use crate::collections::HashMap;
 pub(crate) use call::Call;
+pub(crate) use collective::is_collective;
 pub use custom::{CustomOp, SlotPrecision};
 pub use def::Precision;
 pub(crate) use def::{Holds, OpDef, Slot};
@@ -75,6 +77,7 @@ const FAMILIES: &[Family] = &[
     ("Losses", loss::defs),
     ("Optimizers", optimizer::defs),
     ("Loss scaling", scaler::defs),
+    ("Collectives", collective::defs),
     ("Control flow", control::defs),
 ];
 

@@ -9,7 +9,9 @@ mod landmarks;
 mod loss;
 mod minimize;
 mod optimizer;
+mod parallel;
 mod phases;
+mod reduction;
 mod schedule;
 mod update;
 
@@ -23,6 +25,9 @@ pub(crate) use landmarks::Landmarks;
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
 pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
+pub use parallel::{Average, DataParallel};
+pub(crate) use parallel::{RANK_COUNT, RANK_SHARE, has_collectives, local_sums, reduces_gradients};
+pub(crate) use reduction::Reduction;
 pub use schedule::Schedule;
 pub use update::UpdateRule;
 

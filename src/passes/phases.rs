@@ -7,6 +7,7 @@
 use crate::collections::HashSet;
 use crate::ir::graph::{DefUse, OpId, ValueId};
 use crate::ir::{Attr, DType, GRAD, Op, Program, Role, grad_name};
+use crate::ops::is_collective;
 
 /// Ops whose result does not grow in proportion to their input.
 #[rustfmt::skip]
@@ -125,8 +126,9 @@ fn fills_zero(op: &Op) -> bool {
 /// For each op, whether it belongs to the update; and for each value, whether the loss scale multiplies it.
 fn assign(program: &Program, graph: &DefUse, seed: Option<usize>) -> (Vec<bool>, Vec<bool>) {
     let ops = &program.main.ops;
-    let mut in_update: Vec<bool> =
-        ops.iter().map(|op| matches!(op.role, Role::Optimize | Role::Lr)).collect();
+    // Whatever its role, an all-reduce comes before the overflow check if it can, so that all ranks skip together.
+    let updates = |op: &Op| matches!(op.role, Role::Optimize | Role::Lr) && !is_collective(&op.kind);
+    let mut in_update: Vec<bool> = ops.iter().map(updates).collect();
     // What the model needs before its backward pass is part of the model, whatever its role.
     let backward_start = ops.iter().position(|op| op.role == Role::Backward).unwrap_or(0);
     for index in (0..backward_start).rev() {
@@ -176,7 +178,7 @@ fn needs_true_gradients(program: &Program, graph: &DefUse, index: usize, scaled:
         "scale" if is_scaled("X") && is_scaled("ScaleTensor") => true,
         "scale" => op.attrs.get("bias").and_then(Attr::as_float).is_some_and(|bias| bias != 0.0),
         kind if NONLINEAR.contains(&kind) => true,
-        _ => op.role == Role::Forward,
+        kind => op.role == Role::Forward && !is_collective(kind),
     };
     nonlinear
         || op

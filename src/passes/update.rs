@@ -2,7 +2,7 @@
 
 use super::edit::{Editor, binary, fill, scale, unary};
 use super::guard::make_conditional;
-use super::{Pass, amp, is_positive, phases, require};
+use super::{Pass, amp, is_positive, parallel, phases, require};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Op, Program, Role, TensorType};
 use crate::verify::declare_temporaries;
@@ -60,6 +60,7 @@ impl Pass for UpdateRule {
                 "the program is already rewritten for mixed precision; {fix}"
             )));
         }
+        parallel::unfuse(program);
         let phases = phases::separate(program);
         let gradients: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
         if gradients.is_empty() {

@@ -67,5 +67,6 @@ fn kind(kernel: &Kernel) -> &'static str {
         Kernel::Conv(_) => "conv",
         Kernel::Pool(_) => "pool",
         Kernel::ScatterAdd(_) => "scatter",
+        Kernel::Collective(_) => "collective",
     }
 }

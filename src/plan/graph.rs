@@ -13,6 +13,7 @@ const SEARCH_BUDGETS: [usize; 2] = [64, 4096];
 const RANK_GAP: i64 = 1 << 16;
 
 /// A task follows those that write what it reads, and one that writes a home follows those that read the home.
+/// Collectives keep the program's order, which is the one that all ranks have in common.
 pub(super) struct Graph {
     /// `None` for a task that was merged into an earlier one.
     tasks: Vec<Option<Task>>,
@@ -20,6 +21,8 @@ pub(super) struct Graph {
     pub readers: Vec<BTreeSet<usize>>,
     pub writers: Vec<BTreeSet<usize>>,
     pub partners: Vec<Option<BufferId>>,
+    /// The ids of the collectives, in order. They are never merged.
+    collectives: Vec<usize>,
     /// Grows along every edge.
     ranks: Vec<i64>,
 }
@@ -48,6 +51,7 @@ impl Graph {
             readers: nobody.clone(),
             writers: nobody,
             partners: work.partners(),
+            collectives: (0..tasks.len()).filter(|&id| tasks[id].collective().is_some()).collect(),
             ranks: (0..tasks.len() as i64).map(|index| index * RANK_GAP).collect(),
         };
         tasks.into_iter().enumerate().for_each(|(id, task)| graph.insert(id, task));
@@ -114,8 +118,12 @@ impl Graph {
         let writers = reads.filter_map(move |buffer| through(buffer, direction == Direction::Earlier));
         let readers = writes.filter_map(move |buffer| through(buffer, direction == Direction::Later));
         let writers = writers.flat_map(|buffer| &self.writers[buffer.0]);
+        let turn = self.collectives.binary_search(&id).ok();
+        let next_collective =
+            turn.and_then(|turn| self.collectives.get(turn.checked_add_signed(direction as isize)?));
         writers
             .chain(readers.flat_map(|buffer| &self.readers[buffer.0]))
+            .chain(next_collective)
             .copied()
             .filter(move |&other| other != id)
     }

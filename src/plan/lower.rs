@@ -136,7 +136,10 @@ impl<'a> Lowering<'a> {
             let indices = inputs.get(check.variable.as_str());
             self.add_check(check, indices);
         }
-        self.collect(op, op.outputs.names().next().unwrap_or_default(), None);
+        // Unlike other ops, a collective is too costly to run whatever the condition is.
+        let scope = self.open.last().filter(|_| ops::is_collective(&op.kind));
+        let guard = scope.map(|(scope, _)| self.scopes[*scope].runs.buffer);
+        self.collect(op, op.outputs.names().next().unwrap_or_default(), guard);
         for (name, view) in op.outputs.names().filter_map(|name| Some((name, outputs.get(name)?))) {
             let same_places = |x: &&View| op.kind == "cast" && x.offset == 0 && x.strides == view.strides;
             let cast_from = inputs.values().find(same_places);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use super::work::{Storage, Work};
-use crate::kernel::{BufferId, Kernel, Loop, Node, Store};
+use crate::kernel::{BufferId, Collective, Kernel, Loop, Node, Store};
 
 pub(super) const VECTOR_ALIGNMENT: usize = 64;
 pub(super) const MATMUL_ALIGNMENT: usize = 256;
@@ -128,13 +128,20 @@ fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
     for (id, _) in work.results().into_iter().enumerate().filter(|(_, kept)| *kept) {
         touch(BufferId(id), work.tasks.len());
     }
+    // A collective goes on until a step reads its result, or else until the end.
+    for out in work.tasks.iter().filter_map(|task| Some(task.collective()?.out.buffer)) {
+        let unread = lives[out.0].as_ref().filter(|life| life.start() == life.end());
+        if let Some(start) = unread.map(|life| *life.start()) {
+            lives[out.0] = Some(start..=work.tasks.len());
+        }
+    }
     for buffer in work.feeds.iter().chain(&work.key) {
         lives[buffer.0] = lives[buffer.0].as_ref().map(|life| 0..=*life.end());
     }
     lives
 }
 
-/// Maps outputs of loops to the dying inputs that they may overwrite.
+/// Maps outputs of loops and collectives to the dying inputs that they may overwrite.
 fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<BufferId, BufferId> {
     let writers = work.store_counts();
     let is_scratch = |buffer: BufferId| work.storage[buffer.0].is_scratch();
@@ -142,6 +149,12 @@ fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<Buf
     for (step, task) in work.tasks.iter().enumerate() {
         let mut reads: HashMap<BufferId, usize> = HashMap::new();
         task.reads().for_each(|buffer| *reads.entry(buffer).or_default() += 1);
+        if let Some(Collective { input, out, .. }) = task.collective() {
+            let last_use = lives[input.buffer.0].as_ref().map(|life| *life.end());
+            if is_scratch(input.buffer) && last_use == Some(step) && input.offset == 0 {
+                overwritten.insert(out.buffer, input.buffer);
+            }
+        }
         let product = if let Kernel::Matmul(matmul) = &task.kernel { Some(matmul.out.buffer) } else { None };
         for body in task.kernel.loops() {
             let stores = body.stores.iter().filter(|store| is_scratch(store.to.buffer));

@@ -11,7 +11,8 @@ pub(super) fn prune(work: &mut Work) {
             body.stores.retain(|store| needed[store.to.buffer.0]);
             tidy(body);
         }
-        let is_needed = task.kernel.writes().any(|buffer| needed[buffer.0]);
+        // Other ranks wait for a collective whether or not this one needs its result.
+        let is_needed = task.collective().is_some() || task.kernel.writes().any(|buffer| needed[buffer.0]);
         if is_needed {
             task.reads().for_each(|buffer| needed[buffer.0] = true);
         }

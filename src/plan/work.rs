@@ -2,7 +2,7 @@
 
 use super::IndexCheck;
 use crate::ir::Role;
-use crate::kernel::{Buffer, BufferId, Kernel, Loop, View};
+use crate::kernel::{Buffer, BufferId, Collective, Kernel, Loop, View};
 
 /// A step of a program, before its order and memory are decided.
 ///
@@ -98,6 +98,10 @@ impl Task {
     /// The kernel, if it is a single loop.
     pub fn body(&self) -> Option<&Loop> {
         if let Kernel::Loop(body) = &self.kernel { Some(body) } else { None }
+    }
+
+    pub fn collective(&self) -> Option<&Collective> {
+        if let Kernel::Collective(collective) = &self.kernel { Some(collective) } else { None }
     }
 
     /// Records that it now also does the work of these ops.

@@ -48,8 +48,11 @@ impl Measurement {
         let mut session = Session::new(program, options)?;
         let plan = session.plan_synthetic(work.batch_size)?;
         let paused = Instant::now();
-        let data = Dataset::synthetic(session.inputs(), work.batch_size, seed)?;
-        let batch = data.batch((0..data.batch_size).collect())?;
+        let (world, inputs) = (session.world(), session.inputs());
+        let synthetic = |batch_size| Dataset::synthetic(inputs, batch_size, seed);
+        let data = Dataset::for_ranks(world.size, inputs, work.batch_size, synthetic)?;
+        let batch = data.batch(world.slice(&Vec::from_iter(0..data.batch_size)).to_vec())?;
+        world.require_same(&[("numbers of steps", format!("{} and {}", work.warmup, work.steps))])?;
         let began = began + paused.elapsed();
 
         let (mut times, mut first_step, mut loss, mut skipped) = (Vec::new(), None, None, 0);
@@ -95,10 +98,16 @@ impl Measurement {
         self.times.iter().copied().min().unwrap_or_default()
     }
 
+    /// The time of the collectives, were they to overlap with nothing; `None` if there are none.
+    pub fn reducing(&self) -> Option<Duration> {
+        self.kernels.iter().filter(|it| it.is_collective).map(|it| it.time).reduce(|a, b| a + b)
+    }
+
     /// The time of the forward, backward and optimize kernels; the schedule's count as optimize.
     pub fn phases(&self) -> [(Role, Duration); 3] {
         let phase = |role| if role == Role::Lr { Role::Optimize } else { role };
-        let total = |role| self.kernels.iter().filter(|it| phase(it.role) == role).map(|it| it.time).sum();
+        let computing = || self.kernels.iter().filter(|it| !it.is_collective);
+        let total = |role| computing().filter(|it| phase(it.role) == role).map(|it| it.time).sum();
         [Role::Forward, Role::Backward, Role::Optimize].map(|role| (role, total(role)))
     }
 }

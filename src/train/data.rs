@@ -107,6 +107,28 @@ impl Dataset {
         checked().map_err(|error: Error| error.context(source))
     }
 
+    /// Data whose batches are cut into a slice for each of `ranks`. `make` gives it for one process and a batch size.
+    ///
+    /// A program that fixes its batch size fixes that of a slice.
+    pub fn for_ranks(
+        ranks: usize,
+        inputs: &[Input],
+        batch_size: Option<usize>,
+        make: impl FnOnce(Option<usize>) -> Result<Self>,
+    ) -> Result<Self> {
+        if ranks == 1 || inputs.iter().any(|input| input.ty.shape.first() == Some(&-1)) {
+            let data = make(batch_size)?;
+            return check_divides(data.batch_size, ranks).map(|()| data);
+        }
+        let slice = make(batch_size.map(|size| size / ranks));
+        let mut data = slice.map_err(|error| error.context(format_args!("on each of {ranks} ranks")))?;
+        data.batch_size *= ranks;
+        if data.columns.iter().all(|column| column.layout == Layout::Whole) {
+            data.rows *= ranks;
+        }
+        Ok(data)
+    }
+
     /// All the rows as one batch.
     pub fn single_batch(source: &str, tensors: &BTreeMap<String, Tensor>, inputs: &[Input]) -> Result<Batch> {
         let data = Self::new(source, tensors, inputs, None)?;
@@ -149,6 +171,15 @@ impl Dataset {
             source: self.source.clone(),
         })
     }
+}
+
+pub(crate) fn check_divides(batch_size: usize, ranks: usize) -> Result<()> {
+    if batch_size.is_multiple_of(ranks) {
+        return Ok(());
+    }
+    Err(Error::setting(format!(
+        "a batch of {batch_size} does not divide among {ranks} ranks; make --batch-size a multiple of the world size"
+    )))
 }
 
 /// The number of rows and the batch size, on which all columns must agree.

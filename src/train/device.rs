@@ -1,8 +1,8 @@
 //! Choosing and opening a device.
 
-use crate::backend::Device;
 use crate::backend::cpu::Cpu;
 use crate::backend::cuda::Cuda;
+use crate::backend::{Device, World};
 use crate::error::Result;
 
 /// Where a session runs.
@@ -19,16 +19,19 @@ pub enum DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// The device and, if `Auto` fell back to the CPU, what CUDA lacks. 0 threads stands for all cores.
-    pub(crate) fn open(self, threads: usize) -> Result<(Box<dyn Device>, Option<String>)> {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let cpu = || Cpu::new(if threads == 0 { cores() } else { threads });
+    /// The device and, if `Auto` fell back to the CPU, what CUDA lacks. 0 threads stands for all of this rank's cores.
+    pub(crate) fn open(self, threads: usize, world: &World) -> Result<(Box<dyn Device>, Option<String>)> {
+        let cpu = || -> Result<Cpu> {
+            let mut cpu = Cpu::new(if threads == 0 { world.cores() } else { threads })?;
+            cpu.join(world);
+            Ok(cpu)
+        };
         Ok(match self {
             Self::Cpu => (Box::new(cpu()?), None),
             Self::Cuda => {
-                (Box::new(Cuda::new(0).map_err(|error| error.context("cannot run on CUDA"))?), None)
+                (Box::new(Cuda::for_rank(world).map_err(|error| error.context("cannot run on CUDA"))?), None)
             }
-            Self::Auto => match Cuda::new(0) {
+            Self::Auto => match Cuda::for_rank(world) {
                 Ok(cuda) => (Box::new(cuda), None),
                 Err(missing) => (Box::new(cpu()?), Some(missing.to_string())),
             },

@@ -1,6 +1,6 @@
 //! Finds out why a step gave values that are not finite, by replaying its batch.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use super::Session;
@@ -96,8 +96,16 @@ impl Examiner {
     ) -> Result<Vec<String>> {
         let bad = self.bad_values(session, batch, step, scale)?;
         let graph = DefUse::of(&self.replay.original);
+        // An all-reduce writes a gradient anew, so the cast that made it may be an earlier write.
+        let mut first_values = HashMap::new();
+        graph.values().for_each(|value| _ = first_values.entry(graph.name(value)).or_insert(value));
         let named = |(name, value): &(String, ValueId)| {
-            self.before_widening(&graph, *value).unwrap_or(name).to_owned()
+            let values = [first_values[name.as_str()], *value];
+            values
+                .into_iter()
+                .find_map(|value| self.before_widening(&graph, value))
+                .unwrap_or(name)
+                .to_owned()
         };
         Ok(self.gradients.iter().filter(|(_, value)| bad.contains(value)).map(named).collect())
     }

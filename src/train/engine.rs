@@ -33,6 +33,7 @@ pub(crate) struct Stats {
 pub(crate) struct StepTime {
     pub label: String,
     pub role: Role,
+    pub is_collective: bool,
     pub time: Duration,
 }
 
@@ -244,7 +245,14 @@ impl Engine {
         let times = self.device.profile(schedule)?;
         self.end(id, feed)?;
         let tasks = self.plan(id).work.tasks.iter().zip(times);
-        Ok(tasks.map(|(task, time)| StepTime { label: task.label(), role: task.role, time }).collect())
+        Ok(tasks
+            .map(|(task, time)| StepTime {
+                label: task.label(),
+                role: task.role,
+                is_collective: task.collective().is_some(),
+                time,
+            })
+            .collect())
     }
 
     fn begin(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<ScheduleId> {

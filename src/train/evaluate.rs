@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::Session;
 use super::data::{Batch, Dataset};
 use super::session::Purpose;
+use super::{Session, World};
 use crate::error::Result;
-use crate::ir::graph::{DefUse, OpId};
-use crate::ir::{Block, Op, Tensor};
+use crate::ir::graph::DefUse;
+use crate::ir::{Block, Tensor};
 use crate::ops::{self, Call};
+use crate::passes::{Reduction, has_collectives};
 
 /// How a program does on a data set.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,15 +28,6 @@ pub struct Evaluation {
 pub(super) struct Metrics {
     loss: Option<(String, Reduction)>,
     classifier: Option<Classifier>,
-}
-
-/// How the loss combines its samples, and so how the losses of batches combine.
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Reduction {
-    Mean,
-    /// The mean over the labels that are not ignored.
-    MeanOfCounted,
-    Sum,
 }
 
 #[derive(Debug, Clone)]
@@ -65,6 +57,14 @@ impl Tally {
         self.correct += other.correct;
         self.counted += other.counted;
         self.rows += other.rows;
+    }
+
+    fn summed_over(self, world: &World) -> Result<Self> {
+        let (loss, has_loss) = (self.loss.unwrap_or(0.0), f64::from(self.loss.is_some()));
+        let own = [loss, has_loss, self.weight, self.correct as f64, self.counted as f64, self.rows as f64];
+        let [loss, has_loss, weight, counts @ ..] = world.sum(own)?;
+        let [correct, counted, rows] = counts.map(|count| count as usize);
+        Ok(Self { loss: (has_loss > 0.0).then_some(loss), weight, correct, counted, rows })
     }
 
     pub fn evaluation(&self) -> Evaluation {
@@ -101,12 +101,15 @@ impl Session {
     }
 
     pub(crate) fn evaluate_all(&mut self, data: &Dataset) -> Result<Evaluation> {
+        // Ranks take the batches in turn, unless the forward pass itself needs them to keep in step.
+        let world = if has_collectives(&self.forward().block) { World::default() } else { self.world() };
+        self.share_statistics()?;
         let mut tally = Tally::default();
-        for span in data.spans() {
+        for span in data.spans().skip(world.rank).step_by(world.size) {
             let batch = data.batch(span.collect())?;
             tally.add(self.evaluate_batch(&batch, &[])?.0);
         }
-        Ok(tally.evaluation())
+        Ok(tally.summed_over(&world)?.evaluation())
     }
 
     /// Measures one batch, and also returns the variables called `fetch`.
@@ -149,29 +152,8 @@ impl Metrics {
         let behind = graph.ops_behind([value]);
         let mut loss_ops = block.ops.iter().zip(behind).filter(|(_, behind)| *behind).rev();
         let classifier = loss_ops.find_map(|(op, _)| Classifier::of(Call { op, def: ops::find(&op.kind)? }));
-        let reduction = graph.writer(value).map_or(Reduction::Mean, |it| reduction(block, &graph, it.op));
+        let reduction = Reduction::of(block, loss);
         Self { loss: Some((name.to_owned(), reduction)), classifier }
-    }
-}
-
-/// Follows the loss back along first operands to the op that reduces over the samples.
-fn reduction(block: &Block, graph: &DefUse, mut id: OpId) -> Reduction {
-    let is_one_number =
-        |op: &Op| op.outputs.names().filter_map(|name| block.ty(name)).all(|ty| ty.elements_given(0) == 1);
-    let mut found = Reduction::Sum;
-    loop {
-        let op = &block.ops[id.0];
-        match op.kind.as_str() {
-            "elementwise_div" => found = Reduction::MeanOfCounted,
-            "assign" | "cast" | "reshape2" | "scale" | "squeeze2" | "unsqueeze2" => {}
-            "reduce_sum" if is_one_number(op) => return found,
-            _ => return Reduction::Mean,
-        }
-        let operand = graph.reads(id).into_iter().find(|read| read.slot == "X");
-        match operand.and_then(|read| graph.writer(read.value)) {
-            Some(writer) => id = writer.op,
-            None => return Reduction::Mean,
-        }
     }
 }
 

@@ -11,12 +11,14 @@ mod diagnose;
 mod domain;
 pub(crate) mod engine;
 mod evaluate;
+mod ranks;
 mod replay;
 mod session;
 mod state;
 mod synthetic;
 pub(crate) mod trainer;
 
+pub(crate) use crate::backend::World;
 pub use device::DeviceChoice;
 pub use evaluate::Evaluation;
 pub(crate) use evaluate::Tally;

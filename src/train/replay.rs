@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::ir::{Block, Names, Op, Program, Role, TensorType, Var, VarKind};
+use crate::ir::{Attrs, Block, Names, Op, Program, Role, TensorType, Var, VarKind};
 
 /// The ops of a step up to the last gradient, with the same random numbers as the step itself.
 pub(crate) struct Replay {
@@ -24,6 +24,7 @@ impl Replay {
         let last_gradient = || ops.iter().rposition(|op| matches!(op.role, Role::Forward | Role::Backward));
         let mut original = program.main.clone();
         original.ops.truncate(check.or_else(|| Some(last_gradient()? + 1)).unwrap_or(0));
+        original.ops.iter_mut().for_each(|op| op.visit_mut(&mut keep_on_this_rank));
 
         let (mut names, mut aliases, mut prologue) = (Names::of(program), HashMap::new(), Vec::new());
         let scale = scale.and_then(|name| original.var(name)).filter(|var| var.is_persistable());
@@ -67,5 +68,13 @@ impl Replay {
             block.ops.extend(probes.next().into_iter().flatten());
         }
         block
+    }
+}
+
+/// Each rank replays on its own, as often as it needs to.
+fn keep_on_this_rank(op: &mut Op) {
+    if op.kind.starts_with("c_allreduce_") || op.kind == "c_broadcast" {
+        "assign".clone_into(&mut op.kind);
+        op.attrs = Attrs::default();
     }
 }

@@ -2,17 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use indexmap::IndexSet;
+
 use super::data::{Batch, Dataset, FeedTypes, Input};
 use super::diagnose::{Diagnosis, Examiner};
 use super::domain::domains;
 use super::engine::{Engine, EngineOptions, PlanId};
 use super::evaluate::Metrics;
-use super::{DeviceChoice, Stream};
+use super::ranks::require_same_program;
+use super::{DeviceChoice, Stream, World};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Op, Program, Role, Slots, Tensor, Var, VarKind};
 use crate::kernel::scalar::derive_key;
-use crate::passes::{Landmarks, forward_only};
+use crate::passes::{Landmarks, RANK_COUNT, Reduction, forward_only};
 use crate::plan::check_runnable;
 use crate::verify::declare_temporaries;
 
@@ -37,6 +40,7 @@ pub struct Session {
     /// Has its temporaries declared, and no weights.
     pub(super) program: Program,
     pub(super) landmarks: Landmarks,
+    pub(super) reduction: Reduction,
     pub(super) engine: Engine,
     pub(super) options: SessionOptions,
     /// The data variables that the main program reads.
@@ -76,11 +80,19 @@ pub struct SessionOptions {
     pub fusion: bool,
     /// Variables that every step returns.
     pub fetch: Vec<String>,
+    pub(crate) world: World,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { device: DeviceChoice::Auto, threads: 0, seed: 0, fusion: true, fetch: Vec::new() }
+        Self {
+            device: DeviceChoice::Auto,
+            threads: 0,
+            seed: 0,
+            fusion: true,
+            fetch: Vec::new(),
+            world: World::default(),
+        }
     }
 }
 
@@ -153,12 +165,14 @@ impl Session {
         let landmarks = Landmarks::of(&program);
         let clips = landmarks.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
 
-        let (device, fallback) = options.device.open(options.threads)?;
+        require_same_program(&options.world, &program, format!("{:?}", options.device).to_lowercase())?;
+        let (device, fallback) = options.device.open(options.threads, &options.world)?;
 
         let engine_options = EngineOptions { fusion: options.fusion, ..EngineOptions::default() };
         let mut session = Self {
             engine: Engine::new(device, &program, engine_options)?,
             inputs: inputs_of(&program.main),
+            reduction: Reduction::of(&program.main, program.loss.as_deref()),
             step: 0,
 
             unrounded: BTreeMap::new(),
@@ -228,7 +242,8 @@ impl Session {
             // The replay needs memory of its own; a run that cannot spare it only goes without the names.
             let names =
                 self.examine(batch, |examiner, this| examiner.bad_gradients(this, batch, step, scale));
-            report.non_finite = names.unwrap_or_default();
+            let names = self.world().gather(&names.unwrap_or_default())?.into_iter().flatten();
+            report.non_finite = names.collect::<IndexSet<_>>().into_iter().collect();
         }
         Ok(report)
     }
@@ -246,11 +261,11 @@ impl Session {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
         let values = self.run(&plan, self.step, batch).inspect_err(|_| self.spoiled = true)?;
-        let value = |name: &String| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
-        let number = |name: &Option<String>| name.as_ref().and_then(value).map(mean);
+        let value = |name: &str| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
+        let number = |name: &Option<String>| name.as_deref().and_then(value).map(mean);
         let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
         let skipped = number(&self.landmarks.found_infinite).is_some_and(|flag| flag != 0.0);
-        let report = StepReport {
+        let mut report = StepReport {
             step: self.step,
             loss: number(&self.program.loss),
             loss_scale: number(&self.landmarks.loss_scale),
@@ -262,6 +277,7 @@ impl Session {
             fetched: fetched.collect(),
             scale_used: self.scale,
         };
+        self.pool(&mut report, value(RANK_COUNT).map(mean))?;
         self.scale = report.loss_scale;
         self.step += 1;
         Ok(report)
@@ -299,8 +315,7 @@ impl Session {
     }
 
     pub(super) fn key(&self, step: u64) -> u64 {
-        const RANK: u64 = 0;
-        derive_key(derive_key(Stream::Step.key(self.options.seed), step), RANK)
+        derive_key(derive_key(Stream::Step.key(self.options.seed), step), self.options.world.rank as u64)
     }
 
     pub(super) fn forward(&mut self) -> &Forward {
@@ -390,7 +405,8 @@ fn step_fetches<'a>(
     let Landmarks { learning_rate, loss_scale, found_infinite, grad_norm, .. } = landmarks;
     let reported =
         [&program.loss, loss_scale, found_infinite, learning_rate, grad_norm].into_iter().flatten();
-    reported.chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    let count = program.main.var(RANK_COUNT).map(|var| &var.name);
+    reported.chain(count).chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
 }
 
 fn check_fetches(block: &Block, names: &[String]) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::Session;
+use super::ranks::RANK_MARK;
 use super::session::mean;
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Tensor, TensorType, Var, VarKind};
@@ -30,7 +31,9 @@ impl Session {
         let mut loads = Vec::new();
         for (name, tensor) in weights {
             // Startup may set up state that only another main program has, such as its optimizer's.
-            if self.program.main.var(name).is_none() && self.program.startup.var(name).is_some() {
+            // A checkpoint may have the sums of other ranks.
+            let is_foreign = self.program.startup.var(name).is_some() || name.contains(RANK_MARK);
+            if self.program.main.var(name).is_none() && is_foreign {
                 continue;
             }
             let partner = partners.get(name.as_str()).filter(|partner| !weights.contains_key(**partner));

@@ -29,6 +29,7 @@ impl Dataset {
 impl Session {
     /// Plans the step for a synthetic batch. A batch that is too large is so refused before it is made.
     pub(crate) fn plan_synthetic(&mut self, batch_size: Option<usize>) -> Result<Plan> {
+        let batch_size = Some(batch_size.unwrap_or(DEFAULT_BATCH_SIZE).div_ceil(self.world().size));
         let typed = |input: &Input| {
             let sizes =
                 shape(input, batch_size).into_iter().map(|size| i64::try_from(size).unwrap_or(i64::MAX));

@@ -64,8 +64,8 @@ impl Trainer {
     }
 
     pub fn step(&mut self) -> Result<StepReport> {
-        let rows = self.next_rows();
-        let batch = self.data.batch(rows)?;
+        let (rows, world) = (self.next_rows(), self.session.world());
+        let batch = world.agree(self.data.batch(world.slice(&rows).to_vec()))?;
         let report = self.session.train_on(&batch)?;
         if report.skipped {
             self.progress.skipped += 1;
@@ -91,21 +91,33 @@ impl Trainer {
             1 => "the only step was skipped".to_owned(),
             _ => format!("all {skipped} steps were skipped"),
         };
-        let cause = match self.session.diagnose(batch, report) {
-            Ok(Some(diagnosis)) => diagnosis.to_string(),
-            Ok(None) => {
-                "the gradients are finite until they are divided by the loss scale; raise it".to_owned()
-            }
-            Err(error) => format!("the step could not be replayed to find the cause: {error}"),
+        let own = match self.session.diagnose(batch, report) {
+            Ok(diagnosis) => diagnosis.map(|diagnosis| diagnosis.to_string()),
+            Err(error) => Some(format!("the step could not be replayed to find the cause: {error}")),
         };
-        Err(Error::new(ErrorKind::Training, format!("{symptom}. In step {}: {cause}", report.step)))
+        let otherwise = match self.session.world().size {
+            1 => "the gradients are finite until they are divided by the loss scale; raise it",
+            _ => "the gradients are finite on each rank, but their sum is not; use --reduce-dtype fp32",
+        };
+        let cause = self.first_finding(own)?.unwrap_or_else(|| otherwise.to_owned());
+        Err(Error::new(ErrorKind::Training, format!("{symptom}. In step {}: {cause}", report.step))
+            .on_all_ranks())
     }
 
     /// Why the loss of the last step was not finite, as far as that shows after its update.
-    pub fn explain_loss(&mut self) -> Option<Diagnosis> {
-        let (batch, report) = self.suspect.as_ref()?;
-        let diagnosis = self.session.diagnose(batch, report).ok()??;
-        matches!(diagnosis, Diagnosis::BadData { .. } | Diagnosis::ForwardOverflow(_)).then_some(diagnosis)
+    pub fn explain_loss(&mut self) -> Result<Option<String>> {
+        let found =
+            self.suspect.as_ref().and_then(|(batch, report)| self.session.diagnose(batch, report).ok()?);
+        let sure = found.filter(|it| matches!(it, Diagnosis::BadData { .. } | Diagnosis::ForwardOverflow(_)));
+        self.first_finding(sure.map(|diagnosis| diagnosis.to_string()))
+    }
+
+    /// What the first rank that has found anything says.
+    fn first_finding(&self, own: Option<String>) -> Result<Option<String>> {
+        let world = self.session.world();
+        let own =
+            own.map(|text| if world.size > 1 { format!("on rank {}, {text}", world.rank) } else { text });
+        Ok(world.gather(&own)?.into_iter().flatten().next())
     }
 
     pub fn checkpoint(&mut self) -> Result<Checkpoint> {

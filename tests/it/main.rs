@@ -20,6 +20,7 @@ mod minimize;
 #[cfg(feature = "cli")]
 mod onnx;
 mod onnx_output;
+mod parallel;
 #[cfg(feature = "cli")]
 mod pitfalls;
 mod policy_file;

@@ -161,6 +161,12 @@ def run(case: Case) -> dict[str, Any]:
     return record
 
 
+WITHOUT_CASES = {
+    "c_allreduce_max", "c_allreduce_min", "c_allreduce_sum", "c_broadcast", "c_comm_init",
+    "c_sync_calc_stream", "c_sync_comm_stream", "c_wait_comm", "c_wait_compute", "conditional_block",
+}
+
+
 def describe(kind: str) -> dict[str, Any]:
     """Slots with whether they are lists and optional; attributes with their types and defaults; extras."""
     proto, defaults = PROTOS[kind], core.get_op_attrs_default_value(kind.encode())
@@ -189,7 +195,7 @@ def main() -> None:
         except Exception as error:
             raise SystemExit(f"Paddle cannot run {case}: {error}") from error
     write(folder / "cases.jsonl", records)
-    kinds = sorted({case.op for case in cases} | {"conditional_block"})
+    kinds = sorted({case.op for case in cases} | WITHOUT_CASES)
     write(folder / "registry.jsonl", [describe(kind) for kind in kinds])
 
 

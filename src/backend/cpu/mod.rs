@@ -1,6 +1,7 @@
 //! The CPU device. Loading a schedule checks its accesses and compiles its kernels; running only follows pointers.
 
 mod conv;
+mod courier;
 mod isa;
 mod loops;
 mod matmul;
@@ -16,9 +17,10 @@ mod threads;
 
 use std::time::{Duration, Instant};
 
-use super::{Address, Device, RegionId, ScheduleId};
+use super::{Address, Device, RegionId, ScheduleId, World};
 use crate::error::{Error, Result};
-use crate::kernel::Step;
+use crate::kernel::{Step, awaited_collectives};
+use courier::Courier;
 pub(crate) use isa::Isa;
 use memory::{Buffers, Region, locate};
 use step::{Compiled, Context};
@@ -32,6 +34,7 @@ pub(crate) struct Cpu {
     threads: Threads,
     /// For schedules of short steps only, whose data then stays in one core's cache.
     caller_alone: Option<Threads>,
+    courier: Courier,
     regions: Vec<Option<Region>>,
     schedules: Vec<Option<Schedule>>,
     /// Every step has all of it to itself.
@@ -44,6 +47,8 @@ pub(crate) struct Cpu {
 struct Schedule {
     steps: Vec<Compiled>,
     all_short: bool,
+    /// For each step, how many collectives must be over.
+    awaited: Vec<usize>,
     /// Those that its steps point into.
     regions: Vec<RegionId>,
 }
@@ -61,6 +66,7 @@ impl Cpu {
             isa,
             threads: Threads::new(threads),
             caller_alone: (threads > 1).then(|| Threads::new(1)),
+            courier: Courier::Alone,
             regions: Vec::new(),
             schedules: Vec::new(),
             workspace: Region::new(0)?,
@@ -69,8 +75,28 @@ impl Cpu {
         })
     }
 
-    /// The steps of a schedule whose regions are all alive, and the memory that they asked for.
-    fn prepare(&self, schedule: ScheduleId) -> Result<(&[Compiled], Context<'_>)> {
+    /// Makes its collectives span `world`.
+    pub fn join(&mut self, world: &World) {
+        // Within one host a reduction is work for a core, and MPI waits by spinning: overlap needs a core to spare.
+        let overlaps = world.spans_hosts || world.cores() > self.threads.count();
+        self.courier = world.link.map_or(Courier::Alone, |link| Courier::new(link, overlaps));
+    }
+
+    /// Runs a schedule, calling `after_step` as it goes. The caller has the device borrowed mutably.
+    fn run_each(&self, schedule: ScheduleId, mut after_step: impl FnMut() -> Result<()>) -> Result<()> {
+        let (Schedule { steps, awaited, .. }, context) = self.prepare(schedule)?;
+        let ran = steps.iter().zip(awaited).try_for_each(|(step, &awaited)| {
+            self.courier.wait(awaited)?;
+            // SAFETY: `prepare` vouches for the memory and nothing else runs on the device. The plan keeps a
+            // collective's output for its readers, which wait for it, as does the end of the schedule.
+            unsafe { step.run(&context).into_iter().try_for_each(|transfer| self.courier.start(transfer))? };
+            after_step()
+        });
+        ran.and(self.courier.finish())
+    }
+
+    /// A schedule whose regions are all alive, and the memory that they asked for.
+    fn prepare(&self, schedule: ScheduleId) -> Result<(&Schedule, Context<'_>)> {
         let loaded = self.schedules.get(schedule.0).and_then(Option::as_ref);
         let alive = |loaded: &&Schedule| loaded.regions.iter().all(|region| self.regions[region.0].is_some());
         let loaded =
@@ -81,7 +107,7 @@ impl Cpu {
             scratch: self.scratch.start(),
             scratch_stride: self.scratch_stride,
         };
-        Ok((&loaded.steps, context))
+        Ok((loaded, context))
     }
 }
 
@@ -137,7 +163,12 @@ impl Device for Cpu {
         self.scratch_stride = stride.next_multiple_of(PAGE);
         self.workspace.grow(compiled.iter().map(Compiled::workspace_bytes).max().unwrap_or(0))?;
         let all_short = compiled.iter().all(Compiled::is_short);
-        self.schedules.push(Some(Schedule { steps: compiled, all_short, regions }));
+        self.schedules.push(Some(Schedule {
+            steps: compiled,
+            all_short,
+            awaited: awaited_collectives(steps),
+            regions,
+        }));
         Ok(ScheduleId(self.schedules.len() - 1))
     }
 
@@ -146,20 +177,18 @@ impl Device for Cpu {
     }
 
     fn run(&mut self, schedule: ScheduleId) -> Result<()> {
-        let (steps, context) = self.prepare(schedule)?;
-        // SAFETY: `prepare` vouches for the memory, and nothing else runs on a device that is borrowed mutably.
-        steps.iter().for_each(|step| unsafe { step.run(&context) });
-        Ok(())
+        self.run_each(schedule, || Ok(()))
     }
 
     fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
-        let (steps, context) = self.prepare(schedule)?;
-        let timed = steps.iter().map(|step| {
-            let start = Instant::now();
-            // SAFETY: as for `run`.
-            unsafe { step.run(&context) };
-            start.elapsed()
-        });
-        Ok(timed.collect())
+        let (mut times, mut start) = (Vec::new(), Instant::now());
+        self.run_each(schedule, || {
+            // A collective's time is all its own only if it overlaps with nothing.
+            self.courier.wait(usize::MAX)?;
+            times.push(start.elapsed());
+            start = Instant::now();
+            Ok(())
+        })?;
+        Ok(times)
     }
 }

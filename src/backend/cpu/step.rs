@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::conv::Conv;
+use super::courier::Transfer;
 use super::loops::{Epilogue, Loops};
 use super::matmul::Matmul;
 use super::memory::{Buffers, Pointer};
@@ -47,6 +48,7 @@ enum Code {
     Conv(Box<Conv>, [Pointer; 3]),
     Pool(Box<Pool>),
     ScatterAdd(ScatterAdd),
+    Collective(Transfer),
 }
 
 impl Compiled {
@@ -69,6 +71,7 @@ impl Compiled {
             }
             Kernel::Pool(pool) => Code::Pool(Box::new(Pool::new(pool, isa, buffers)?)),
             Kernel::ScatterAdd(scatter) => Code::ScatterAdd(ScatterAdd::new(scatter, isa, buffers)?),
+            Kernel::Collective(collective) => Code::Collective(Transfer::new(collective, buffers)?),
         };
         let guard = step.guard.map(|guard| buffers.elements(guard, DType::Bool, 0, 1)).transpose()?;
         Ok(Self { guard, code })
@@ -79,6 +82,7 @@ impl Compiled {
         match &self.code {
             Code::Loops(loops) => !loops.is_long(),
             Code::Matmul(matmul, ..) => !matmul.is_long(),
+            Code::Collective(_) => true,
             Code::Conv(..) | Code::Pool(_) | Code::ScatterAdd(_) => false,
         }
     }
@@ -88,7 +92,7 @@ impl Compiled {
             Code::Loops(loops) => loops.workspace_bytes(),
             Code::Matmul(matmul, ..) => matmul.workspace_bytes(),
             Code::Conv(conv, _) => conv.workspace_bytes(),
-            Code::Pool(_) => 0,
+            Code::Pool(_) | Code::Collective(_) => 0,
             Code::ScatterAdd(scatter) => scatter.workspace_bytes(),
         }
     }
@@ -99,17 +103,20 @@ impl Compiled {
             Code::Loops(loops) => loops.scratch_bytes(),
             Code::Matmul(.., Some(epilogue)) => epilogue.scratch_bytes(),
             Code::Pool(pool) => pool.scratch_bytes(),
-            Code::Matmul(..) | Code::Conv(..) | Code::ScatterAdd(_) => 0,
+            Code::Matmul(..) | Code::Conv(..) | Code::ScatterAdd(_) | Code::Collective(_) => 0,
         }
     }
 
     /// The step's regions must be alive and in no other use, and the context must have the memory asked for.
-    pub unsafe fn run(&self, context: &Context) {
+    ///
+    /// A collective returns the exchange that is then to be started.
+    pub unsafe fn run(&self, context: &Context) -> Option<Transfer> {
+        let transfer = if let Code::Collective(transfer) = self.code { Some(transfer) } else { None };
         let (workspace, threads) = (context.workspace.at(0), context.threads);
         // SAFETY: the caller's conditions; every pointer was checked when the step was compiled.
         unsafe {
             if self.guard.is_some_and(|guard| *guard.at::<u8>(0) == 0) {
-                return;
+                return transfer.map(Transfer::skipped);
             }
             match &self.code {
                 Code::Loops(loops) => loops.run(context),
@@ -126,7 +133,9 @@ impl Compiled {
                 }
                 Code::Pool(pool) => pool.run(context),
                 Code::ScatterAdd(scatter) => scatter.run(context),
+                Code::Collective(transfer) => transfer.stage(),
             }
         }
+        transfer
     }
 }

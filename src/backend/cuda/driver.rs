@@ -18,7 +18,8 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuCtxSetCurrent cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel cuStreamCreate \
     cuStreamSynchronize cuStreamDestroy_v2 cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags \
-    cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuEventCreate cuEventRecord cuEventElapsedTime cuEventDestroy_v2";
+    cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuEventCreate cuEventRecord cuEventElapsedTime cuEventDestroy_v2 \
+    cuStreamWaitEvent cuMemcpyDtoDAsync_v2 cuMemsetD8Async";
 
 const UPGRADE: &str = "install NVIDIA driver 525 or later";
 

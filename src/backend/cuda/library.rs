@@ -94,7 +94,12 @@ impl Wanted {
         if major == 12 { format!("nvidia-{package}-cu12") } else { format!("'nvidia-{package}=={major}.*'") }
     }
 
-    /// Bare names come first, which the system looks up in LD_LIBRARY_PATH and its own folders.
+    /// The first copy of a library whose version is not CUDA's.
+    pub fn open_version(&self, major: u32) -> Option<Result<Opened, String>> {
+        let names = vec![format!("{}.so.{major}", self.stem), format!("{}.so", self.stem)];
+        self.paths(names).find_map(|path| self.open(&path))
+    }
+
     fn candidates(&self) -> impl Iterator<Item = PathBuf> {
         let versions = (Version::OLDEST_MAJOR..=Version::NEWEST.major).rev().map(|major| format!(".{major}"));
         let names: Vec<String> = [String::new()]
@@ -102,6 +107,11 @@ impl Wanted {
             .chain(versions)
             .map(|suffix| format!("{}.so{suffix}", self.stem))
             .collect();
+        self.paths(names)
+    }
+
+    /// Bare names come first, which the system looks up in LD_LIBRARY_PATH and its own folders.
+    fn paths(&self, names: Vec<String>) -> impl Iterator<Item = PathBuf> {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let roots =
             ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable);

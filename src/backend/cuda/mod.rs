@@ -7,6 +7,7 @@ mod cublas;
 mod driver;
 mod library;
 mod lower;
+mod nccl;
 mod nvrtc;
 mod probe;
 mod schedule;
@@ -14,6 +15,7 @@ mod staging;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,11 +26,13 @@ use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
 use self::driver::{Context, Driver, Memory, Module};
 use self::lower::{Launch, Target};
+use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
 use self::schedule::{Queue, Schedule};
 use self::staging::Staging;
 use self::stream::Stream;
-use super::{Address, Device, RegionId, ScheduleId};
+use self::traffic::Traffic;
+use super::{Address, Device, RegionId, ScheduleId, World};
 use crate::error::{Error, Result};
 use crate::kernel::Step;
 
@@ -41,6 +45,8 @@ pub(crate) struct Cuda {
     cublas: &'static Cublas,
     cache: Option<Cache>,
     target: Target,
+    /// There if there are several ranks.
+    nccl: Option<Nccl>,
     schedules: Vec<Option<Schedule>>,
     regions: Vec<Option<Memory>>,
     staging: Staging,
@@ -66,6 +72,7 @@ impl Cuda {
             cublas,
             cache: Cache::of_user(),
             target: Target { sm, multiprocessors: gpu.multiprocessors, patch_bytes: PATCH_BYTES },
+            nccl: None,
             schedules: Vec::new(),
             regions: Vec::new(),
             staging: Staging::new(&context),
@@ -73,6 +80,17 @@ impl Cuda {
             stream: Stream::new(&context)?,
             context,
         })
+    }
+
+    /// Opens a GPU for each rank of `world`, and connects them. All ranks fail if one does.
+    pub fn for_rank(world: &World) -> Result<Self> {
+        // A scheduler may show each rank only its own GPU.
+        let count = Driver::get().and_then(Driver::gpu_count);
+        let mut cuda = world.agree(count.and_then(|count| Self::new(world.local_rank % count.max(1))))?;
+        if world.size > 1 {
+            cuda.nccl = Some(Nccl::connect(&cuda.context, world)?);
+        }
+        Ok(cuda)
     }
 
     fn compile(&self, source: &str) -> Result<Module> {
@@ -101,7 +119,7 @@ impl Cuda {
         self.context.bind()?;
         let schedule = self.schedules.get_mut(id.0).and_then(Option::as_mut);
         let schedule = schedule.ok_or_else(|| Error::device(format!("schedule {} is not loaded", id.0)))?;
-        Ok((schedule, Queue { stream: &self.stream, blas: self.blas.as_ref() }))
+        Ok((schedule, Queue { stream: &self.stream, blas: self.blas.as_ref(), nccl: self.nccl.as_ref() }))
     }
 
     /// Lets queued work end before what it uses is released. A failure shows again at the next `read`.
@@ -152,8 +170,11 @@ impl Device for Cuda {
         }
         let module = (!lowered.kernels.is_empty()).then(|| self.compile(&lowered.source)).transpose()?;
         let labels = steps.iter().map(|step| step.label.clone()).collect();
+        let traffic = Traffic::new(steps, buffers, &self.stream, |address, len| self.pointer(address, len))?;
         let (schedule, contents) =
-            Schedule::new(&self.context, lowered, module, labels, |address| self.pointer(address, 0))?;
+            Schedule::new(&self.context, lowered, module, labels, traffic, |address| {
+                self.pointer(address, 0)
+            })?;
         // The device owns the schedule before any copy into its memory is queued.
         self.schedules.push(Some(schedule));
         for (pointer, bytes) in contents {

@@ -1,17 +1,22 @@
 //! A schedule on the GPU: its code, its workspace, and the graph that runs it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::cublas::Blas;
 use super::driver::{Context, Function, Memory, Module};
 use super::lower::{Argument, Launch, Lowered, SCRATCH, TABLE, TICKETS};
+use super::nccl::Nccl;
 use super::stream::{Graph, Stream};
+use super::traffic::Traffic;
 use crate::backend::Address;
 use crate::error::Result;
 
 pub(super) struct Schedule {
-    graph: Option<Graph>,
+    /// Runs of steps, each with its graph once that is recorded. Without collectives there is one.
+    stretches: Vec<(Range<usize>, Option<Graph>)>,
+    traffic: Traffic,
     /// The label and the launches of each step.
     steps: Vec<(String, Vec<Launch<u64>>)>,
     functions: Vec<Function>,
@@ -24,6 +29,7 @@ pub(super) struct Schedule {
 pub(super) struct Queue<'a> {
     pub stream: &'a Stream,
     pub blas: Option<&'a Blas>,
+    pub nccl: Option<&'a Nccl>,
 }
 
 /// Bytes that must reach these device addresses before the first run.
@@ -36,6 +42,7 @@ impl Schedule {
         lowered: Lowered,
         module: Option<Module>,
         labels: Vec<String>,
+        traffic: Traffic,
         locate: impl Fn(Address) -> Result<u64>,
     ) -> Result<(Self, Contents)> {
         let scratch = Memory::new(context, lowered.scratch_bytes)?;
@@ -63,8 +70,18 @@ impl Schedule {
         let functions =
             module.iter().flat_map(|module| lowered.kernels.iter().map(|name| module.function(name)));
         let functions = functions.collect::<Result<_>>()?;
+        let cuts = (0..steps.len()).filter(|&step| step == 0 || traffic.interrupts(step));
+        let cuts: Vec<usize> = cuts.chain([steps.len()]).collect();
+        let stretches = cuts.windows(2).map(|pair| (pair[0]..pair[1], None)).collect();
         Ok((
-            Self { graph: None, steps, functions, _module: module, _workspace: [scratch, tickets, table] },
+            Self {
+                stretches,
+                traffic,
+                steps,
+                functions,
+                _module: module,
+                _workspace: [scratch, tickets, table],
+            },
             contents,
         ))
     }
@@ -72,22 +89,27 @@ impl Schedule {
     /// The first run goes launch by launch, so that cuBLAS loads its kernels outside a capture. The same launches
     /// are then recorded, while the GPU works, for all later runs.
     pub fn run(&mut self, queue: Queue) -> Result<()> {
-        if let Some(graph) = &self.graph {
-            return queue.stream.replay(graph);
+        for index in 0..self.stretches.len() {
+            let (steps, graph) = &self.stretches[index];
+            self.traffic.reach(steps.start, queue)?;
+            if let Some(graph) = graph {
+                queue.stream.replay(graph)?;
+            } else if self.steps[steps.clone()].iter().any(|(_, launches)| !launches.is_empty()) {
+                let enqueue_all = || steps.clone().try_for_each(|step| self.enqueue(step, queue));
+                enqueue_all()?;
+                self.stretches[index].1 = Some(queue.stream.capture(enqueue_all)?);
+            }
         }
-        let enqueue_all = || (0..self.steps.len()).try_for_each(|step| self.enqueue(step, queue));
-        enqueue_all()?;
-        if self.steps.iter().any(|(_, launches)| !launches.is_empty()) {
-            self.graph = Some(queue.stream.capture(enqueue_all)?);
-        }
-        Ok(())
+        self.traffic.settle(usize::MAX, queue)
     }
 
     pub fn profile(&self, queue: Queue) -> Result<Vec<Duration>> {
         let events = (0..=self.steps.len()).map(|_| queue.stream.event()).collect::<Result<Vec<_>>>()?;
         queue.stream.record(&events[0])?;
         for (step, end) in events[1..].iter().enumerate() {
+            self.traffic.reach(step, queue)?;
             self.enqueue(step, queue)?;
+            self.traffic.settle(step, queue)?;
             queue.stream.record(end)?;
         }
         queue.stream.synchronize()?;

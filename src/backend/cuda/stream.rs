@@ -30,6 +30,8 @@ pub(super) struct Event {
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Send for Graph {}
+// SAFETY: as above.
+unsafe impl Send for Event {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
@@ -111,6 +113,12 @@ impl Stream {
         // SAFETY: it writes one handle.
         let status = unsafe { sys::cuEventCreate(&mut handle, 0) };
         check(status, "create an event").map(|()| Event { handle, context: self.context.clone() })
+    }
+
+    /// Holds later work back until the GPU has passed the event's latest record, if it has one.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        check(unsafe { sys::cuStreamWaitEvent(self.handle, event.handle, 0) }, "wait for an event")
     }
 
     pub fn record(&self, event: &Event) -> Result<()> {

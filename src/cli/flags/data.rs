@@ -8,7 +8,7 @@ use crate::formats;
 use crate::ir::Program;
 use crate::train::data::{Dataset, Input};
 
-#[derive(Debug, Args)]
+#[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Data")]
 pub(in crate::cli) struct DataFlags {
     /// A .safetensors, .npz or .csv file with a tensor for each data variable; or NAME=FILE.npy, repeated
@@ -30,6 +30,10 @@ impl DataFlags {
     pub fn check(&self, others: &[String]) -> Result<()> {
         let has_files = !self.data.is_empty() || !others.is_empty();
         refuse(&[("--label-column", self.label_column.is_some() && !has_files)], "needs a CSV file to read")
+    }
+
+    pub fn with_batch_size(&self, batch_size: Option<usize>) -> Self {
+        Self { batch_size, ..self.clone() }
     }
 
     pub fn is_given(&self) -> bool {

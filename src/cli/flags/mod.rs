@@ -5,6 +5,7 @@ mod data;
 mod device;
 mod files;
 mod minimize;
+mod parallel;
 mod state;
 mod update;
 
@@ -13,6 +14,7 @@ pub(super) use data::DataFlags;
 pub(super) use device::{DeviceFlags, DeviceName, note_fallback};
 pub(super) use files::{OutputFlags, ProgramFlags};
 pub(super) use minimize::MinimizeFlags;
+pub(super) use parallel::ParallelFlags;
 pub(super) use state::{StateFlags, check_distinct};
 pub(super) use update::UpdateFlags;
 

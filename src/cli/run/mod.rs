@@ -10,7 +10,7 @@ use clap::Args;
 
 use self::report::Reporter;
 use super::console::Console;
-use super::flags::{AmpFlags, DataFlags, DeviceFlags, ProgramFlags, StateFlags};
+use super::flags::{AmpFlags, DataFlags, DeviceFlags, ParallelFlags, ProgramFlags, StateFlags};
 use super::flags::{at_least_one, note_fallback, refuse};
 use super::pipeline::Pipeline;
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ use crate::ir::Program;
 use crate::passes::Amp;
 use crate::train::checkpoint::Checkpoint;
 use crate::train::data::Dataset;
-use crate::train::{self, Session, SessionOptions, Tally};
+use crate::train::{self, Session, SessionOptions, Tally, World};
 
 /// Train a program; one that has no optimizer is only evaluated
 #[derive(Debug, Args)]
@@ -45,6 +45,8 @@ pub(super) struct Run {
     pipeline: Pipeline,
     #[command(flatten)]
     amp: AmpFlags,
+    #[command(flatten)]
+    parallel: ParallelFlags,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -79,10 +81,12 @@ impl Run {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.check_flags()?;
         let amp = self.amp.optional_amp()?;
+        let world = self.parallel.join(self.data.batch_size, console)?;
+        world.on_first(|| self.check_outputs())?;
         self.state.load_original(&self.program)?;
         let data = if self.data.is_given() { &self.data.data } else { &self.schedule.eval };
-        let mut program = self.program.load_to_run(data, self.data.batch_size, console)?;
-        let outcome = self.prepare(&mut program, amp).and_then(|()| match train::trains(&program) {
+        let mut program = self.program.load_to_run(data, self.slice_size(world), console)?;
+        let outcome = self.prepare(&mut program, amp, console).and_then(|()| match train::trains(&program) {
             true => self.train(&program, console),
             false => self.evaluate(&program, console),
         });
@@ -93,7 +97,10 @@ impl Run {
         self.pipeline.check()?;
 
         self.data.check(&self.schedule.eval)?;
-        self.state.checkpointer()?;
+        self.state.checkpointer().map(drop)
+    }
+
+    fn check_outputs(&self) -> Result<()> {
         let sources = self.data.data.iter().chain(&self.schedule.eval);
         let files =
             sources.flat_map(|source| [source.as_str(), source.split_once('=').map_or(source, |it| it.1)]);
@@ -101,20 +108,26 @@ impl Run {
         self.state.check_outputs(&inputs)
     }
 
-    fn prepare(&self, program: &mut Program, amp: Option<Amp>) -> Result<()> {
+    /// The rows that each rank takes of a batch.
+    fn slice_size(&self, world: World) -> Option<usize> {
+        self.data.batch_size.map(|size| size / world.size)
+    }
+
+    fn prepare(&self, program: &mut Program, amp: Option<Amp>, console: &Console) -> Result<()> {
         self.pipeline.apply(program)?;
         self.amp.tuning.check_against(program)?;
-        let Some(amp) = amp else { return Ok(()) };
-        let unrounded = program.weights.clone();
-        amp.apply(program)?;
-        // The session rounds them itself, and so can export a frozen weight as it came.
-        program.weights.extend(unrounded);
-        Ok(())
+        if let Some(amp) = amp {
+            let unrounded = program.weights.clone();
+            amp.apply(program)?;
+            // The session rounds them itself, and so can export a frozen weight as it came.
+            program.weights.extend(unrounded);
+        }
+        self.parallel.prepare(program, self.pipeline.has_divisor(), console)
     }
 
     /// A session with its weights loaded.
     fn open(&self, program: &Program, options: SessionOptions, console: &Console) -> Result<Session> {
-        let mut session = Session::new(program, options)?;
+        let mut session = Session::new(program, SessionOptions { world: console.world, ..options })?;
         note_fallback(console, session.fallback());
         self.state.load_weights(&mut session)?;
         Ok(session)
@@ -128,7 +141,8 @@ impl Run {
         if program.loss.is_none() {
             return Err(Error::setting("--eval needs a loss to measure; give --loss NAME or --add-loss"));
         }
-        let data = self.data.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]))?;
+        let flags = self.data.with_batch_size(self.slice_size(session.world()));
+        let data = flags.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]))?;
         // A bad row should not wait to be found until the training is over.
         data.spans().try_for_each(|span| data.batch(span.collect()).map(drop))?;
         Ok(Some(data))
@@ -151,7 +165,8 @@ impl Run {
             "needs the optimizer that wrote the checkpoint; to evaluate it, add --steps 0 --eval FILE",
         )?;
         let mut session = self.open(program, self.device.options(), console)?;
-        let held_out = self.evaluation_data(program, &mut session)?;
+        let (held_out, world) = (self.evaluation_data(program, &mut session)?, session.world());
+        session.follow_first_rank()?;
         let results = train::results(program);
         let fetch = if self.fetch.is_empty() && program.loss.is_none() { &results } else { &self.fetch };
         let mut reporter = Reporter::new(console, self.json, session.device());
@@ -169,7 +184,7 @@ impl Run {
                 if step < batches {
                     tally.add(measured);
                 }
-                if !reporter.console.is_heard() {
+                if world.any(!reporter.console.is_heard())? {
                     break;
                 }
             }
@@ -179,7 +194,7 @@ impl Run {
             evaluation = Some(session.evaluate_all(data)?);
         }
         reporter.summary(None, evaluation);
-        self.state.write(&mut session)
+        world.on_first(|| self.state.write(&mut session))
     }
 
     fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {

@@ -115,12 +115,15 @@ fn every_op_has_every_piece() {
     for def in ops::builtin().into_iter().flat_map(OpDef::with_grad_op) {
         let name = def.forward.as_ref().unwrap_or(&def.name);
         let mut own = cases.iter().filter(|case| case.op == *name);
-        let planned = name == "conditional_block";
+        // Paddle cannot run collectives in one process, so `tests/it/parallel` has their cases.
+        let planned = name == "conditional_block" || name.starts_with("c_");
+        // Only Paddle's builds for CUDA register it.
+        let is_registered = entries.iter().any(|entry| entry.op == *name) || name == "c_gen_nccl_id";
         let differentiable = def.gradient.is_some() || def.forward.is_some();
         let pieces = [
             ("a lowering", def.lowering.is_some() || planned),
             ("a summary", def.summary.ends_with('.')),
-            ("an entry in Paddle's registry", entries.iter().any(|entry| entry.op == *name)),
+            ("an entry in Paddle's registry", is_registered),
             ("a case", own.clone().any(|case| case.smooth) || planned),
             (
                 "a case with gradients",

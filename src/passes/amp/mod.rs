@@ -27,7 +27,7 @@ pub use steps::{
 };
 
 use super::edit::Editor;
-use super::{Landmarks, Pass, phases};
+use super::{Landmarks, Pass, parallel, phases};
 use crate::error::{Error, Result};
 use crate::ir::{Names, Op, Program, Role, VarKind};
 use crate::verify::{declare_temporaries, verify};
@@ -41,6 +41,7 @@ impl Amp {
         let settings = self.settle(program)?;
         declare_temporaries(program)?;
         refuse_rewritten(program)?;
+        parallel::unfuse(program);
         let phases = phases::separate(program);
         // Gradients that come as data have no backward pass to scale; they are only checked.
         let differentiates = !phases.gradients.is_empty() && program.has_role(Role::Backward);
@@ -66,6 +67,7 @@ impl Amp {
         startup::rewrite(&mut editor, &storage);
         report.count_casts(&model);
         update::assemble(&mut editor, model, update, &storage, &settings);
+        parallel::agree_on_skips(program);
         verify(program).map_err(|error| error.context("the rewrite went wrong; please report this"))?;
         report.finish(program, &storage);
         Ok(report)

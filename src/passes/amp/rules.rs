@@ -62,6 +62,7 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         }
     }
     match call.def.precision {
+        _ if ops::is_collective(&site.op.kind) => verdict(Precision::Fp32, Reason::Fp32Class),
         _ if site.op.role == Role::Backward && call.def.forward.is_none() => {
             verdict(Precision::Free, Reason::FewestBytes)
         }

@@ -21,6 +21,8 @@ pub(super) fn recompute(work: &mut Work) {
         task.reads().for_each(|buffer| _ = readers[buffer.0].insert(index));
     }
     let (results, partners, writers) = (work.results(), work.partners(), work.store_counts());
+    let buckets: HashSet<BufferId> =
+        work.tasks.iter().filter_map(|task| Some(task.collective()?.out.buffer)).collect();
     for index in 0..work.tasks.len() {
         let Some(producer) = work.tasks[index].body().filter(|body| body.nodes.len() <= MOST_NODES) else {
             continue;
@@ -29,7 +31,7 @@ pub(super) fn recompute(work: &mut Work) {
         let recipes: Vec<Loop> = stores.filter_map(|store| recipe(producer, store)).collect();
         for recipe in recipes {
             let buffer = recipe.stores[0].to.buffer;
-            let choice = Choice { work, recipe: &recipe, partners: &partners };
+            let choice = Choice { work, recipe: &recipe, partners: &partners, buckets: &buckets };
             let ops = work.tasks[index].ops.clone();
             for (reader, body) in choice.rewritten_readers(&readers[buffer.0], results[buffer.0]) {
                 work.tasks[reader].kernel = Kernel::Loop(body);
@@ -63,6 +65,8 @@ struct Choice<'a> {
     work: &'a Work,
     recipe: &'a Loop,
     partners: &'a [Option<BufferId>],
+    /// The results of collectives. The update needs all their parts at once, so reading one keeps no other alive.
+    buckets: &'a HashSet<BufferId>,
 }
 
 impl Choice<'_> {
@@ -71,7 +75,11 @@ impl Choice<'_> {
         let output = self.bytes(&self.recipe.stores[0].to);
         let inputs: usize = self.recipe.loads().map(|load| self.bytes(load)).fold(0, usize::saturating_add);
         let is_scratch = |load: &&Access| self.work.storage[load.buffer.0].is_scratch();
-        let kept_alive = self.recipe.loads().filter(is_scratch).map(|load| self.work.bytes(load.buffer));
+        let held = |load: &Access| match self.buckets.contains(&load.buffer) {
+            true => self.bytes(load),
+            false => self.work.bytes(load.buffer),
+        };
+        let kept_alive = self.recipe.loads().filter(is_scratch).map(held);
         let kept_alive = kept_alive.fold(0, usize::saturating_add);
         let rewritten = readers.iter().map(|&reader| Some((reader, self.rewritten(reader, readers.len())?)));
         if self.recipe.len() == 1 {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use crate::kernel::{BufferId, Conv, Kernel, Loop, Matmul, Node, Pool, ScatterAdd, View};
+use crate::kernel::{BufferId, Collective, Conv, Kernel, Loop, Matmul, Node, Pool, ScatterAdd, View};
 use crate::plan::work::Work;
 
 /// Points the readers of a repeat at the first result, and leaves the repeat for the caller to prune.
@@ -38,6 +38,7 @@ fn redirect_reads(kernel: &mut Kernel, shared: &[BufferId]) {
         Kernel::Conv(Conv { x, filter, y, .. }) => (vec![x, filter, y], &mut []),
         Kernel::Pool(Pool { x, y, .. }) => (vec![x, y], &mut []),
         Kernel::ScatterAdd(ScatterAdd { index, updates, .. }) => (vec![index, updates], &mut []),
+        Kernel::Collective(Collective { input, .. }) => (vec![input], &mut []),
     };
     views.into_iter().for_each(|view| view.buffer = shared[view.buffer.0]);
     for node in loops.iter_mut().flat_map(|body| &mut body.nodes) {

@@ -49,6 +49,7 @@ impl Checkpoint {
         }
         let mut tensors = session.state()?;
         tensors.extend(session.unrounded.clone());
+        tensors.extend(session.sums_of_other_ranks()?);
         let settings = session.settings.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect();
         let (step, seed, program) = (session.step, session.options.seed, Identity::of(session));
         let trained = session.program.params().filter(|var| var.is_trainable());
@@ -177,6 +178,7 @@ impl Checkpoint {
         if run.seed != session.options.seed {
             notes.push(format!("the seed was {} and is now {}", run.seed, session.options.seed));
         }
+        session.pick_own_sums(&mut tensors)?;
         session.load_weights(&tensors)?;
         session.step = run.step;
         Ok(notes)

@@ -1,4 +1,4 @@
-//! A stand-in for the CUDA driver and cuBLAS that interprets PTX and checks every memory access.
+//! A stand-in for the CUDA driver, cuBLAS and NCCL that interprets PTX and checks every memory access.
 //!
 //! A module goes from `cubin` through `ptx` (syntax) and `decode` (lowering) to `exec`. `api` holds the
 //! exported C functions, which queue work on a `stream`.
@@ -13,6 +13,7 @@ mod gemm;
 mod memory;
 mod module;
 mod ptx;
+mod ranks;
 mod settings;
 mod stats;
 mod status;

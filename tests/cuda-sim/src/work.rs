@@ -7,12 +7,14 @@ use crate::context::Handle;
 use crate::exec::Launch;
 use crate::gemm::Gemm;
 use crate::memory::{self, Buffer};
+use crate::ranks::Collective;
 use crate::stats;
 use crate::status::{Fault, Status};
 
 pub enum Work {
     Kernel(Launch),
     Gemm(Gemm),
+    Collective(Collective),
     Fill {
         to: u64,
         len: usize,
@@ -68,6 +70,7 @@ impl Work {
         match self {
             Self::Kernel(launch) => launch.run()?,
             Self::Gemm(gemm) => gemm.run()?,
+            Self::Collective(collective) => collective.run()?,
             Self::Fill { to, len, pattern } => memory::find(*to, *len)?.write(|bytes| match pattern[..] {
                 [byte] => bytes.fill(byte),
                 _ => bytes.chunks_mut(pattern.len()).for_each(|chunk| chunk.copy_from_slice(pattern)),
@@ -97,6 +100,7 @@ impl Work {
         match self {
             Self::Kernel(_) => "kernel",
             Self::Gemm(_) => "gemm",
+            Self::Collective(_) => "collective",
             Self::Fill { .. } => "memset",
             Self::StagedUpload { .. } | Self::Upload { .. } => "h2d",
             Self::Download { .. } => "d2h",
@@ -114,6 +118,10 @@ impl Work {
             Self::Gemm(Gemm { m, n, k, batches, a, c, .. }) => format!(
                 "\"m\":{m},\"n\":{n},\"k\":{k},\"batches\":{batches},\"input\":\"{:?}\",\"output\":\"{:?}\"",
                 a.format, c.format
+            ),
+            Self::Collective(Collective { member, action, element, count, .. }) => format!(
+                "\"rank\":{},\"action\":\"{action:?}\",\"type\":\"{element:?}\",\"count\":{count}",
+                member.rank
             ),
             Self::StagedUpload { bytes, .. } => format!("\"bytes\":{}", bytes.len()),
             Self::Upload { from: HostBytes { len, .. }, .. }

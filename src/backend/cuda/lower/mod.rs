@@ -144,7 +144,7 @@ impl Lowering {
     fn step(&mut self, step: &Step) -> Result<Vec<Launch>> {
         self.scratch_used = 0;
         match &step.kernel {
-            Kernel::Loop(_) | Kernel::Group(_) => {}
+            Kernel::Loop(_) | Kernel::Group(_) | Kernel::Collective(_) => {}
             Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
             Kernel::Conv(conv) => self.conv(conv)?,
             Kernel::Pool(pool) => self.pool(pool)?,

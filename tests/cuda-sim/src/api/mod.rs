@@ -4,6 +4,7 @@ mod cublas;
 mod device;
 mod kernel;
 mod memory;
+mod nccl;
 mod stream;
 
 use std::mem::MaybeUninit;

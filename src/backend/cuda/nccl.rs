@@ -1,0 +1,137 @@
+//! Exchanges GPU memory through NCCL, which is loaded only when there are several ranks.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUstream;
+
+use super::driver::Context;
+use super::library::{Opened, Wanted};
+use super::stream::Stream;
+use crate::backend::{Communicator, World};
+use crate::error::{Error, Result};
+use crate::ir::DType;
+use crate::kernel::Exchange;
+
+const WANTED: Wanted = Wanted { title: "NCCL", stem: "libnccl", companion: "libnccl-net", package: "nccl" };
+
+type Comm = *mut c_void;
+/// `ncclAllReduce` and `ncclBroadcast`: source, target, count, type, and then the reduction or the root.
+type Call = unsafe extern "C" fn(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream) -> c_int;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+struct Library {
+    unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
+    init_rank: unsafe extern "C" fn(*mut Comm, c_int, UniqueId, c_int) -> c_int,
+    all_reduce: Call,
+    broadcast: Call,
+    abort: unsafe extern "C" fn(Comm) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+    _file: Opened,
+}
+
+impl Library {
+    fn get() -> Result<&'static Self> {
+        static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+        let find = || {
+            let missing = "libnccl.so.2 was not found".to_owned();
+            WANTED.open_version(2).unwrap_or(Err(missing)).and_then(Self::bind).map_err(|reason| {
+                Error::device(format!(
+                    "several ranks need NCCL, but {reason}; run `pip install nvidia-nccl-cu13` (or -cu12) in the \
+                     active virtualenv or conda environment, or add its folder to LD_LIBRARY_PATH"
+                ))
+            })
+        };
+        LIBRARY.get_or_init(find).as_ref().map_err(Error::clone)
+    }
+
+    fn bind(file: Opened) -> Result<Self, String> {
+        // SAFETY: the types are those of nccl.h, and the functions are kept beside their library.
+        unsafe {
+            Ok(Self {
+                unique_id: file.function("ncclGetUniqueId")?,
+                init_rank: file.function("ncclCommInitRank")?,
+                all_reduce: file.function("ncclAllReduce")?,
+                broadcast: file.function("ncclBroadcast")?,
+                abort: file.function("ncclCommAbort")?,
+                describe: file.function("ncclGetErrorString")?,
+                _file: file,
+            })
+        }
+    }
+
+    /// `action` completes "NCCL failed to".
+    fn check(&self, status: c_int, action: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it returns a static string for any status.
+        let meaning = unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy();
+        Err(Error::device(format!("NCCL failed to {action}: {meaning}; NCCL_DEBUG=WARN shows more")))
+    }
+}
+
+/// This rank's end of a communicator, and the stream that its exchanges run on.
+pub(super) struct Nccl {
+    library: &'static Library,
+    comm: Comm,
+    pub stream: Stream,
+}
+
+// SAFETY: any thread may use a communicator, one at a time.
+unsafe impl Send for Nccl {}
+
+impl Nccl {
+    /// All ranks call this, each with its own GPU's context bound, and all fail if one does.
+    pub fn connect(context: &Arc<Context>, world: &World) -> Result<Self> {
+        let mut id = UniqueId([0; 128]);
+        let prepared = Library::get().and_then(|library| {
+            if world.is_first() {
+                // SAFETY: it writes one id.
+                library.check(unsafe { (library.unique_id)(&mut id) }, "start")?;
+            }
+            Ok((library, Stream::new(context)?))
+        });
+        let (library, stream) = world.agree(prepared)?;
+        world.broadcast(0, &mut id.0)?;
+        let mut comm = null_mut();
+        // SAFETY: it writes one handle.
+        let status = unsafe { (library.init_rank)(&mut comm, world.size as c_int, id, world.rank as c_int) };
+        let connected = library.check(status, "connect the ranks (has each a GPU of its own?)");
+        world.agree(connected.map(|()| Self { library, comm, stream }))
+    }
+}
+
+impl Communicator for Nccl {
+    unsafe fn exchange(&self, exchange: Exchange, dtype: DType, data: *mut u8, len: usize) -> Result<()> {
+        let element = match dtype {
+            DType::Uint8 | DType::Bool => 1,
+            DType::Int32 => 2,
+            DType::Int64 => 4,
+            DType::Fp16 => 6,
+            DType::Fp32 => 7,
+            DType::Fp64 => 8,
+            DType::Bf16 => 9,
+        };
+        let (call, argument) = match exchange {
+            Exchange::Sum => (self.library.all_reduce, 0),
+            Exchange::Max => (self.library.all_reduce, 2),
+            Exchange::Min => (self.library.all_reduce, 3),
+            Exchange::Broadcast(root) => (self.library.broadcast, root as c_int),
+        };
+        let data = data.cast::<c_void>();
+        // SAFETY: the caller's conditions; both calls may work in place.
+        let status = unsafe { call(data, data, len, element, argument, self.comm, self.stream.handle()) };
+        self.library.check(status, "queue a collective")
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        // SAFETY: `connect` created it. `ncclCommDestroy` would wait for ranks that may be waiting for this one.
+        unsafe { (self.library.abort)(self.comm) };
+    }
+}

@@ -1,0 +1,40 @@
+//! The kernel that all ranks of a data-parallel run take part in.
+
+use std::collections::HashMap;
+
+use super::{Kernel, Step, View};
+
+/// Gives `out`, on every rank, what `exchange` makes of all ranks' `input`. A process on its own copies it.
+///
+/// It may go on while later steps run, until one of them reads `out`. Its guard must hold on all ranks or on none.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Collective {
+    pub exchange: Exchange,
+    /// Dense.
+    pub input: View,
+    /// Dense, and of the input's type. It lies exactly where the input does, or apart from it.
+    pub out: View,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Exchange {
+    Sum,
+    Max,
+    Min,
+    /// The values of this rank.
+    Broadcast(usize),
+}
+
+/// For each step, how many of the schedule's collectives must be over before it starts. They end in their order.
+pub(crate) fn awaited_collectives(steps: &[Step]) -> Vec<usize> {
+    let (mut numbers, mut awaited) = (HashMap::new(), 0);
+    let count = |step: &Step| {
+        let reads = step.kernel.reads().chain(step.guard);
+        awaited = reads.filter_map(|buffer| numbers.get(&buffer).copied()).fold(awaited, usize::max);
+        if let Kernel::Collective(collective) = &step.kernel {
+            numbers.insert(collective.out.buffer, numbers.len() + 1);
+        }
+        awaited
+    };
+    steps.iter().map(count).collect()
+}

@@ -1,0 +1,142 @@
+//! Finds the gradients to reduce, when each is ready, and where the step first needs their sum.
+
+use crate::collections::{HashMap, HashSet};
+
+use crate::error::{Error, Result};
+use crate::ir::{Op, Program, Role};
+use crate::ops;
+use crate::passes::{Landmarks, phases};
+
+pub(super) struct Gradients {
+    /// Those that depend on the batch.
+    pub varying: Vec<String>,
+    /// Those that are alike on all ranks, such as a decay's terms.
+    pub alike: Vec<String>,
+    /// The first op that unscales, checks or applies them.
+    pub boundary: usize,
+    /// The op that starts the backward pass, or 0 if the gradients come as data.
+    pub seed: usize,
+}
+
+impl Gradients {
+    /// May reorder main, without changing what it computes.
+    pub fn of(program: &mut Program) -> Result<Self> {
+        let is_check = |op: &Op| op.kind == "check_finite_and_unscale";
+        let (names, boundary) = match program.main.ops.iter().position(is_check) {
+            Some(first) => {
+                let checks = program.main.ops.iter().filter(|op| is_check(op));
+                (checks.flat_map(|op| op.inputs.get("X")).cloned().collect(), first)
+            }
+            None => without_check(program),
+        };
+        let ops = &program.main.ops;
+        let mut applied = program.main.nested_ops().filter_map(|op| op.inputs.first("Grad"));
+        if let Some(sparse) = applied.find(|name| program.main.var(name).is_some_and(|var| var.ty.is_none()))
+        {
+            return Err(Error::program(format!(
+                "the gradient `{sparse}` is not a dense tensor, so ranks cannot sum it; make it dense"
+            )));
+        }
+        let seed = phases::find_seed(program).or_else(|| ops.iter().position(|op| op.role == Role::Backward));
+        if names.is_empty() {
+            return Err(Error::setting(
+                "the program has no gradients for ranks to share; add an optimizer with --optimizer",
+            ));
+        }
+
+        let mut varies: HashSet<&str> = program.data().map(|var| var.name.as_str()).collect();
+        for (index, op) in ops.iter().enumerate() {
+            let draws = |op: &Op| ops::find(&op.kind).is_some_and(|def| def.random);
+            let reads_varying = |op: &Op| draws(op) || op.inputs.names().any(|name| varies.contains(name));
+            if index < boundary && (Some(index) == seed || op.nested().any(reads_varying)) {
+                varies.extend(op.nested().flat_map(|op| op.outputs.names()));
+            }
+        }
+        let written: HashSet<&str> = ops[..boundary].iter().flat_map(|op| op.outputs.names()).collect();
+        let is_late = |name: &&String| !written.contains(name.as_str()) && !varies.contains(name.as_str());
+        if let Some(late) = names.iter().find(is_late) {
+            return Err(Error::program(format!(
+                "the gradient `{late}` is computed after the first overflow check; check all gradients together"
+            )));
+        }
+        let (varying, alike) = names.into_iter().partition(|name| varies.contains(name.as_str()));
+        Ok(Self { varying, alike, boundary, seed: seed.filter(|&seed| seed < boundary).unwrap_or(0) })
+    }
+
+    /// For each op of `model`, the op after which it should run; and for each variable, the last such place of use.
+    ///
+    /// The rewrite widens all gradients at the end. Each cast moves up to its source, so that its bucket can leave early.
+    pub fn places(&self, model: &[Op]) -> (Vec<usize>, HashMap<String, usize>) {
+        let gradients: HashSet<&str> = self.varying.iter().map(String::as_str).collect();
+        let (mut places, mut written, mut used) =
+            (Vec::new(), HashMap::default(), HashMap::<String, usize>::default());
+        for (index, op) in model.iter().enumerate() {
+            let widens = matches!(op.kind.as_str(), "cast" | "assign")
+                && op.outputs.names().all(|name| gradients.contains(name) && !used.contains_key(name));
+            let source = op.inputs.first("X").filter(|_| widens).and_then(|name| written.get(name).copied());
+            let place = source.unwrap_or(index);
+            for op in op.nested() {
+                written.extend(op.outputs.names().map(|name| (name, place)));
+                for name in op.inputs.names().chain(op.outputs.names()) {
+                    let last = used.entry(name.to_owned()).or_default();
+                    *last = place.max(*last);
+                }
+            }
+            places.push(place);
+        }
+        (places, used)
+    }
+}
+
+/// The gradients that the update reads. Their divisions by the loss scale become the start of the update.
+fn without_check(program: &mut Program) -> (Vec<String>, usize) {
+    let phases = phases::separate(program);
+    let names: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
+    let (scale, handed_over) = (Landmarks::of(program).loss_scale, HashSet::<&String>::from_iter(&names));
+    let unscales = |op: &Op| {
+        op.kind == "elementwise_div"
+            && op.inputs.first("Y") == scale.as_deref()
+            && op.inputs.get("X") == op.outputs.get("Out")
+            && op.inputs.get("X").iter().all(|name| handed_over.contains(name))
+    };
+    let model = &mut program.main.ops[..phases.update_start];
+    model.sort_by_key(unscales);
+    let boundary = model.partition_point(|op| !unscales(op));
+    (names, boundary)
+}
+
+/// The state of a program that updates only every few steps.
+pub(super) struct Accumulation {
+    /// The persistables that each step adds its gradients to, and that the block which updates clears.
+    pub sums: Vec<String>,
+}
+
+impl Accumulation {
+    pub fn of(program: &Program) -> Option<Self> {
+        let is_state = |name: &&str| {
+            let var = program.main.var(name);
+            var.is_some_and(|var| var.is_persistable() && var.dtype().is_some_and(|dtype| dtype.is_float()))
+        };
+        let additions = program.main.nested_ops().filter(|op| op.kind == "elementwise_add");
+        let growing: HashSet<&str> = additions
+            .filter_map(|op| op.outputs.first("Out").filter(|sum| op.inputs.names().any(|name| name == *sum)))
+            .filter(is_state)
+            .collect();
+        program.main.nested_ops().find_map(|op| {
+            let sums: Vec<String> =
+                cleared(op).filter(|name| growing.contains(name)).map(str::to_owned).collect();
+            (!sums.is_empty()).then_some(Self { sums })
+        })
+    }
+
+    /// Whether `op` is the block that runs when an update is due.
+    pub fn is_due_block(&self, op: &Op) -> bool {
+        cleared(op).any(|name| name == self.sums[0])
+    }
+}
+
+/// What the body of a conditional block fills with a constant.
+fn cleared(op: &Op) -> impl Iterator<Item = &str> {
+    let body = op.blocks.iter().filter(|_| op.kind == "conditional_block").flat_map(|block| &block.ops);
+    body.filter(|inner| inner.kind == "fill_constant").filter_map(|inner| inner.outputs.first("Out"))
+}
