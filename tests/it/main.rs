@@ -15,6 +15,9 @@ mod custom_ops;
 mod examples;
 mod ir_examples;
 mod judge;
+mod layers;
+#[cfg(feature = "cli")]
+mod manual;
 #[cfg(feature = "cli")]
 mod minimize;
 #[cfg(feature = "cli")]

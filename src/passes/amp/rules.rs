@@ -119,19 +119,8 @@ impl Rules<'_> {
         let flow = self.flow;
         // For each value: the variable where its trouble began, and whether that was in the backward pass.
         let mut sources: Vec<Option<(&str, bool)>> = vec![None; flow.graph.values().len()];
-        let fills = startup_fills(flow);
-        for value in flow.graph.values().filter(|&value| flow.graph.writer(value).is_none()) {
-            let Some(var) = flow.var(value).filter(|var| var.is_persistable() && !var.is_trainable()) else {
-                continue;
-            };
-            let constant = flow
-                .program
-                .weights
-                .get(&var.name)
-                .map(Tensor::largest_finite)
-                .or_else(|| fills.get(var.name.as_str()).copied());
-            sources[value.0] =
-                constant.filter(|&constant| half.loses(constant)).map(|_| (var.name.as_str(), false));
+        for value in self.unfit_weights(half) {
+            sources[value.0] = Some((flow.graph.name(value), false));
         }
         for (index, site) in
             flow.sites.iter().enumerate().filter(|(index, _)| flow.phases.seed != Some(*index))
@@ -184,6 +173,34 @@ impl Rules<'_> {
                 pending.extend(site.reads.iter().map(|read| read.value));
             }
         }
+    }
+
+    /// Weights and state that no update changes are constants too.
+    fn unfit_weights(&self, half: DType) -> Vec<ValueId> {
+        let (flow, fills) = (self.flow, startup_fills(self.flow));
+        let is_constant = |value: ValueId| {
+            let unchanged = flow.graph.writer(value).is_none()
+                && flow.graph.last_value(flow.graph.name(value)) == Some(value);
+            unchanged && flow.var(value).is_some_and(|var| var.is_persistable())
+        };
+        // Looking through a weight takes time, and a half op would not heed the answer.
+        let matters = |value: ValueId| {
+            flow.graph
+                .readers(value)
+                .iter()
+                .any(|read| self.classes.get(read.op.0).is_some_and(|&class| class != Precision::Half))
+        };
+        let is_unfit = |value: ValueId| {
+            let name = flow.graph.name(value);
+            let largest = flow
+                .program
+                .weights
+                .get(name)
+                .map(Tensor::largest_finite)
+                .or_else(|| fills.get(name).copied());
+            largest.is_some_and(|largest| half.loses(largest))
+        };
+        flow.graph.values().filter(|&value| is_constant(value) && matters(value) && is_unfit(value)).collect()
     }
 
     /// Keeps the free ops between the last fp32-class op and the loss in fp32.

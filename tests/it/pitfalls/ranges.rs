@@ -20,6 +20,7 @@ fn a_constant_is_neither_clamped_nor_flushed() {
     let tiny = Op::new("fill_constant").output("Out", "epsilon").attr("shape", vec![1]).attr("value", 1e-12);
     let nets = [
         in_half().op(unary("scale", "h", "d").attr("bias", 1e-12)),
+        in_half().param("epsilon", &[1], 1e-12).op2("elementwise_add", "h", "epsilon", "d"),
         in_half().op(tiny).op2("elementwise_add", "h", "epsilon", "d"),
         in_half().param("epsilon", &[1], 1e-12).frozen("epsilon").op2("elementwise_add", "h", "epsilon", "d"),
     ];
