@@ -187,8 +187,8 @@ impl Reader {
             |other: i32| (0..self.blocks.len() as i32).contains(&other) && other != desc.index();
         let has_parent =
             desc.parent.is_some_and(|parent| parent == owner || owner >= 0 && is_other_block(parent));
-        if !has_parent || desc.forward_block.is_some_and(|forward| forward != -1 && !is_other_block(forward))
-        {
+        // Paddle's gradient merging makes a block its own forward block.
+        if !has_parent || !(-1..self.blocks.len() as i32).contains(&desc.forward_block.unwrap_or(-1)) {
             return Err(damaged(format_args!("block {} has no valid parent or forward block", desc.index())));
         }
         let parent = desc.parent.filter(|&parent| parent != owner);

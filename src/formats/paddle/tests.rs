@@ -218,6 +218,15 @@ fn a_startup_program_needs_its_own_file() {
 }
 
 #[test]
+fn a_block_may_be_its_own_forward_block() {
+    assert!(load(edited("control_flow", |blocks| blocks[1].forward_block = Some(1))).is_ok());
+    assert_fails(
+        load(edited("control_flow", |blocks| blocks[1].forward_block = Some(7))),
+        &["forward block"],
+    );
+}
+
+#[test]
 fn damage_is_an_error_even_where_protobuf_parses() {
     let whole = edited("linear", |_| {});
     assert_fails(load(&whole[..whole.len() / 2]), &["main.pdmodel", "truncated"]);

@@ -19,7 +19,12 @@ pub(super) fn tensor_type(desc: &VarDesc) -> Result<Option<TensorType>, String> 
     let Some(dense) = ty.dense.as_ref().filter(|_| ty.kind() == DENSE) else { return Ok(None) };
     let tensor = dense.tensor.as_ref().filter(|tensor| tensor.dtype.is_some()).ok_or_else(untyped)?;
     limits::check_shape(&tensor.dims).map_err(|why| format!("the variable `{name}`: {why}"))?;
-    Ok(DType::from_code(tensor.dtype().into()).map(|dtype| TensorType::new(dtype, tensor.dims.clone())))
+    Ok(DType::from_code(tensor.dtype().into()).map(|dtype| TensorType::new(dtype, shape(tensor))))
+}
+
+/// Paddle multiplies unknown sizes like any others, so every negative size is an unknown one.
+fn shape(tensor: &TensorDesc) -> Vec<i64> {
+    tensor.dims.iter().map(|&size| size.max(-1)).collect()
 }
 
 /// The variable has extras only if writing it without them would give other bytes.
@@ -33,7 +38,7 @@ pub(super) fn split(mut desc: VarDesc, kind: VarKind, packer: &mut Packer) -> Re
     desc.name = None;
     desc.stop_gradient = desc.stop_gradient.map(|_| false);
     if let Some(dense) = desc.ty.as_mut().and_then(|ty| ty.dense.as_mut()).filter(|_| var.ty.is_some()) {
-        dense.tensor = None;
+        dense.tensor.take_if(|tensor| shape(tensor) == tensor.dims);
     }
     var.paddle = packer.pack(&VarExtras { rest: Some(desc), kind: Some(kind.name().to_owned()) });
     Ok(var)
@@ -55,8 +60,11 @@ pub(super) fn join(var: &Var) -> Result<VarDesc, String> {
     let stored = desc.ty.take();
     desc.ty = Some(match &var.ty {
         Some(ty) => {
-            let tensor = Some(TensorDesc { dtype: Some(ty.dtype.code() as i32), dims: ty.shape.clone() });
             let stored = stored.filter(|stored| stored.kind() == DENSE);
+            let as_read = stored.as_ref().and_then(|stored| stored.dense.as_ref()?.tensor.as_ref());
+            let dims =
+                as_read.filter(|tensor| shape(tensor) == ty.shape).map_or(&ty.shape, |tensor| &tensor.dims);
+            let tensor = Some(TensorDesc { dtype: Some(ty.dtype.code() as i32), dims: dims.clone() });
             let usual_level = (!var.is_persistable()).then_some(0);
             let lod_level = stored
                 .as_ref()
