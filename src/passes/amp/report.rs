@@ -94,6 +94,8 @@ pub enum Reason {
     },
     /// It lies between the last fp32 op and the loss, or seeds the loss's gradient.
     LossPath,
+    /// It is a sine or cosine, or computes the angle of one.
+    Angle,
     /// It adds up or passes on a weight's gradient.
     WeightGradient,
     /// The user chose.
@@ -129,6 +131,7 @@ impl Display for Reason {
                 write!(f, "depends on a constant in `{source}` that half precision cannot hold")
             }
             Self::LossPath => write!(f, "is on the path of the loss"),
+            Self::Angle => write!(f, "works on an angle, which rounding would turn"),
             Self::WeightGradient => write!(f, "sums a weight's gradient"),
             Self::Policy { pattern } => write!(f, "matches the pattern `{pattern}`"),
             Self::Forward { of } => write!(f, "follows its forward op (`{of}`)"),

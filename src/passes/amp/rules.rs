@@ -1,6 +1,6 @@
 //! Decides which ops have no choice of precision, and why.
 
-use super::flow::{Flow, Site};
+use super::flow::{Flow, Need, Site};
 use super::options::Settings;
 use super::{Amp, Reason, policy};
 use crate::collections::HashMap;
@@ -37,6 +37,7 @@ pub(super) fn verdicts(flow: &Flow, amp: &Amp, settings: &Settings) -> Result<Ve
     rules.protect_constants(settings.dtype);
     rules.protect_squared_errors();
     rules.protect_loss();
+    rules.protect_angles();
     rules.protect_weight_gradients();
     Ok(rules.verdicts)
 }
@@ -228,6 +229,26 @@ impl Rules<'_> {
             if wide[index] {
                 self.keep_fp32(index, Reason::LossPath);
             }
+        }
+    }
+
+    /// Position encodings take sines of thousands of radians, where half precision's steps are whole radians.
+    fn protect_angles(&mut self) {
+        let flow = self.flow;
+        let is_periodic = |index: &usize| matches!(flow.sites[*index].op.kind.as_str(), "sin" | "cos");
+        let mut pending: Vec<usize> = (0..flow.sites.len()).filter(is_periodic).collect();
+        let mut seen = vec![false; flow.sites.len()];
+        while let Some(index) = pending.pop() {
+            if self.classes[index] == Precision::Half || std::mem::replace(&mut seen[index], true) {
+                continue;
+            }
+            self.keep_fp32(index, Reason::Angle);
+            let floating = flow.sites[index]
+                .reads
+                .iter()
+                .filter(|read| flow.movable_dtype(read.value).is_some() && flow.read_need(read) != Need::Any);
+            let writers = floating.filter_map(|read| flow.graph.writer(read.value));
+            pending.extend(writers.filter(|write| flow.in_model(write.op)).map(|write| write.op.0));
         }
     }
 

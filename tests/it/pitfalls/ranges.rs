@@ -36,6 +36,14 @@ fn a_constant_is_neither_clamped_nor_flushed() {
 }
 
 #[test]
+fn an_angle_is_not_rounded() {
+    let angle = in_half().op(unary("scale", "x", "angle").attr("scale", 0.37));
+    let net = angle.op1("sin", "angle", "wave").op2("matmul_v2", "wave", "w", "z").sum("z");
+    let loss = Run::new(&net.0, &Amp::new(DType::Bf16), &[]).step(&[3001.0]).loss.unwrap();
+    assert_near(&[loss], &[(3001.0f64 * 0.37).sin()], 1e-2);
+}
+
+#[test]
 fn reductions_and_losses_run_in_fp32() {
     let mean = in_half().op(unary("reduce_mean", "h", "m").attr("reduce_all", true)).sum("m");
     assert_eq!(Run::new(&mean.0, &Amp::new(DType::Fp16), &[]).step(&[32.0; 4096]).loss, Some(32.0));
