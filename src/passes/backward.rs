@@ -38,6 +38,7 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
     if program.has_role(Role::Backward) {
         return Err(Error::program("the program already has a backward pass; start from its forward pass"));
     }
+    super::sparse::make_gradients_dense(&mut program.main);
     let graph = DefUse::of(&program.main);
     let loss_value = loss_value(&program.main, &graph, loss)?;
     let mut pass = Backward {

@@ -13,6 +13,7 @@ mod parallel;
 mod phases;
 mod reduction;
 mod schedule;
+mod sparse;
 mod update;
 
 pub use amp::{

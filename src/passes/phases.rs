@@ -36,6 +36,7 @@ pub(super) struct Handover {
 /// Reorders main, without changing what it computes, so that the update comes last. Temporaries must be declared.
 pub(super) fn separate(program: &mut Program) -> Phases {
     settle_roles(program);
+    super::sparse::make_gradients_dense(&mut program.main);
     let graph = DefUse::of(&program.main);
     let seed = find_seed(program);
     let (in_update, scaled) = assign(program, &graph, seed);

@@ -43,6 +43,13 @@ impl Amp {
         refuse_rewritten(program)?;
         parallel::unfuse(program);
         let phases = phases::separate(program);
+        let sparse = super::sparse::remaining_gradient(&program.main);
+        if let Some(name) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
+            let fix = "build the model without `sparse=True`, or use --loss-scale none";
+            return Err(Error::program(format!(
+                "the gradient `{name}` is sparse, so it cannot be unscaled; {fix}"
+            )));
+        }
         // Gradients that come as data have no backward pass to scale; they are only checked.
         let differentiates = !phases.gradients.is_empty() && program.has_role(Role::Backward);
         if differentiates && phases.seed.is_none() && settings.loss_scale != LossScale::None {

@@ -1,0 +1,43 @@
+//! Makes the gradients of Paddle's sparse embeddings dense, since no op unscales, checks or casts sparse rows.
+
+use crate::collections::HashMap;
+use crate::ir::{Attr, Block, Op, TensorType};
+
+fn is_set(op: &Op, attr: &str) -> bool {
+    op.attrs.get(attr).and_then(Attr::as_bool) == Some(true)
+}
+
+/// Changes no result. So it does nothing beside a lazy optimizer, which passes over the rows that have no gradient.
+pub(super) fn make_gradients_dense(block: &mut Block) {
+    if block.ops.iter().any(|op| is_set(op, "lazy_mode")) {
+        return;
+    }
+    let mut dense: HashMap<String, TensorType> = HashMap::default();
+    let mut ops = std::mem::take(&mut block.ops);
+    for op in &mut ops {
+        let ty = if op.kind.starts_with("lookup_table") && is_set(op, "is_sparse") {
+            op.attrs.set("is_sparse", false);
+            op.attrs.set("remote_prefetch", false);
+            op.inputs.first("W").and_then(|table| block.ty(table))
+        } else {
+            op.inputs.get("X").iter().find_map(|name| dense.get(name))
+        };
+        let Some(ty) = ty.cloned() else { continue };
+        if matches!(op.kind.as_str(), "merge_selected_rows" | "get_tensor_from_selected_rows") {
+            "assign".clone_into(&mut op.kind);
+        }
+        for name in op.outputs.names() {
+            if let Some(var) = block.var_mut(name).filter(|var| var.ty.is_none()) {
+                var.ty = Some(ty.clone());
+                dense.insert(name.to_owned(), ty.clone());
+            }
+        }
+    }
+    block.ops = ops;
+}
+
+/// A gradient that an optimizer reads, and that is still no dense tensor.
+pub(super) fn remaining_gradient(block: &Block) -> Option<&str> {
+    let mut gradients = block.ops.iter().filter_map(|op| op.inputs.first("Grad"));
+    gradients.find(|name| block.var(name).is_some_and(|var| var.ty.is_none()))
+}
