@@ -66,7 +66,17 @@ impl<'a> Call<'a> {
         self.op.outputs.get(slot).iter().any(|name| name != crate::ir::EMPTY)
     }
 
-    /// Whether the op takes a shape or an attribute from a variable, or is one of Paddle's with a dtype
+    /// Whether variables stand in for attributes that its shape rule needs, until a plan works them out.
+    pub fn awaits_sizes(&self) -> bool {
+        self.def.inputs.iter().any(|slot| slot.sets.is_some() && slot.optional && self.has_input(&slot.name))
+    }
+
+    /// Whether the types of its outputs follow from those of its inputs. If not, they must be declared.
+    pub fn is_inferable(&self) -> bool {
+        !self.is_dynamic() && (self.def.forward.is_some() || !self.awaits_sizes())
+    }
+
+    /// Whether the op takes an axis or another attribute from a variable, or is one of Paddle's with a dtype
     /// that we lack, such as int8. No definition describes those.
     /// Such an op is treated as an unknown one: carried through at its declared types, and never run.
     pub fn is_dynamic(&self) -> bool {

@@ -6,14 +6,22 @@ use crate::ir::DType;
 use crate::kernel::{Expr, Ty};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![assign(), cast(), scale()]
+    vec![
+        assign(),
+        copy("share_data", "A copy that stops the gradient: Paddle's `detach`."),
+        copy("memcpy", "A copy; every tensor stays on the device that runs the step.")
+            .attr("dst_place_type", 0),
+        cast(),
+        scale(),
+    ]
+}
+
+fn copy(name: &str, summary: &str) -> OpDef {
+    OpDef::new(name, summary).input("X").output("Out").lowering(|cx| cx.input("X").map(|x| cx.set("Out", x)))
 }
 
 fn assign() -> OpDef {
-    OpDef::new("assign", "Copies a tensor.")
-        .input("X")
-        .output("Out")
-        .lowering(|cx| cx.input("X").map(|x| cx.set("Out", x)))
+    copy("assign", "Copies a tensor.")
         .gradient(Gradient::recipe(&["Out"], &["X"], |cx| Ok(vec![cx.chain("assign")])))
 }
 

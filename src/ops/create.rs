@@ -34,6 +34,7 @@ fn fill_constant() -> OpDef {
     .output("Out")
     .attr("dtype", DType::Fp32)
     .attr("shape", Vec::<i64>::new())
+    .sized_by("shape", "ShapeTensor", "ShapeTensorList")
     .attr("value", 0.0f32)
     .attr("str_value", "")
     .constants(|cx| fill_value(cx).into_iter().map(Scalar::to_f64).collect())

@@ -26,7 +26,8 @@ pub(crate) enum Holds {
     Wide,
     /// A dtype of its own, which the rewrite leaves alone: indices, conditions, masks.
     Other,
-    /// No elements, at most a shape: `XShape` and `ReserveSpace`. Declarations of it are not checked.
+    /// No elements, at most a shape: `XShape`, `ReserveSpace` and what `shape` measures.
+    /// Declarations of it are not checked.
     Nothing,
 }
 
@@ -39,11 +40,20 @@ pub(crate) struct Slot {
     pub list: bool,
     /// An optional output that Paddle wants filled all the same.
     pub side: bool,
+    /// The attribute that its numbers replace. A plan must be able to work them out from shapes and constants.
+    pub sets: Option<&'static str>,
 }
 
 impl Slot {
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), holds: Holds::Data, optional: false, list: false, side: false }
+        Self {
+            name: name.to_owned(),
+            holds: Holds::Data,
+            optional: false,
+            list: false,
+            side: false,
+            sets: None,
+        }
     }
 
     pub fn holds(self, holds: Holds) -> Self {
@@ -56,6 +66,10 @@ impl Slot {
 
     pub fn list(self) -> Self {
         Self { list: true, ..self }
+    }
+
+    pub fn sets(self, attr: &'static str) -> Self {
+        Self { sets: Some(attr), holds: Holds::Other, ..self }
     }
 
     pub fn side(self) -> Self {
@@ -135,6 +149,11 @@ impl OpDef {
         self
     }
 
+    /// Lets a list of sizes come from one tensor, or from a tensor for each size. The `_grad` op gets them too.
+    pub fn sized_by(self, attr: &'static str, whole: &str, each: &str) -> Self {
+        self.input(Slot::new(whole).sets(attr).optional()).input(Slot::new(each).sets(attr).optional().list())
+    }
+
     /// Accepts an attribute that Paddle does not declare, whatever its value.
     pub fn tolerates(mut self, name: &'static str) -> Self {
         self.extras.push((name, None));
@@ -159,7 +178,12 @@ impl OpDef {
         Self { lowering: Some(Arc::new(lowering)), ..self }
     }
 
-    pub fn gradient(self, gradient: Gradient) -> Self {
+    pub fn gradient(self, mut gradient: Gradient) -> Self {
+        // A gradient that reads `XShape` has its sizes from there.
+        if !gradient.reads.iter().any(|slot| slot == "XShape") {
+            let sizes = self.inputs.iter().filter(|slot| slot.sets.is_some());
+            gradient.reads.extend(sizes.map(|slot| slot.name.clone()));
+        }
         Self { gradient: Some(gradient), ..self }
     }
 

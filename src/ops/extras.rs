@@ -8,6 +8,7 @@ use crate::ir::Attr;
 pub(super) const HINTS: &[&str] = &[
     "exhaustive_search",
     "force_cpu",
+    "grad_merge_cond_name",
     "is_test",
     "mkldnn_data_type",
     "onednn_data_type",

@@ -183,7 +183,9 @@ impl OpDef {
 fn usual_rule(forward: &OpDef) -> ShapeRule {
     let forward = forward.clone();
     Arc::new(move |cx| {
-        check_against_forward(&forward, cx)?;
+        if !cx.awaits_sizes() {
+            check_against_forward(&forward, cx)?;
+        }
         for slot in &cx.def.outputs {
             let source = slot.name.trim_end_matches(GRAD);
             if cx.def.input_slot(source).is_some() {

@@ -13,6 +13,8 @@ pub(super) fn defs() -> Vec<OpDef> {
             false,
         )
         .tolerates("is_sparse")
+        // Paddle sets this for every sparse table. It acts only with a list of servers, which is refused.
+        .tolerates("remote_prefetch")
         .tolerates("slot")
         .tolerates("trainer_id"),
         first_lookup_table(),
@@ -22,6 +24,7 @@ pub(super) fn defs() -> Vec<OpDef> {
             "axis",
         ),
         gather("index_select", "The slices of `dim` at `Index`.", "dim"),
+        gather_nd(),
     ]
 }
 
@@ -184,4 +187,59 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
             Gradient::op(&["X", "Index"], &["Out"], &["X"])
                 .lowering(move |cx| picks(cx)?.put_back(cx, "X@GRAD")),
         )
+}
+
+/// For each index of a `gather_nd`, its row once the indexed axes of `x` are merged; and `x` as such rows.
+fn merged_rows(cx: &mut Lower, x: &View) -> OpResult<(View, [usize; 2])> {
+    let index = cx.input("Index")?;
+    let (depth, list) = index.shape.split_last().ok_or("`Index` needs an axis")?;
+    let count = list.iter().product();
+    let index = cx.emit.reshape(&index, &[count, *depth]);
+    let (variable, mut row) = (cx.op.inputs.first("Index").unwrap_or("Index"), Expr::from(0));
+    for (axis, &size) in x.shape[..*depth].iter().enumerate() {
+        let column = index.sliced(1, axis, 1, 1);
+        if cx.def.forward.is_none() {
+            cx.emit.check_range(variable, &column, size, None);
+        }
+        row = row * size as i64 + &column;
+    }
+    let rows = cx.emit.alloc(DType::Int64, &[count, 1]);
+    cx.emit.map(&rows, row);
+    Ok((rows, [x.shape[..*depth].iter().product(), x.shape[*depth..].iter().product()]))
+}
+
+fn gather_nd() -> OpDef {
+    OpDef::new("gather_nd", "The slices of `x` at the places that the last axis of `Index` spells out.")
+        .input("X")
+        .input(index_slot("Index"))
+        .output("Out")
+        .shape_rule(|cx| {
+            let (x, index) = (cx.input("X")?, cx.indices("Index")?);
+            let shape = index.shape.split_last().and_then(|(&depth, list)| {
+                // Like Paddle, take an unknown depth to be the whole rank.
+                let depth = usize::try_from(depth).unwrap_or(x.shape.len());
+                Some([list, x.shape.get(depth..)?].concat())
+            });
+            let Some(shape) = shape else {
+                let (index, x) = (cx.describe("Index"), cx.describe("X"));
+                return Err(format!(
+                    "{index} must end in an axis no longer than the rank of {x}; reshape it"
+                ));
+            };
+            cx.set("Out", TensorType::new(x.dtype, shape));
+            Ok(())
+        })
+        .lowering(|cx| {
+            let x = cx.input("X")?;
+            let (rows, shape) = merged_rows(cx, &x)?;
+            let (table, out) = (cx.emit.reshape(&x, &shape), cx.output("Out")?);
+            let out = cx.emit.reshape(&out, &[rows.len(), shape[1]]);
+            cx.emit.map(&out, if x.len() == 0 { 0.into() } else { Expr::lookup(&table, 0, &rows) });
+            Ok(())
+        })
+        .gradient(Gradient::op(&["X", "Index"], &["Out"], &["X"]).lowering(|cx| {
+            let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
+            let (rows, [count, width]) = merged_rows(cx, &x)?;
+            scatter_add(cx, "X@GRAD", &rows, &grad, [1, count, width])
+        }))
 }

@@ -8,7 +8,7 @@ use crate::ir::{EMPTY, Op, TensorType};
 use crate::kernel::View;
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![concat(), stack(), split(), slice()]
+    vec![concat(), stack(), split(), unbind(), unstack(), slice()]
 }
 
 /// Consecutive slices of `view` along `axis`.
@@ -81,24 +81,28 @@ fn concat() -> OpDef {
         }))
 }
 
+fn stacked_type(cx: &mut Infer, input: &str, output: &str) -> OpResult {
+    let mut out = cx.common_type(input, None)?;
+    let axis = cx.axis("axis", out.shape.len() + 1).map_err(|why| cx.about(input, &why))?;
+    out.shape.insert(axis, cx.inputs(input).len() as i64);
+    cx.set(output, out);
+    Ok(())
+}
+
+fn stack_into(cx: &mut Lower, input: &str, output: &str) -> OpResult {
+    let (inputs, out) = (cx.inputs(input), cx.output(output)?);
+    let axis = cx.axis("axis", out.rank())?;
+    copy_each(cx, &layers(&out, axis), &inputs);
+    Ok(())
+}
+
 fn stack() -> OpDef {
     OpDef::new("stack", "Joins tensors of one shape along a new axis.")
         .input(Slot::new("X").list())
         .output("Y")
         .attr("axis", 0)
-        .shape_rule(|cx| {
-            let mut out = cx.common_type("X", None)?;
-            let axis = cx.axis("axis", out.shape.len() + 1).map_err(|why| cx.about("X", &why))?;
-            out.shape.insert(axis, cx.inputs("X").len() as i64);
-            cx.set("Y", out);
-            Ok(())
-        })
-        .lowering(|cx| {
-            let (inputs, out) = (cx.inputs("X"), cx.output("Y")?);
-            let axis = cx.axis("axis", out.rank())?;
-            copy_each(cx, &layers(&out, axis), &inputs);
-            Ok(())
-        })
+        .shape_rule(|cx| stacked_type(cx, "X", "Y"))
+        .lowering(|cx| stack_into(cx, "X", "Y"))
         .gradient(Gradient::op(&["X"], &["Y"], &["X"]).lowering(|cx| {
             let grad = cx.input("Y@GRAD")?;
             let axis = cx.axis("axis", grad.rank())?;
@@ -159,21 +163,56 @@ fn split() -> OpDef {
             cx.set_all("Out", parts(&x, axis, sizes.into_iter().map(|size| size as usize)));
             Ok(())
         })
-        .gradient(Gradient::recipe(&["Out"], &["X"], split_gradient))
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| join_gradients(cx, "concat", "Out")))
 }
 
 /// Joins the parts' gradients, with zeros for a part that has none.
-fn split_gradient(cx: &mut Grads) -> OpResult<Vec<Op>> {
+fn join_gradients(cx: &mut Grads, kind: &str, result: &str) -> OpResult<Vec<Op>> {
     let (mut ops, mut grads) = (Vec::new(), cx.of_outputs.get("Out").to_vec());
     for (grad, part) in grads.iter_mut().zip(cx.call.op.outputs.get("Out")).filter(|(grad, _)| *grad == EMPTY)
     {
         *grad = cx.names.fresh(&format!("{part}.zeros"));
         ops.push(Op::new("fill_zeros_like").input("X", part).output("Out", grad.clone()));
     }
-    let mut join = cx.chain("concat").attr("axis", cx.int("axis") as i32);
+    let mut join = Op::new(kind).attr("axis", cx.int("axis") as i32);
     join.inputs.set("X", grads);
+    join.outputs.set(result, cx.of_inputs.get("X"));
     ops.push(join);
     Ok(ops)
+}
+
+fn unstacking(name: &str, summary: &str, slot: &'static str) -> OpDef {
+    OpDef::new(name, summary)
+        .input("X")
+        .output(Slot::new(slot).list())
+        .attr("axis", 0)
+        .shape_rule(move |cx| {
+            let (x, axis, count) = (cx.input("X")?, real_axis(cx)?, cx.op.outputs.get(slot).len());
+            if merged(x.shape[axis], count as i64).is_none() {
+                return Err(
+                    cx.about("X", &format!("`{slot}` needs {} variables, not {count}", x.shape[axis]))
+                );
+            }
+            cx.set_all(slot, vec![TensorType::new(x.dtype, without(&x.shape, &[axis])); count]);
+            Ok(())
+        })
+        .lowering(move |cx| {
+            let x = cx.input("X")?;
+            cx.axis("axis", x.rank()).map(|axis| cx.set_all(slot, layers(&x, axis)))
+        })
+}
+
+fn unbind() -> OpDef {
+    unstacking("unbind", "The slices at each place of `axis`, without that axis.", "Out")
+        .gradient(Gradient::recipe(&["Out"], &["X"], |cx| join_gradients(cx, "stack", "Y")))
+}
+
+fn unstack() -> OpDef {
+    unstacking("unstack", "The same as `unbind`.", "Y").attr("num", 0).gradient(
+        Gradient::op(&[], &["Y"], &["X"])
+            .shape_rule(|cx| stacked_type(cx, "Y@GRAD", "X@GRAD"))
+            .lowering(|cx| stack_into(cx, "Y@GRAD", "X@GRAD")),
+    )
 }
 
 /// Each sliced axis with the cells kept, or `None` where its size is unknown.
@@ -182,8 +221,11 @@ fn windows(cx: &Call, shape: &[i64]) -> OpResult<Vec<(usize, Option<Range<usize>
     if starts.len() != axes.len() || ends.len() != axes.len() {
         return Err("`starts` and `ends` need one entry for each of `axes`".to_owned());
     }
+    let dropped = cx.axes("decrease_axis", shape.len())?;
     let window = |(axis, (start, end)): (usize, (i64, i64))| {
         let size = shape[axis];
+        // Paddle writes `x[i]` as `i..i + 1`, even if `i` turns out to be -1.
+        let end = if (start, end) == (-1, 0) && dropped.contains(&axis) { size } else { end };
         let cell = |place: i64| (if place < 0 { place + size } else { place }).clamp(0, size) as usize;
         (axis, (size >= 0).then(|| cell(start)..cell(end).max(cell(start))))
     };
@@ -215,6 +257,8 @@ fn slice() -> OpDef {
         .into_iter()
         .fold(def, |def, name| def.attr(name, Vec::<i32>::new()))
         .input("Input")
+        .sized_by("starts", "StartsTensor", "StartsTensorList")
+        .sized_by("ends", "EndsTensor", "EndsTensorList")
         .output("Out")
         .shape_rule(|cx| {
             let input = cx.input("Input")?;

@@ -43,9 +43,7 @@ impl Call<'_> {
             return Err("it has no kernel; write the program out and run it in its own runtime".to_owned());
         }
         if self.is_dynamic() {
-            return Err(
-                "it takes a shape or attribute from a variable; give it a constant instead".to_owned()
-            );
+            return Err("it takes an attribute from a variable; give it a constant instead".to_owned());
         }
         self.check_attrs_honoured()
     }

@@ -25,11 +25,13 @@ mod optimizer;
 mod pool;
 mod position;
 mod random;
+mod rearrange;
 mod reduce;
 mod rows;
 mod rules;
 mod scaler;
 mod shape;
+mod sizes;
 mod softmax;
 #[cfg(all(test, feature = "run"))]
 mod tests;
@@ -64,7 +66,9 @@ const FAMILIES: &[Family] = &[
     ("Comparisons and logic", compare::defs),
     ("Reductions", reduce::defs),
     ("Shapes", shape::defs),
+    ("Sizes", sizes::defs),
     ("Joining and slicing", join::defs),
+    ("Padding and reordering", rearrange::defs),
     ("Indexing", index::defs),
     ("Positions", position::defs),
     ("Constants", create::defs),

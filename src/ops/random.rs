@@ -17,13 +17,18 @@ pub(super) fn defs() -> Vec<OpDef> {
     };
     vec![
         sampler("uniform_random", "Uniform numbers from `min` to `max`.", Vec::<i64>::new(), uniform)
+            .sized_by("shape", "ShapeTensor", "ShapeTensorList")
             .attr("min", -1.0f32)
             .attr("max", 1.0f32)
             .attr("diag_num", 0)
             .attr("diag_step", 0)
             .attr("diag_val", 1.0f32)
             .constants(|cx| vec![cx.float("min"), cx.float("max")]),
-        gaussian(sampler("gaussian_random", "Normal numbers.", Vec::<i64>::new(), normal)),
+        gaussian(sampler("gaussian_random", "Normal numbers.", Vec::<i64>::new(), normal)).sized_by(
+            "shape",
+            "ShapeTensor",
+            "ShapeTensorList",
+        ),
         gaussian(sampler(
             "truncated_gaussian_random",
             "Normal numbers within two standard deviations of `mean`.",

@@ -1,6 +1,7 @@
 //! Ops that fold axes.
 
 use super::emitting::scalar;
+use super::rows::Rows;
 use super::rules::{collapsed, without};
 use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision};
 use crate::ir::{Attr, DType, TensorType};
@@ -58,15 +59,36 @@ pub(super) fn defs() -> Vec<OpDef> {
             cx.map("X@GRAD", &x, scalar(&grad) * 2.0 * &x)
         })),
         clip_by_norm(),
+        along("frobenius_norm", "The L2 norm along `dim`.", vec![0], floating, |x, _, _| {
+            (&x * &x).sum().sqrt()
+        })
+        .precision(Precision::Fp32)
+        .gradient(from_result(|_, x, norm| x / norm)),
+        p_norm(),
+        log_sum_exp(),
     ]
 }
 
 /// An empty `dim` means every axis, and so does an op that has no `dim`.
 fn folded_axes(cx: &Call, rank: usize) -> OpResult<Vec<usize>> {
-    if cx.def.default_attr("dim").is_none() || cx.flag("reduce_all") || cx.ints("dim").is_empty() {
-        return Ok((0..rank).collect());
+    let defined =
+        |names: [&'static str; 2]| names.into_iter().find(|name| cx.def.default_attr(name).is_some());
+    let everything = defined(["reduce_all", "asvector"]).is_some_and(|name| cx.flag(name));
+    match defined(["dim", "axis"]).filter(|_| !everything) {
+        Some(name) if matches!(cx.def.default_attr(name), Some(Attr::Int(_))) => {
+            Ok(Vec::from_iter(Some(cx.axis(name, rank)?).filter(|_| rank > 0)))
+        }
+        Some(name) if !cx.ints(name).is_empty() => cx.axes(name, rank),
+        _ => Ok((0..rank).collect()),
     }
-    cx.axes("dim", rank)
+}
+
+fn set_folded(cx: &mut Infer, keep: &str, dtype: DType) -> OpResult {
+    let x = cx.input("X")?;
+    let axes = folded_axes(cx, x.shape.len()).map_err(|why| cx.about("X", &why))?;
+    let shape = if cx.flag(keep) { collapsed(&x.shape, &axes) } else { without(&x.shape, &axes) };
+    cx.set("Out", TensorType::new(dtype, shape));
+    Ok(())
 }
 
 fn count(x: &View, axes: &[usize]) -> f64 {
@@ -97,13 +119,7 @@ fn along(
         .attr("reduce_all", false)
         .attr("in_dtype", -1)
         .attr("out_dtype", -1)
-        .shape_rule(move |cx| {
-            let x = cx.input("X")?;
-            let axes = folded_axes(cx, x.shape.len()).map_err(|why| cx.about("X", &why))?;
-            let shape =
-                if cx.flag("keep_dim") { collapsed(&x.shape, &axes) } else { without(&x.shape, &axes) };
-            dtype(cx).map(|dtype| cx.set("Out", TensorType::new(dtype, shape)))
-        })
+        .shape_rule(move |cx| dtype(cx).and_then(|dtype| set_folded(cx, "keep_dim", dtype)))
 }
 
 fn whole(name: &str, summary: &str, shape: &'static [i64], fold: Fold) -> OpDef {
@@ -174,4 +190,68 @@ fn clip_by_norm() -> OpDef {
             cx.emit.run(&x.shape, &Vec::from_iter(0..x.rank()), &[(&factor, value)]);
             cx.map("Out", &x, Expr::load(&x) * &factor)
         })
+}
+
+/// The gradient of a fold whose slope follows from an element and its row's result.
+fn from_result(slope: fn(&Call, Expr, Expr) -> Expr) -> Gradient {
+    Gradient::op(&["X", "Out"], &["Out"], &["X"]).lowering(move |cx| {
+        let x = cx.input("X")?;
+        let (out, grad) = (unfolded(cx, "Out", &x)?, unfolded(cx, "Out@GRAD", &x)?);
+        let value = slope(cx, Expr::load(&x), Expr::load(&out)) * &grad;
+        cx.map("X@GRAD", &x, value)
+    })
+}
+
+/// An fp32-class fold that may take several passes over a row.
+fn by_rows(name: &str, summary: &str, fold: fn(&mut Lower, &Rows, Expr) -> Expr) -> OpDef {
+    OpDef::new(name, summary)
+        .input("X")
+        .output("Out")
+        .attr("keepdim", false)
+        .precision(Precision::Fp32)
+        .shape_rule(|cx| cx.floating("X").and_then(|x| set_folded(cx, "keepdim", x.dtype)))
+        .lowering(move |cx| {
+            let x = cx.input("X")?;
+            let rows = Rows::new(&x, folded_axes(cx, x.rank())?);
+            let value = fold(cx, &rows, Expr::load(&x));
+            if let Some(out) = cx.output_as("Out", &rows.shape(), &x)? {
+                rows.store(cx.emit, &[(&out, value)], &[]);
+            }
+            Ok(())
+        })
+}
+
+fn p_norm() -> OpDef {
+    let summary = "The `porder`-norm along `axis`, or with `asvector` of everything; 0 counts the nonzero.";
+    by_rows("p_norm", summary, |cx, rows, x| match cx.float("porder") {
+        0.0 => rows.sum(cx.emit, &x.differs(0.0).to(x.ty())),
+        1.0 => rows.sum(cx.emit, &x.abs()),
+        2.0 => rows.sum(cx.emit, &(&x * &x)).sqrt(),
+        f64::INFINITY => rows.reduce(cx.emit, Reduce::Max, &x.abs()),
+        f64::NEG_INFINITY => rows.reduce(cx.emit, Reduce::Min, &x.abs()),
+        order => rows.sum(cx.emit, &x.abs().pow(order)).pow(order.recip()),
+    })
+    .attr("porder", 2.0f32)
+    .attr("axis", -1)
+    .attr("epsilon", 1e-12f32)
+    .attr("asvector", false)
+    .gradient(from_result(|cx, x, norm| {
+        let size = match cx.float("porder") {
+            0.0 => return Expr::from(0.0),
+            2.0 => return x / (norm + cx.float("epsilon")),
+            order if order.is_infinite() => x.abs().equals(norm).to(x.ty()),
+            order => x.abs().pow(order - 1.0) / (norm.pow(order - 1.0) + cx.float("epsilon")),
+        };
+        x.gt(0.0).select(&size, x.lt(0.0).select(-size.clone(), 0.0))
+    }))
+}
+
+fn log_sum_exp() -> OpDef {
+    by_rows("logsumexp", "The logarithm of the sum of exponentials along `axis`.", |cx, rows, x| {
+        let largest = rows.reduce(cx.emit, Reduce::Max, &x);
+        rows.sum(cx.emit, &(x - &largest).exp()).log() + largest
+    })
+    .attr("axis", vec![0])
+    .attr("reduce_all", false)
+    .gradient(from_result(|_, x, out| (x - out).exp()))
 }

@@ -15,7 +15,9 @@ pub(super) fn defs() -> Vec<OpDef> {
             "Takes `shape`, in which 0 copies the input's size and -1 is inferred.",
             reshape,
         )
-        .attr("shape", none()),
+        .attr("shape", none())
+        .sized_by("shape", "Shape", "ShapeTensor")
+        .gradient(reshaping_gradient().shape_rule(any_shape_back)),
         reshaping("flatten_contiguous_range", "Merges the axes from `start_axis` to `stop_axis`.", flatten)
             .attr("start_axis", 1)
             .attr("stop_axis", 1),
@@ -29,6 +31,7 @@ pub(super) fn defs() -> Vec<OpDef> {
             .attr("axes", none()),
         transpose(),
         expand(),
+        expand_as(),
         tile(),
     ]
 }
@@ -56,10 +59,26 @@ fn reshaping(name: &str, summary: &str, rule: Rule) -> OpDef {
             cx.fill("XShape", 0.0)?;
             cx.input("X").and_then(|x| cx.set_reshaped("Out", &x))
         })
-        .gradient(
-            Gradient::op(&["XShape"], &["Out"], &["X"])
-                .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.set_reshaped("X@GRAD", &grad))),
-        )
+        .gradient(reshaping_gradient())
+}
+
+fn reshaping_gradient() -> Gradient {
+    Gradient::op(&["XShape"], &["Out"], &["X"])
+        .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.set_reshaped("X@GRAD", &grad)))
+}
+
+/// The gradient of a reshape cannot trust `shape`: its forward op may have had its sizes from variables.
+fn any_shape_back(cx: &mut Infer) -> OpResult {
+    let grad = cx.input("Out@GRAD")?;
+    let shape = cx.input("XShape")?.shape.get(1..).ok_or("`XShape` must be the forward op's output")?;
+    if merged(product(shape)?, product(&grad.shape)?).is_none() {
+        return Err(format!(
+            "{} should have as many elements as the shape {shape:?}",
+            cx.describe("Out@GRAD")
+        ));
+    }
+    cx.set("X@GRAD", TensorType::new(grad.dtype, shape));
+    Ok(())
 }
 
 fn reshape(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
@@ -143,11 +162,14 @@ fn transpose() -> OpDef {
 }
 
 fn expanded(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
-    let asked = cx.ints("shape");
+    grown(x, &cx.ints("shape"))
+}
+
+fn grown(x: &[i64], asked: &[i64]) -> OpResult<Vec<i64>> {
     let misfit =
         || format!("`shape` cannot be {asked:?}; only new leading axes and those of size 1 may grow");
     let new_axes = asked.len().checked_sub(x.len()).ok_or_else(misfit)?;
-    let sizes = padded(x, asked.len(), 1).into_iter().zip(&asked).enumerate();
+    let sizes = padded(x, asked.len(), 1).into_iter().zip(asked).enumerate();
     let sizes = sizes.map(|(axis, (size, &target))| match target {
         -1 if axis >= new_axes => Some(size),
         0.. if size == 1 || merged(size, target).is_some() => Some(target),
@@ -156,20 +178,53 @@ fn expanded(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
     sizes.collect::<Option<_>>().ok_or_else(misfit)
 }
 
+fn broadcasting(name: &str, summary: &str) -> OpDef {
+    OpDef::new(name, summary).input("X").output("Out").lowering(|cx| {
+        let (x, (_, shape)) = (cx.input("X")?, cx.output_type("Out")?);
+        cx.set("Out", x.broadcast(&shape));
+        Ok(())
+    })
+}
+
+fn broadcast_gradient() -> Gradient {
+    Gradient::op(&["X"], &["Out"], &["X"]).lowering(|cx| {
+        let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
+        cx.unbroadcast("X@GRAD", &x.shape, &grad)
+    })
+}
+
 fn expand() -> OpDef {
-    OpDef::new("expand_v2", "Broadcasts to `shape`, in which -1 keeps the input's size.")
-        .input("X")
-        .output("Out")
+    broadcasting("expand_v2", "Broadcasts to `shape`, in which -1 keeps the input's size.")
         .attr("shape", Vec::<i32>::new())
+        .sized_by("shape", "Shape", "expand_shapes_tensor")
         .shape_rule(|cx| apply(cx, expanded))
-        .lowering(|cx| {
-            let (x, (_, shape)) = (cx.input("X")?, cx.output_type("Out")?);
-            cx.set("Out", x.broadcast(&shape));
-            Ok(())
+        .gradient(broadcast_gradient())
+}
+
+/// The type of `X` once it has `shape`, whose sizes may be unknown.
+fn broadcast_to(cx: &Infer, shape: &[i64]) -> OpResult<TensorType> {
+    let x = cx.input("X")?;
+    let mut sizes = x.shape.iter().rev().zip(shape.iter().rev());
+    if x.shape.len() > shape.len()
+        || sizes.any(|(&size, &target)| size != 1 && merged(size, target).is_none())
+    {
+        return Err(format!("{} does not broadcast to {shape:?}; reshape it", cx.describe("X")));
+    }
+    Ok(TensorType::new(x.dtype, Vec::from_iter(shape.iter().map(|&size| size.max(-1)))))
+}
+
+fn expand_as() -> OpDef {
+    broadcasting("expand_as_v2", "Broadcasts to the shape of `y`, or else to `target_shape`.")
+        .input(Slot::new("Y").optional())
+        .attr("target_shape", Vec::<i32>::new())
+        .shape_rule(|cx| {
+            let shape = cx.optional("Y").map_or_else(|| cx.ints("target_shape"), |y| y.shape.clone());
+            broadcast_to(cx, &shape).map(|out| cx.set("Out", out))
         })
-        .gradient(Gradient::op(&["X"], &["Out"], &["X"]).lowering(|cx| {
-            let (x, grad) = (cx.input("X")?, cx.input("Out@GRAD")?);
-            cx.unbroadcast("X@GRAD", &x.shape, &grad)
+        .gradient(broadcast_gradient().shape_rule(|cx| {
+            broadcast_to(cx, &cx.input("Out@GRAD")?.shape)?;
+            cx.same_dtype("X", "Out@GRAD")?;
+            cx.input("X").map(|x| cx.set("X@GRAD", x.clone()))
         }))
 }
 
@@ -199,6 +254,7 @@ fn tile() -> OpDef {
         .input("X")
         .output("Out")
         .attr("repeat_times", Vec::<i32>::new())
+        .sized_by("repeat_times", "RepeatTimes", "repeat_times_tensor")
         .shape_rule(|cx| apply(cx, tiled))
         .lowering(|cx| {
             let x = cx.input("X")?;

@@ -9,12 +9,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 
 use super::checks::{IndexCheck, Source};
+use super::known::Known;
 use super::runnable::{CONDITIONAL, check_runnable};
 use super::state::{State, sized};
 use super::work::{Storage, Task, Work};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Block, DType, Op, Role, TensorType, VarKind};
-use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, View};
+use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, Scalar, View};
 use crate::ops::{self, Call, Holds, Lower, OpResult, RandomStream};
 
 /// Lowers `block` for the given data, keeping the variables in `fetch` for the host.
@@ -72,6 +73,7 @@ struct Lowering<'a> {
     open: Vec<(usize, IndexMap<&'a str, Option<Value>>)>,
     /// Buffers that hold a data variable, or a cast of one, element for element.
     sources: HashMap<BufferId, Source>,
+    known: Known,
 }
 
 impl<'a> Lowering<'a> {
@@ -96,6 +98,7 @@ impl<'a> Lowering<'a> {
             scopes: Vec::new(),
             open: Vec::new(),
             sources: HashMap::new(),
+            known: Known::default(),
         }
     }
 
@@ -126,6 +129,8 @@ impl<'a> Lowering<'a> {
                 inputs.insert(name, self.read(name)?);
             }
         }
+        let sized = self.with_sizes(call, &inputs)?;
+        let call = Call { op: sized.as_ref().unwrap_or(op), ..call };
         let random = RandomStream { key: self.key.clone(), index: self.random_ops };
         self.random_ops += u32::from(call.def.random);
         let views = |name: &str| inputs.get(name).cloned();
@@ -150,6 +155,36 @@ impl<'a> Lowering<'a> {
             self.writers.insert(name, op);
         }
         Ok(())
+    }
+
+    /// The op with attributes in place of the variables that give it sizes, if it has any.
+    fn with_sizes(&mut self, call: Call, inputs: &HashMap<&str, View>) -> OpResult<Option<Op>> {
+        let mut sized = None;
+        for slot in &call.def.inputs {
+            let Some(attr) = slot.sets.filter(|_| call.has_input(&slot.name)) else { continue };
+            self.known.catch_up(&self.emit.buffers, &self.work.tasks);
+            let mut numbers = Vec::new();
+            for name in call.op.inputs.get(&slot.name) {
+                let values = inputs.get(name.as_str()).and_then(|view| self.known.values(view));
+                numbers.extend(values.ok_or_else(|| {
+                    format!(
+                        "`{name}` sets its `{attr}`, but depends on data or state; \
+                         compute it from shapes and constants"
+                    )
+                })?);
+            }
+            let op = sized.get_or_insert_with(|| call.op.clone());
+            if slot.optional {
+                op.attrs.set(attr, Vec::from_iter(numbers.into_iter().map(Scalar::to_int)));
+                op.inputs.0.retain(|(name, _)| *name != slot.name);
+            } else {
+                op.attrs.set(attr, Vec::from_iter(numbers.into_iter().map(Scalar::to_f64)));
+            }
+        }
+        if let Some(fault) = sized.as_ref().and_then(|op| Call { op, ..call }.faults().pop()) {
+            return Err(fault);
+        }
+        Ok(sized)
     }
 
     /// Turns the kernels emitted since the last call into tasks.

@@ -6,6 +6,7 @@ mod checks;
 mod display;
 mod fusion;
 mod graph;
+mod known;
 mod lower;
 mod memory;
 mod order;

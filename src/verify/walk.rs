@@ -113,7 +113,7 @@ impl<'a, 'f> Walker<'a, 'f> {
                 faults.push(message);
             }
         }
-        let call = ops::find(&op.kind).map(|def| Call { op, def }).filter(|call| !call.is_dynamic());
+        let call = ops::find(&op.kind).map(|def| Call { op, def }).filter(Call::is_inferable);
         let Some(call) = call.filter(|_| op.blocks.is_empty()) else {
             if op.blocks.is_empty() {
                 faults.extend(self.opaque_op(op));
@@ -153,6 +153,11 @@ impl<'a, 'f> Walker<'a, 'f> {
             self.written.insert(name, self.declared(name).and_then(|var| var.ty.clone()));
         }
         let name = undeclared?;
+        if ops::find(&op.kind).is_some() {
+            return Some(format!(
+                "it takes sizes or attributes from variables, so declare its output `{name}` with a dtype and shape"
+            ));
+        }
         let hint = suggest(&op.kind, ops::all().iter().map(|def| def.name.as_str()));
         Some(format!(
             "`{}` is an unknown op, so its output `{name}` must be declared with a dtype and shape{hint}",

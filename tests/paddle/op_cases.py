@@ -391,6 +391,41 @@ def updates() -> None:
         added.smooth = scale < 2.0**127
 
 
+def rearrangements() -> None:
+    for op in "shape", "size", "share_data":
+        case(op, **{"X" if op == "share_data" else "Input": (2, 3)})
+    case("memcpy", {"dst_place_type": 0}, X=(3,))
+    case("expand_as_v2", {"target_shape": [2, 3, 2]}, X=(3, 1))
+    case("unbind", {"axis": 1}, X=(2, 3)).counts = {"Out": 3}
+    case("unstack", {"axis": -2, "num": 2}, X=(2, 3)).counts = {"Y": 2}
+    for axes, starts, ends, strides, dropped in [
+        ([1], [1], [2**31 - 1], [2], []),
+        ([0, 1], [-1, 4], [-4, 0], [-1, -3], []),
+        ([0, 1], [2**31 - 1, 3], [-1, -1], [-1, -2], []),
+        ([0, 1], [1, 0], [2, 5], [1, 3], [0]),
+    ]:
+        attrs = {"axes": axes, "starts": starts, "ends": ends, "strides": strides, "decrease_axis": dropped}
+        case("strided_slice", attrs | {"infer_flags": [1] * len(axes)}, Input=(3, 5)).backward = not dropped
+    case("flip", {"axis": [0, -1]}, X=(2, 2, 3))
+    case("roll", {"axis": [1, 0], "shifts": [-1, 5]}, X=(3, 4))
+    case("roll", {"shifts": [2]}, X=(2, 3))
+    case("pad", {"paddings": [0, 1, 2, 1], "pad_value": 0.5}, X=(2, 3))
+    for mode in "constant", "reflect", "replicate", "circular":
+        case("pad3d", {"paddings": [2, 1, 0, 1, 0, 0], "mode": mode, "value": 1.5}, X=(1, 2, 1, 2, 3))
+    case("pad3d", {"paddings": [0, 1, 0, 0, 1, 0], "data_format": "NDHWC"}, X=(1, 2, 1, 2, 2))
+    case("gather_nd", X=(2, 3), Index=longs([[1, 2], [0, 0], [1, 2]]))
+    case("gather_nd", X=(2, 3), Index=ints([1, 0]))
+
+
+def row_norms() -> None:
+    for order in 2.0, 1.0, 3.0:
+        case("p_norm", {"porder": order, "axis": 0, "keepdim": order == 2}, X=(3, 2))
+    case("p_norm", {"asvector": True}, X=(2, 3))
+    case("frobenius_norm", {"dim": [0, 1]}, X=(2, 2, 2))
+    case("logsumexp", {"axis": [-1], "keepdim": True}, X=Draw((2, 3), -1, 1))
+    case("logsumexp", {"axis": [0]}, X=Draw((3, 2), -1, 1))
+
+
 def table() -> list[Case]:
     CASES.clear()
     families = [
@@ -405,6 +440,6 @@ def table() -> list[Case]:
         images,
         norms,
     ]
-    for family in [*families, losses, updates]:
+    for family in [*families, losses, updates, rearrangements, row_norms]:
         family()
     return CASES

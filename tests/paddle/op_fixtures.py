@@ -162,8 +162,17 @@ def run(case: Case) -> dict[str, Any]:
 
 
 WITHOUT_CASES = {
-    "c_allreduce_max", "c_allreduce_min", "c_allreduce_sum", "c_broadcast", "c_comm_init",
-    "c_sync_calc_stream", "c_sync_comm_stream", "c_wait_comm", "c_wait_compute", "conditional_block",
+    "range",
+    "c_allreduce_max",
+    "c_allreduce_min",
+    "c_allreduce_sum",
+    "c_broadcast",
+    "c_comm_init",
+    "c_sync_calc_stream",
+    "c_sync_comm_stream",
+    "c_wait_comm",
+    "c_wait_compute",
+    "conditional_block",
 }
 
 

@@ -119,12 +119,14 @@ fn every_op_has_every_piece() {
         let planned = name == "conditional_block" || name.starts_with("c_");
         // Only Paddle's builds for CUDA register it.
         let is_registered = entries.iter().any(|entry| entry.op == *name) || name == "c_gen_nccl_id";
+        // The table feeds every input as data, and the bounds of a range must be known beforehand.
+        let tested_in_programs = planned || name == "range";
         let differentiable = def.gradient.is_some() || def.forward.is_some();
         let pieces = [
             ("a lowering", def.lowering.is_some() || planned),
             ("a summary", def.summary.ends_with('.')),
             ("an entry in Paddle's registry", is_registered),
-            ("a case", own.clone().any(|case| case.smooth) || planned),
+            ("a case", own.clone().any(|case| case.smooth) || tested_in_programs),
             (
                 "a case with gradients",
                 !differentiable || own.any(|case| case.smooth && !case.grads.is_empty()),

@@ -6,6 +6,7 @@ mod commands;
 mod data;
 mod dead_runs;
 mod hand_written;
+mod ordinary_programs;
 mod paddle_cases;
 mod training;
 mod usage;

@@ -7,8 +7,8 @@ use crate::support::{Sandbox, assert_close, number};
 /// Their true gradient is zero, so AdamW moves them by nothing but amplified rounding noise.
 const KEY_BIASES: [&str; 2] = ["linear_1.b_0", "linear_8.b_0"];
 
-fn trains_like_paddle(case: &str, device: &str) {
-    let sandbox = Sandbox::with(&format!("paddle/{case}"));
+pub(super) fn trains_like_paddle(case: &str, device: &str) {
+    let sandbox = Sandbox::with(case);
     let expected: Value = serde_json::from_slice(&sandbox.read("expected.json")).unwrap();
     let losses: Vec<f64> = expected["losses"].as_array().unwrap().iter().map(number).collect();
     let run = format!(
@@ -24,7 +24,7 @@ fn trains_like_paddle(case: &str, device: &str) {
         (sandbox.read_tensors("trained.safetensors"), sandbox.read_tensors("final.safetensors"));
     assert!(ours.keys().eq(theirs.keys()), "{:?}", ours.keys());
     for (name, tensor) in
-        theirs.iter().filter(|(name, _)| case != "encoder" || !KEY_BIASES.contains(&name.as_str()))
+        theirs.iter().filter(|(name, _)| case != "paddle/encoder" || !KEY_BIASES.contains(&name.as_str()))
     {
         let errors = ours[name].to_f64().into_iter().zip(tensor.to_f64()).map(|(a, b)| (a - b).abs());
         assert_eq!(
@@ -47,13 +47,13 @@ macro_rules! cases {
         mod $case {
             #[test]
             fn on_the_cpu() {
-                super::trains_like_paddle(stringify!($case), "cpu");
+                super::trains_like_paddle(concat!("paddle/", stringify!($case)), "cpu");
             }
 
             #[test]
             #[ignore = "needs CUDA"]
             fn on_cuda() {
-                super::trains_like_paddle(stringify!($case), "cuda");
+                super::trains_like_paddle(concat!("paddle/", stringify!($case)), "cuda");
             }
         }
     )*};
