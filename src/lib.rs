@@ -1,7 +1,8 @@
 //! A mixed-precision compiler for training programs.
 
 #![warn(missing_docs)]
-#![allow(dead_code, unused_imports)]
+// Lowerings, data readers and the like are part of every build, but only sessions and commands call them.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]
 mod audit;

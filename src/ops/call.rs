@@ -43,10 +43,6 @@ impl<'a> Call<'a> {
         self.attr(name).and_then(Attr::as_ints).unwrap_or_default()
     }
 
-    pub fn floats(&self, name: &str) -> Vec<f64> {
-        self.attr(name).and_then(Attr::as_floats).unwrap_or_default()
-    }
-
     /// `None` if the attribute is unset (-1) or names a dtype that we lack.
     pub fn optional_dtype(&self, name: &str) -> Option<DType> {
         self.attr(name).and_then(Attr::as_dtype)

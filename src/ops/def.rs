@@ -91,6 +91,7 @@ pub(crate) type Lowering = Arc<dyn Fn(&mut Lower) -> OpResult + Send + Sync>;
 pub(crate) struct OpDef {
     pub name: String,
     /// One line for the manual.
+    #[cfg_attr(not(test), allow(dead_code, reason = "a test generates the manual's page from it"))]
     pub summary: String,
     pub inputs: Vec<Slot>,
     pub outputs: Vec<Slot>,

@@ -29,6 +29,7 @@ impl Isa {
     }
 
     /// All that this processor can run, the best last.
+    #[cfg(test)]
     pub fn available() -> Vec<Self> {
         let all = [Self::Portable, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
         all.into_iter().filter(|&isa| isa <= Self::detect()).collect()

@@ -4,7 +4,7 @@ use std::ops::{AddAssign, Div};
 
 use super::Isa;
 use super::memory::Pointer;
-use super::simd::{self, Bf16, Fp16, Fp32, dispatch};
+use super::simd::{Bf16, Fp16, Fp32, dispatch};
 use crate::ir::DType;
 
 /// What a row is computed in.

@@ -20,7 +20,7 @@ mod traffic;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use probe::{Finding, probe};
+pub(crate) use probe::probe;
 
 use self::cache::Cache;
 use self::cublas::{Blas, Cublas};

@@ -16,7 +16,7 @@ mod transfer;
 
 use std::ops::Range;
 
-use super::memory::{Buffers, Pointer};
+use super::memory::Buffers;
 use super::{Context, Isa};
 use crate::error::Result;
 use crate::kernel::Loop;
