@@ -19,7 +19,7 @@ use crate::ir::DType;
 use crate::kernel::Exchange;
 
 /// What each rank folds in one round.
-const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 512 << 10;
 /// Up to this size every rank folds everything, which takes one call instead of two.
 const SMALL_BYTES: usize = 2 << 10;
 /// MPI counts in 32 bits.

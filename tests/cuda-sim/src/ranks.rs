@@ -153,3 +153,30 @@ impl Element {
 fn bits(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mismatch_or_a_missing_rank_is_a_fault_and_not_a_hang() {
+        let folder = std::env::temp_dir().join(format!("cuda-sim-test-{}", std::process::id()));
+        fs::create_dir_all(&folder).unwrap();
+        let [first, second] = [0, 1].map(|rank| Member::new(folder.clone(), rank, 2));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                second.meet("sum of 1", &[2]).unwrap();
+                second.meet("sum of 3", &[]).unwrap_err();
+                second.leave();
+            });
+            assert_eq!(first.meet("sum of 1", &[1]).unwrap(), [[1], [2]]);
+            assert_eq!(
+                first.meet("sum of 2", &[]).unwrap_err().message,
+                "`sum of 2` meets `sum of 3` on rank 1"
+            );
+            assert_eq!(first.meet("sum of 1", &[1]).unwrap_err().message, "rank 1 never takes part");
+        });
+        first.leave();
+        assert!(!folder.exists());
+    }
+}

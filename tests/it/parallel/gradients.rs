@@ -89,7 +89,7 @@ fn paddles_own_collective_ops_run_before_and_after_the_rewrite() {
 fn each_collective_gives_what_its_name_says() {
     let sandbox = Sandbox::new();
     let (mut vars, mut ops, mut expected) = (Vec::new(), Vec::new(), Vec::new());
-    for (dtype, len) in [("fp32", 200_003), ("bf16", 2_000), ("fp16", 5), ("int64", 700), ("fp64", 1)] {
+    for (dtype, len) in [("fp32", 2_003), ("bf16", 2_000), ("fp16", 5), ("int64", 700), ("fp64", 200_003)] {
         let [ones, rank, own] = ["ones", "rank", "own"].map(|stem| format!("{stem}.{dtype}"));
         ops.extend([
             json!({"type": "fill_constant", "outputs": {"Out": [ones]}, "attrs": {"shape": [1, len], "value": 1.0, "dtype": dtype}}),
@@ -110,9 +110,10 @@ fn each_collective_gives_what_its_name_says() {
     let fetches: String = expected.iter().map(|(name, _)| format!(" --fetch {name}")).collect();
     let rank = |x: f32| {
         sandbox.write_tensors(&format!("x{x}.safetensors"), [("x", floats(&[1, 1], &[x]))]);
-        format!("-n 1 halfpass run ops.json --data x{x}.safetensors --device cpu --json {fetches}")
+        format!("-n 1 halfpass run ops.json --data x{x}.safetensors --device cpu --json")
     };
-    let outcome = sandbox.launch(&[3.0, 5.0, -2.0].map(rank).join(" : ")).ok();
+    // The other ranks need few of the results, and must take part in every exchange all the same.
+    let outcome = sandbox.launch(&format!("{} {fetches} : {} : {}", rank(3.0), rank(5.0), rank(-2.0))).ok();
     let fetched = outcome.steps()[0]["fetch"].take();
     for (name, values) in expected {
         assert!(fetched[&name].as_array().unwrap().iter().map(crate::support::number).eq(values), "{name}");
