@@ -12,9 +12,10 @@ use super::evaluate::Metrics;
 use super::ranks::require_same_program;
 use super::{DeviceChoice, Stream, World};
 use crate::error::{Error, Result, suggest};
-use crate::ir::graph::DefUse;
+use crate::ir::graph::{DefUse, OpId};
 use crate::ir::{Block, Op, Program, Role, Slots, Tensor, Var, VarKind};
 use crate::kernel::scalar::derive_key;
+use crate::ops::is_collective;
 use crate::passes::{Landmarks, RANK_COUNT, Reduction, forward_only};
 use crate::plan::check_runnable;
 use crate::verify::declare_temporaries;
@@ -143,7 +144,11 @@ impl Forward {
     /// The ops that `names` depend on, so that data which only other ops read need not be given.
     fn behind(&self, names: &[String]) -> Block {
         let graph = DefUse::of(&self.block);
-        let mut needed = graph.ops_behind(names.iter().filter_map(|name| graph.last_value(name))).into_iter();
+        // Other ranks wait for a collective whether or not this one needs its result.
+        let collectives = (0..self.block.ops.len()).filter(|&op| is_collective(&self.block.ops[op].kind));
+        let exchanged = collectives.flat_map(|op| graph.writes(OpId(op))).map(|write| write.value);
+        let wanted = names.iter().filter_map(|name| graph.last_value(name));
+        let mut needed = graph.ops_behind(wanted.chain(exchanged)).into_iter();
         let mut block = self.block.clone();
         block.ops.retain(|_| needed.next().unwrap_or(true));
         block
