@@ -8,18 +8,18 @@ use std::collections::{BTreeSet, HashSet};
 
 use indexmap::IndexMap;
 
+use super::headroom::{Risks, is_product};
 use super::measure::{Auditor, Measurement};
 use super::model::Subject;
-use super::reading::largest;
 use super::report::Report;
 use crate::error::Result;
 use crate::ir::{DType, Role};
-use crate::ops;
+
 use crate::passes::{Amp, Policy, Reason};
 use crate::train::cause::Cause;
 
-/// Values must be able to grow by this factor before a half op overflows.
-pub(super) const HEADROOM: f64 = 4.0;
+/// Mere caution keeps products in fp32 only while this share of the FLOPs stays in half precision.
+const CAUTIOUS_HALF_FLOPS: f64 = 0.8;
 /// The share of the tolerance that the search uses up; the rest is for unseen batches.
 const MARGIN: f64 = 0.75;
 /// The most measurements spent on releasing matmuls and convolutions, and again on the other ops.
@@ -47,6 +47,8 @@ struct Candidate {
     is_product: bool,
     is_hot: bool,
     is_suspect: bool,
+    /// Its place among the products that feed a running sum near the limit.
+    feeder: Option<usize>,
 }
 
 impl Auditor {
@@ -108,16 +110,15 @@ fn with_patterns<'a>(amp: &Amp, patterns: impl Iterator<Item = &'a String>) -> A
 
 /// The forward ops that run in half precision, or may come to once their neighbours move. Gradients follow them.
 fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
-    let (model, exam, dtype) = (&subject.model, &report.exam, report.measurement().dtype);
-    let limit = if dtype == DType::Fp16 { largest(dtype) / HEADROOM } else { largest(dtype) };
-    let is_hot = |value: &usize| exam.readings[*value].as_ref().is_some_and(|it| it.peak > limit);
+    let (model, exam) = (&subject.model, &report.exam);
+    let risks = Risks::of(model, exam);
     let mut suspects: HashSet<&str> = HashSet::new();
     for &op in report.finding.iter().flat_map(|finding| &finding.suspects) {
         let decision = &exam.rewrite.report.decisions[op];
         suspects.insert(if let Reason::Forward { of } = &decision.reason { of } else { &decision.output });
     }
     let mut candidates: IndexMap<&str, Candidate> = IndexMap::new();
-    for (node, decision) in model.nodes.iter().zip(&exam.rewrite.report.decisions) {
+    for (op, decision) in exam.rewrite.report.decisions.iter().enumerate() {
         let may_be_half =
             decision.precision.is_some_and(DType::is_half) || decision.reason == Reason::FewestBytes;
         if decision.role == Role::Backward || !may_be_half || !subject.own_outputs.contains(&decision.output)
@@ -127,9 +128,9 @@ fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
         let pattern = decision.node.as_deref().filter(|name| !name.is_empty()).unwrap_or(&decision.output);
         let candidate = candidates.entry(pattern).or_default();
         pattern.clone_into(&mut candidate.pattern);
-        candidate.is_product |= ops::find(&decision.op).is_some_and(|def| def.flops.is_some());
-        let results = node.writes.iter().filter(|&&value| model.values[value].is_float);
-        candidate.is_hot |= node.operands.iter().chain(results).any(is_hot);
+        candidate.is_product |= is_product(&model.nodes[op]);
+        candidate.is_hot |= risks.is_hot[op];
+        candidate.feeder = candidate.feeder.or(risks.feeders.iter().position(|&feeder| feeder == op));
         candidate.is_suspect |= suspects.contains(decision.output.as_str());
     }
     candidates.into_values().collect()
@@ -166,7 +167,31 @@ impl Searcher<'_> {
                 }
             }
         }
+        self.keep_feeders(&mut kept)?;
         Ok(Some(kept.into_iter().map(|index| self.candidates[index].pattern.clone()).collect()))
+    }
+
+    /// Spends FLOPs that can be spared on room for other batches.
+    fn keep_feeders(&mut self, kept: &mut BTreeSet<usize>) -> Result<()> {
+        let mut feeders = self.those(|candidate| candidate.feeder.is_some());
+        feeders.sort_by_key(|&index| self.candidates[index].feeder);
+        let mut more = kept.clone();
+        for feeder in feeders {
+            if more.insert(feeder)
+                && self.auditor.subject.rewrite(&self.amp_keeping(&more))?.report.half_flops
+                    < CAUTIOUS_HALF_FLOPS
+            {
+                more.remove(&feeder);
+            }
+        }
+        if more != *kept && self.strain(&more, self.target)? <= self.target {
+            *kept = more;
+        }
+        Ok(())
+    }
+
+    fn amp_keeping(&self, kept: &BTreeSet<usize>) -> Amp {
+        with_patterns(&self.amp, kept.iter().map(|&index| &self.candidates[index].pattern))
     }
 
     fn those(&self, wanted: impl Fn(&Candidate) -> bool) -> Vec<usize> {
@@ -191,8 +216,7 @@ impl Searcher<'_> {
     }
 
     fn strain(&mut self, kept: &BTreeSet<usize>, limit: f64) -> Result<f64> {
-        let amp = with_patterns(&self.amp, kept.iter().map(|&index| &self.candidates[index].pattern));
-        let strain = self.auditor.measure(&amp, limit)?.strain();
+        let strain = self.auditor.measure(&self.amp_keeping(kept), limit)?.strain();
         (self.on_trial)();
         Ok(strain)
     }

@@ -9,6 +9,7 @@ mod cure;
 mod diagnose;
 mod drawing;
 mod findings;
+mod headroom;
 mod html;
 mod measure;
 mod model;

@@ -1,8 +1,8 @@
 //! The audit of one mode, as data. The terminal, the JSON and the HTML page are views of it.
 
-use super::cure::HEADROOM;
 use super::diagnose::Case;
 use super::findings::{Finding, span};
+use super::headroom::HEADROOM;
 use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
 use super::model::Model;
 use super::reading::{Reading, largest};

@@ -1,0 +1,90 @@
+//! The ops that batches which the audit has not seen may overflow.
+//!
+//! A running sum, such as a transformer's residual stream, needs more room than its measured range suggests. In
+//! flan-t5-small, a term that peaks at 869 on four prompts reaches 64,000 on others. So once such a sum comes near
+//! the limit anywhere, all of it counts as near, and the products that feed it are the next to keep.
+
+use petgraph::unionfind::UnionFind;
+
+use super::measure::Examination;
+use super::model::{Model, Node};
+use super::reading::largest;
+use crate::ir::{DType, Role};
+use crate::ops;
+
+/// Values must be able to grow by this factor before a half op overflows.
+pub(super) const HEADROOM: f64 = 4.0;
+/// The same for the products that feed a running sum which is near the limit.
+const FEEDER_HEADROOM: f64 = 256.0;
+
+pub(super) struct Risks {
+    /// For each op, whether it must stay in fp32.
+    pub is_hot: Vec<bool>,
+    /// Products that had better stay in fp32 too, those with the largest results first.
+    pub feeders: Vec<usize>,
+}
+
+pub(super) fn is_product(node: &Node) -> bool {
+    ops::find(&node.op.kind).is_some_and(|def| def.flops.is_some())
+}
+
+impl Risks {
+    pub fn of(model: &Model, exam: &Examination) -> Self {
+        let dtype = exam.measurement.dtype;
+        let peak = |value: usize| exam.readings[value].as_ref().map_or(0.0, |reading| reading.peak);
+        let limit = if dtype == DType::Fp16 { largest(dtype) / HEADROOM } else { largest(dtype) };
+        let is_near = |value: &usize| model.values[*value].is_float && peak(*value) > limit;
+        let touches = |node: &Node| node.operands.iter().chain(&node.writes).any(is_near);
+        let mut risks = Self { is_hot: model.nodes.iter().map(touches).collect(), feeders: Vec::new() };
+        if dtype != DType::Fp16 {
+            return risks;
+        }
+        // A mask that stays in fp32 makes a sum large, but not risky.
+        let is_risky = |value: &usize| is_near(value) && exam.half_types[*value].is_some();
+        for sum in running_sums(model, |node| node.writes.iter().any(is_risky)) {
+            let node = &model.nodes[sum];
+            let readers = node.writes.iter().flat_map(|&value| &model.values[value].readers);
+            readers.chain([&sum]).for_each(|&op| risks.is_hot[op] |= !is_product(&model.nodes[op]));
+            for (feeder, path) in node.operands.iter().filter_map(|&term| product_behind(model, term)) {
+                if model.output(feeder).is_some_and(|value| peak(value) > largest(dtype) / FEEDER_HEADROOM) {
+                    path.into_iter().for_each(|op| risks.is_hot[op] = true);
+                    risks.feeders.push(feeder);
+                }
+            }
+        }
+        let size = |op: &usize| model.output(*op).map_or(0.0, peak);
+        risks.feeders.sort_by(|a, b| size(b).total_cmp(&size(a)));
+        risks
+    }
+}
+
+/// The additions of every chain of forward additions that holds a `wanted` one.
+fn running_sums(model: &Model, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
+    let adds = |op: &usize| {
+        let op = &model.nodes[*op].op;
+        op.role == Role::Forward && matches!(op.kind.as_str(), "elementwise_add" | "sum")
+    };
+    let sums: Vec<usize> = (0..model.nodes.len()).filter(adds).collect();
+    let mut chains = UnionFind::new(model.nodes.len());
+    for &sum in &sums {
+        let writers = model.nodes[sum].operands.iter().filter_map(|&term| model.values[term].writer);
+        writers.filter(adds).for_each(|earlier| _ = chains.union(earlier, sum));
+    }
+    let mut is_wanted = vec![false; model.nodes.len()];
+    sums.iter().for_each(|&sum| is_wanted[chains.find(sum)] |= wanted(&model.nodes[sum]));
+    sums.into_iter().filter(|&sum| is_wanted[chains.find(sum)]).collect()
+}
+
+/// The product whose result becomes `value`, and the ops of one operand, such as reshapes, on the way.
+fn product_behind(model: &Model, mut value: usize) -> Option<(usize, Vec<usize>)> {
+    let mut path = Vec::new();
+    loop {
+        let op = model.values[value].writer?;
+        match model.nodes[op].operands[..] {
+            _ if is_product(&model.nodes[op]) => return Some((op, path)),
+            [only] => value = only,
+            _ => return None,
+        }
+        path.push(op);
+    }
+}
