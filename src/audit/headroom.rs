@@ -2,7 +2,8 @@
 //!
 //! A running sum, such as a transformer's residual stream, needs more room than its measured range suggests. In
 //! flan-t5-small, a term that peaks at 869 on four prompts reaches 64,000 on others. So once such a sum comes near
-//! the limit anywhere, all of it counts as near, and the products that feed it are the next to keep.
+//! the limit anywhere, all of it stays in fp32 with the model's other cheap arithmetic, and the
+//! products that feed it are next.
 
 use petgraph::unionfind::UnionFind;
 
@@ -41,17 +42,15 @@ impl Risks {
         }
         // A mask that stays in fp32 makes a sum large, but not risky.
         let is_risky = |value: &usize| is_near(value) && exam.half_types[*value].is_some();
-        for sum in running_sums(model, |node| node.writes.iter().any(is_risky)) {
-            let node = &model.nodes[sum];
-            let readers = node.writes.iter().flat_map(|&value| &model.values[value].readers);
-            readers.chain([&sum]).for_each(|&op| risks.is_hot[op] |= !is_product(&model.nodes[op]));
-            for (feeder, path) in node.operands.iter().filter_map(|&term| product_behind(model, term)) {
-                if model.output(feeder).is_some_and(|value| peak(value) > largest(dtype) / FEEDER_HEADROOM) {
-                    path.into_iter().for_each(|op| risks.is_hot[op] = true);
-                    risks.feeders.push(feeder);
-                }
-            }
-        }
+        let sums = running_sums(model, |node| node.writes.iter().any(is_risky));
+        let terms = sums.iter().flat_map(|&sum| &model.nodes[sum].operands);
+        let is_large =
+            |op: &usize| model.output(*op).is_some_and(|it| peak(it) > largest(dtype) / FEEDER_HEADROOM);
+        risks.feeders = terms.filter_map(|&term| product_behind(model, term)).filter(is_large).collect();
+        // The spikes come from a few steep features, which magnify every rounding on the way to them.
+        let combines = |op: &usize| !sums.is_empty() && model.nodes[*op].operands.len() > 1;
+        let around = between_products(model, (0..model.nodes.len()).filter(combines).collect());
+        risks.is_hot.iter_mut().zip(around).for_each(|(is_hot, is_around)| *is_hot |= is_around);
         let size = |op: &usize| model.output(*op).map_or(0.0, peak);
         risks.feeders.sort_by(|a, b| size(b).total_cmp(&size(a)));
         risks
@@ -75,16 +74,27 @@ fn running_sums(model: &Model, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
     sums.into_iter().filter(|&sum| is_wanted[chains.find(sum)]).collect()
 }
 
-/// The product whose result becomes `value`, and the ops of one operand, such as reshapes, on the way.
-fn product_behind(model: &Model, mut value: usize) -> Option<(usize, Vec<usize>)> {
-    let mut path = Vec::new();
+/// The product whose result becomes `value`, through ops of one operand such as reshapes.
+fn product_behind(model: &Model, mut value: usize) -> Option<usize> {
     loop {
         let op = model.values[value].writer?;
         match model.nodes[op].operands[..] {
-            _ if is_product(&model.nodes[op]) => return Some((op, path)),
+            _ if is_product(&model.nodes[op]) => return Some(op),
             [only] => value = only,
             _ => return None,
         }
-        path.push(op);
     }
+}
+
+/// For each op, whether forward ops other than products join it to one of `pending`.
+fn between_products(model: &Model, mut pending: Vec<usize>) -> Vec<bool> {
+    let mut reached = vec![false; model.nodes.len()];
+    while let Some(op) = pending.pop() {
+        let node = &model.nodes[op];
+        if node.op.role == Role::Forward && !is_product(node) && !std::mem::replace(&mut reached[op], true) {
+            pending.extend(node.operands.iter().filter_map(|&value| model.values[value].writer));
+            pending.extend(node.writes.iter().flat_map(|&value| &model.values[value].readers));
+        }
+    }
+    reached
 }
