@@ -247,6 +247,26 @@ impl Loop {
         }
     }
 
+    /// Removes the nodes that no store depends on.
+    pub fn drop_unused_nodes(&mut self) {
+        let mut used = vec![false; self.nodes.len()];
+        self.stores.iter().for_each(|store| used[store.value] = true);
+        for (id, node) in self.nodes.iter().enumerate().rev() {
+            if used[id] {
+                node.operands().for_each(|operand| used[operand] = true);
+            }
+        }
+        let mut new_ids = Vec::with_capacity(used.len());
+        for (mut node, used) in std::mem::take(&mut self.nodes).into_iter().zip(used) {
+            new_ids.push(self.nodes.len());
+            if used {
+                node.renumber(|operand| new_ids[operand]);
+                self.nodes.push(node);
+            }
+        }
+        self.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
+    }
+
     /// Drops axes of size 1 and merges neighbours that every operand walks as one.
     pub fn coalesce(&mut self) {
         let mut kept: Vec<usize> = Vec::new();

@@ -23,7 +23,7 @@ pub(super) fn prune(work: &mut Work) {
 
 /// Drops the nodes that no store needs, and the axes that the rest does not need.
 pub(super) fn tidy(body: &mut Loop) {
-    drop_unused_nodes(body);
+    body.drop_unused_nodes();
     if !body.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
         for axis in 0..body.shape.len() {
             let moves = |store: &Store| store.to.at.strides[axis] > 0;
@@ -34,23 +34,4 @@ pub(super) fn tidy(body: &mut Loop) {
         }
     }
     body.coalesce();
-}
-
-fn drop_unused_nodes(body: &mut Loop) {
-    let mut used = vec![false; body.nodes.len()];
-    body.stores.iter().for_each(|store| used[store.value] = true);
-    for (id, node) in body.nodes.iter().enumerate().rev() {
-        if used[id] {
-            node.operands().for_each(|operand| used[operand] = true);
-        }
-    }
-    let mut new_ids = Vec::with_capacity(used.len());
-    for (mut node, used) in std::mem::take(&mut body.nodes).into_iter().zip(used) {
-        new_ids.push(body.nodes.len());
-        if used {
-            node.renumber(|operand| new_ids[operand]);
-            body.nodes.push(node);
-        }
-    }
-    body.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
 }

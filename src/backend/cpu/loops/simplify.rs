@@ -45,7 +45,7 @@ pub(super) fn simplified(body: &Loop) -> Loop {
     }
     let nodes = nodes.list.into_iter().collect();
     let mut body = Loop { shape: body.shape.clone(), reduced: body.reduced.clone(), nodes, stores };
-    remove_unused(&mut body);
+    body.drop_unused_nodes();
     if !body.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
         body.reduced.fill(false);
     }
@@ -87,23 +87,4 @@ impl Nodes {
             _ => !matches!(dtype, DType::Int32 | DType::Uint8),
         }
     }
-}
-
-fn remove_unused(body: &mut Loop) {
-    let mut used = vec![false; body.nodes.len()];
-    body.stores.iter().for_each(|store| used[store.value] = true);
-    for (id, node) in body.nodes.iter().enumerate().rev() {
-        if used[id] {
-            node.operands().for_each(|operand| used[operand] = true);
-        }
-    }
-    let mut new_ids = Vec::with_capacity(used.len());
-    for (mut node, used) in std::mem::take(&mut body.nodes).into_iter().zip(used) {
-        new_ids.push(body.nodes.len());
-        if used {
-            node.renumber(|operand| new_ids[operand]);
-            body.nodes.push(node);
-        }
-    }
-    body.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
 }

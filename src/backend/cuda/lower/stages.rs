@@ -209,16 +209,7 @@ pub(super) fn needed(
 
 /// Without unused nodes, with as few axes as can be, and with reduced axes only if something folds them.
 fn tidied(mut body: Loop) -> Loop {
-    let used = needed(&body, body.stores.iter().map(|store| store.value), |_| false);
-    let mut new_ids = Vec::with_capacity(used.len());
-    for (mut node, used) in std::mem::take(&mut body.nodes).into_iter().zip(used) {
-        new_ids.push(body.nodes.len());
-        if used {
-            node.renumber(|operand| new_ids[operand]);
-            body.nodes.push(node);
-        }
-    }
-    body.stores.iter_mut().for_each(|store| store.value = new_ids[store.value]);
+    body.drop_unused_nodes();
     if !body.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
         body.reduced.fill(false);
     }
