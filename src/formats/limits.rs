@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::ir::TensorType;
+
 /// A bound on one quantity.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Limit {
@@ -21,8 +23,8 @@ pub(crate) const VARS: Limit = Limit { most: 4_000_000, unit: "variables" };
 pub(crate) const BLOCKS: Limit = Limit { most: 100_000, unit: "blocks" };
 pub(crate) const NESTING: Limit = Limit { most: 24, unit: "levels of nested blocks" };
 pub(crate) const OP_FIELDS: Limit = Limit { most: 1_000, unit: "slots and attributes in one op" };
-pub(crate) const RANK: Limit = Limit { most: 16, unit: "axes" };
-pub(crate) const ELEMENTS: Limit = Limit { most: 1 << 40, unit: "elements in one tensor" };
+pub(crate) const RANK: Limit = Limit { most: TensorType::MOST_AXES, unit: "axes" };
+pub(crate) const ELEMENTS: Limit = Limit { most: TensorType::MOST_ELEMENTS, unit: "elements in one tensor" };
 pub(crate) const ARRAYS: Limit = Limit { most: 1_000_000, unit: "arrays in one archive" };
 pub(crate) const COLUMNS: Limit = Limit { most: 4_000_000, unit: "columns" };
 

@@ -122,6 +122,9 @@ pub struct TensorType {
 }
 
 impl TensorType {
+    pub(crate) const MOST_AXES: u64 = 16;
+    pub(crate) const MOST_ELEMENTS: u64 = 1 << 40;
+
     /// Pairs a dtype with a shape.
     pub fn new(dtype: DType, shape: impl Into<Vec<i64>>) -> Self {
         Self { dtype, shape: shape.into() }
@@ -140,6 +143,12 @@ impl TensorType {
     /// The number of elements if every unknown axis has size `unknown`; saturates.
     pub(crate) fn elements_given(&self, unknown: u64) -> u64 {
         self.shape.iter().map(|&size| u64::try_from(size).unwrap_or(unknown)).fold(1, u64::saturating_mul)
+    }
+
+    /// Whether a file may declare it. Unknown and empty axes count as 1, so that they hide nothing.
+    pub(crate) fn is_within_limits(&self) -> bool {
+        let elements = self.shape.iter().map(|&size| size.max(1) as u64).fold(1, u64::saturating_mul);
+        self.shape.len() as u64 <= Self::MOST_AXES && elements <= Self::MOST_ELEMENTS
     }
 
     /// Whether some data gives both types the same shape.

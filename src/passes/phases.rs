@@ -4,9 +4,10 @@
 //! Roles say most of it, but not all: a schedule may come first in the program, and an op of any role may
 //! depend on the optimizer's results.
 
-use crate::collections::HashSet;
+use crate::collections::{HashMap, HashSet};
+use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, ValueId};
-use crate::ir::{Attr, DType, GRAD, Op, Program, Role, grad_name};
+use crate::ir::{Attr, Block, DType, GRAD, Op, Program, Role, TensorType, VarKind, grad_name};
 use crate::ops::is_collective;
 
 /// Ops whose result does not grow in proportion to their input.
@@ -34,9 +35,10 @@ pub(super) struct Handover {
 }
 
 /// Reorders main, without changing what it computes, so that the update comes last. Temporaries must be declared.
-pub(super) fn separate(program: &mut Program) -> Phases {
+pub(super) fn separate(program: &mut Program) -> Result<Phases> {
     settle_roles(program);
     super::sparse::make_gradients_dense(&mut program.main);
+    check_stated_gradients(&program.main)?;
     let graph = DefUse::of(&program.main);
     let seed = find_seed(program);
     let (in_update, scaled) = assign(program, &graph, seed);
@@ -69,7 +71,30 @@ pub(super) fn separate(program: &mut Program) -> Phases {
     let update_start = model.len();
     program.main.ops = model;
     program.main.ops.extend(update);
-    Phases { update_start, seed, gradients }
+    Ok(Phases { update_start, seed, gradients })
+}
+
+/// The verifier follows the type that a sub-block gives a gradient, but the passes go by the outer declaration.
+fn check_stated_gradients(main: &Block) -> Result<()> {
+    let mut inner: HashMap<&str, &TensorType> = HashMap::default();
+    inner.extend(
+        main.nested_blocks()
+            .skip(1)
+            .flat_map(Block::vars)
+            .filter_map(|var| Some((&*var.name, var.ty.as_ref()?))),
+    );
+    for var in main.ops.iter().filter_map(|op| main.var(op.inputs.first("Grad")?)) {
+        let name = &var.name;
+        let found = match (&var.ty, inner.get(name.as_str())) {
+            _ if var.kind == VarKind::Param => "a parameter; declare it as a temporary".to_owned(),
+            (Some(ours), Some(theirs)) if ours.dtype != theirs.dtype || !ours.shape_agrees(theirs) => {
+                format!("{ours} in main but {theirs} in a sub-block; declare it alike in both")
+            }
+            _ => continue,
+        };
+        return Err(Error::program(format!("the gradient `{name}` is {found}")));
+    }
+    Ok(())
 }
 
 /// In a program with an optimizer, gives ops that were left at the default role the one that their slots show.

@@ -36,8 +36,8 @@ pub(super) fn make_gradients_dense(block: &mut Block) {
     block.ops = ops;
 }
 
-/// A gradient that an optimizer reads, and that is still no dense tensor.
-pub(super) fn remaining_gradient(block: &Block) -> Option<&str> {
-    let mut gradients = block.ops.iter().filter_map(|op| op.inputs.first("Grad"));
-    gradients.find(|name| block.var(name).is_some_and(|var| var.ty.is_none()))
+/// The gradients that an optimizer reads and that are still no dense tensors, each with its parameter.
+pub(super) fn remaining_gradients(block: &Block) -> impl Iterator<Item = (&str, &str)> {
+    let pairs = block.nested_ops().filter_map(|op| op.inputs.first("Grad").zip(op.inputs.first("Param")));
+    pairs.filter(|(name, _)| block.var(name).is_some_and(|var| var.ty.is_none()))
 }

@@ -60,13 +60,20 @@ impl Pass for UpdateRule {
                 "the program is already rewritten for mixed precision; {fix}"
             )));
         }
-        parallel::unfuse(program);
-        let phases = phases::separate(program);
+        parallel::unfuse(program)?;
+        let phases = phases::separate(program)?;
         let gradients: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
         if gradients.is_empty() {
             return Err(Error::setting(
                 "clip-norm, accumulate and grad-divisor need an optimizer; add one with --optimizer",
             ));
+        }
+        let is_open = |name: &&String| program.main.ty(name).is_some_and(|ty| ty.dims().is_none());
+        if let Some(name) = gradients.iter().find(is_open).filter(|_| self.accumulate > Some(1)) {
+            return Err(Error::program(format!(
+                "the update reads `{name}`, whose shape depends on the batch, so it cannot be accumulated; \
+                 give the ops that turn it into a parameter's gradient the role backward"
+            )));
         }
         let mut editor = Editor::new(program, Role::Optimize);
         let update = editor.program.main.ops.split_off(phases.update_start);

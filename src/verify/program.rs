@@ -35,7 +35,12 @@ fn check_shared(program: &Program, faults: &mut Vec<Fault>, warnings: &mut Vec<F
     let model_ops = program.main.nested_ops().filter(|op| matches!(op.role, Role::Forward | Role::Backward));
     let used: HashSet<&str> = model_ops.flat_map(|op| op.inputs.names()).collect();
     for var in program.main.vars().filter(|var| var.is_persistable()) {
-        let (Some(ours), Some(theirs)) = (&var.ty, program.startup.ty(&var.name)) else { continue };
+        let (Some(ours), Some(shared)) = (&var.ty, program.startup.var(&var.name)) else { continue };
+        let Some(theirs) = &shared.ty else {
+            let message = format!("it is {ours} in main but no tensor in startup; declare it alike in both");
+            faults.push(fault(format!("variable `{}`", var.name), message));
+            continue;
+        };
         if ours.dtype == theirs.dtype && ours.shape_agrees(theirs) {
             continue;
         }

@@ -48,6 +48,8 @@ struct Walker<'a, 'f> {
     written: HashMap<&'a str, Option<TensorType>>,
     reported: HashSet<&'a str>,
     top_op: usize,
+    /// In a loop, and in Paddle's blocks, a temporary may hold a value from another pass or another block.
+    values_carry_over: bool,
     undeclared: Vec<Write>,
     faults: &'f mut Vec<Fault>,
     warnings: &'f mut Vec<Fault>,
@@ -70,6 +72,7 @@ impl<'a, 'f> Walker<'a, 'f> {
             written,
             reported,
             top_op: 0,
+            values_carry_over: false,
             undeclared: Vec::new(),
             faults,
             warnings,
@@ -90,9 +93,12 @@ impl<'a, 'f> Walker<'a, 'f> {
             let (faults, warnings) = self.op(op);
             self.faults.extend(faults.into_iter().map(beside));
             self.warnings.extend(warnings.into_iter().map(beside));
+            let outside = self.values_carry_over;
+            self.values_carry_over |= op.kind != "conditional_block" || op.paddle.is_some();
             for (number, inner) in op.blocks.iter().enumerate() {
                 self.block(&format!("{title} op {index} block {number}"), inner);
             }
+            self.values_carry_over = outside;
             for name in op.outputs.names() {
                 let declared = self.declared(name).and_then(|var| var.ty.clone());
                 self.written.entry(name).or_insert(declared);
@@ -167,6 +173,13 @@ impl<'a, 'f> Walker<'a, 'f> {
 
     fn write(&mut self, name: &'a str, mut ty: TensorType, checked: bool) -> Option<String> {
         let mut fault = None;
+        if !ty.is_within_limits() {
+            self.written.insert(name, None);
+            let (axes, elements) = (TensorType::MOST_AXES, TensorType::MOST_ELEMENTS);
+            return Some(format!(
+                "`{name}` would be {ty}, beyond the limit of {axes} axes and {elements} elements; check the shapes"
+            ));
+        }
         match self.declared(name).map(|var| &var.ty) {
             None => self.undeclared.push(Write { op: self.top_op, name: name.to_owned(), ty: ty.clone() }),
             Some(Some(declared)) if declared.dtype == ty.dtype && declared.shape_agrees(&ty) => {
@@ -226,7 +239,7 @@ impl<'a, 'f> Walker<'a, 'f> {
             return Some(format!("`{name}` is not declared, and no earlier op writes it{hint}"));
         };
         let has_value =
-            var.ty.is_none() || self.scopes.len() > 1 || (var.kind != VarKind::Temp && self.main.is_none());
+            var.ty.is_none() || self.values_carry_over || (var.kind != VarKind::Temp && self.main.is_none());
         (!has_value).then(|| {
             format!("`{name}` is read before any op writes it; reorder the ops, or declare it as data")
         })

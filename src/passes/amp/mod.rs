@@ -41,10 +41,10 @@ impl Amp {
         let settings = self.settle(program)?;
         declare_temporaries(program)?;
         refuse_rewritten(program)?;
-        parallel::unfuse(program);
-        let phases = phases::separate(program);
-        let sparse = super::sparse::remaining_gradient(&program.main);
-        if let Some(name) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
+        parallel::unfuse(program)?;
+        let phases = phases::separate(program)?;
+        let sparse = super::sparse::remaining_gradients(&program.main).next();
+        if let Some((name, _)) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
             let fix = "build the model without `sparse=True`, or use --loss-scale none";
             return Err(Error::program(format!(
                 "the gradient `{name}` is sparse, so it cannot be unscaled; {fix}"
@@ -66,6 +66,14 @@ impl Amp {
         let mut storage = storage::Storage::before_placement(&flow, &settings)?;
         let precisions = placement::place(&flow, &verdicts, &storage, settings.dtype);
         storage.settle_weights(&flow, &precisions, &settings, &mut names);
+        let mut sparse = super::sparse::remaining_gradients(&program.main);
+        if let Some((name, param)) = sparse.find(|(_, param)| storage.masters.contains_key(*param)) {
+            let fix = "build the model without `sparse=True`, or use --level o1";
+            return Err(Error::program(format!(
+                "the gradient `{name}` is sparse, so it cannot be widened for a master of `{param}`; {fix}"
+            )));
+        }
+        drop(sparse);
         let mut report = AmpReport::begin(&flow, &verdicts, &precisions, &settings);
         let model = casts::rewrite(&flow, &precisions, &storage, &mut names);
 

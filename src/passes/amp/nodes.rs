@@ -26,7 +26,7 @@ impl Amp {
         for name in program.weights.keys() {
             program.main.var_mut(name).into_iter().for_each(|var| var.stop_gradient = true);
         }
-        let phases = phases::separate(program);
+        let phases = phases::separate(program)?;
         let flow = Flow::new(program, &phases);
         let mut verdicts = rules::verdicts(&flow, self, &settings)?;
         let (nodes, takers) = (ops_by_node(&flow), takers(settings.dtype));

@@ -9,6 +9,7 @@ use crate::ir::{Attr, Block, DType, GRAD, Op, Program, Role};
 use crate::ops::is_collective;
 use crate::passes::edit::Editor;
 use crate::passes::{Landmarks, phases};
+use crate::verify::verify;
 
 fn is_all_reduce(op: &Op) -> bool {
     op.kind.starts_with("c_allreduce_")
@@ -76,7 +77,7 @@ pub(in crate::passes) fn agree_on_skips(program: &mut Program) {
 /// Gives each gradient its own all-reduce where Paddle reduces a buffer that `coalesce_tensor` lays under several.
 ///
 /// That op makes variables share memory, which neither the rewrite nor a plan could follow.
-pub(in crate::passes) fn unfuse(program: &mut Program) {
+pub(in crate::passes) fn unfuse(program: &mut Program) -> Result<()> {
     let only_orders = |op: &Op| is_collective(&op.kind) || op.kind == "depend";
     let fusions = program.main.ops.iter().filter(|op| op.kind == "coalesce_tensor");
     let mut parts: HashMap<String, Vec<String>> = fusions
@@ -86,7 +87,7 @@ pub(in crate::passes) fn unfuse(program: &mut Program) {
         })
         .collect();
     if parts.is_empty() {
-        return;
+        return Ok(());
     }
     let computing = program.main.ops.iter().filter(|op| !only_orders(op)).flat_map(Op::nested);
     let used: HashSet<&str> = computing.flat_map(|op| op.inputs.names()).collect();
@@ -104,4 +105,7 @@ pub(in crate::passes) fn unfuse(program: &mut Program) {
         }
     }
     program.main.retain_vars(|var| !parts.contains_key(&var.name));
+    verify(program)
+        .map(drop)
+        .map_err(|error| error.context("without `coalesce_tensor`, which computes nothing"))
 }

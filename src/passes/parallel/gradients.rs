@@ -27,7 +27,7 @@ impl Gradients {
                 let checks = program.main.ops.iter().filter(|op| is_check(op));
                 (checks.flat_map(|op| op.inputs.get("X")).cloned().collect(), first)
             }
-            None => without_check(program),
+            None => without_check(program)?,
         };
         let ops = &program.main.ops;
         let mut applied = program.main.nested_ops().filter_map(|op| op.inputs.first("Grad"));
@@ -89,8 +89,8 @@ impl Gradients {
 }
 
 /// The gradients that the update reads. Their divisions by the loss scale become the start of the update.
-fn without_check(program: &mut Program) -> (Vec<String>, usize) {
-    let phases = phases::separate(program);
+fn without_check(program: &mut Program) -> Result<(Vec<String>, usize)> {
+    let phases = phases::separate(program)?;
     let names: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
     let (scale, handed_over) = (Landmarks::of(program).loss_scale, HashSet::<&String>::from_iter(&names));
     let unscales = |op: &Op| {
@@ -102,7 +102,7 @@ fn without_check(program: &mut Program) -> (Vec<String>, usize) {
     let model = &mut program.main.ops[..phases.update_start];
     model.sort_by_key(unscales);
     let boundary = model.partition_point(|op| !unscales(op));
-    (names, boundary)
+    Ok((names, boundary))
 }
 
 /// The state of a program that updates only every few steps.

@@ -81,7 +81,7 @@ impl Pass for DataParallel {
         let dtype = self.reduce_dtype;
         require(dtype.is_half() || dtype == DType::Fp32, "reduce-dtype", dtype, "fp32, fp16 or bf16")?;
         declare_temporaries(program)?;
-        unfuse(program);
+        unfuse(program)?;
         if reduces_gradients(program) {
             existing::resize(program, self.world_size)?;
         } else {
