@@ -1,6 +1,6 @@
 //! A mixed-precision compiler for training programs.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, unnameable_types)]
 // Lowerings, data readers and the like are part of every build, but only sessions and commands call them.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
@@ -15,6 +15,8 @@ mod collections;
 mod concurrent;
 mod error;
 mod formats;
+#[cfg(all(test, feature = "run"))]
+mod fuzz_tests;
 mod ir;
 mod kernel;
 mod onnx;

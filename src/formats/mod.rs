@@ -11,10 +11,10 @@ mod npy;
 mod npz;
 pub(crate) mod onnx;
 mod output;
-mod paddle;
+pub(crate) mod paddle;
 mod safetensors;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -90,7 +90,7 @@ pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Re
 }
 
 /// The main file and the startup file.
-pub(super) fn to_bytes(program: &Program) -> Result<(Vec<u8>, Vec<u8>)> {
+pub(crate) fn to_bytes(program: &Program) -> Result<(Vec<u8>, Vec<u8>)> {
     write::files(&*complete::for_paddle(program)?).map_err(Error::program)
 }
 

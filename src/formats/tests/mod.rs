@@ -1,6 +1,5 @@
 //! Tests of the file formats, and the helpers that they share.
 
-mod fuzz;
 mod json;
 mod output;
 mod tables;
@@ -15,12 +14,12 @@ use tempfile::TempDir;
 use crate::error::Result;
 use crate::ir::{DType, Program, TensorType, Var, VarKind};
 
-pub(super) fn fixture(path: &str) -> PathBuf {
+pub(crate) fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(path)
 }
 
 /// A temporary folder.
-pub(super) struct Folder(TempDir);
+pub(crate) struct Folder(TempDir);
 
 impl Folder {
     pub fn new() -> Self {
@@ -74,7 +73,7 @@ pub(super) fn assert_round_trip(main: &Path, startup: Option<&Path>) {
     }
 }
 
-fn with_inputs(inputs: &[(&str, DType, &[i64])]) -> Program {
+pub(crate) fn with_inputs(inputs: &[(&str, DType, &[i64])]) -> Program {
     let mut program = Program::default();
     for &(name, dtype, shape) in inputs {
         program.main.declare(Var::new(name, VarKind::Data, TensorType::new(dtype, shape)));

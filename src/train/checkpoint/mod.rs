@@ -186,7 +186,7 @@ impl Checkpoint {
 }
 
 /// CRC-32 of the `run` entry, then of each tensor's name, type and bytes, in order of name.
-fn checksum(run: &str, tensors: &BTreeMap<String, Tensor>) -> String {
+pub(crate) fn checksum(run: &str, tensors: &BTreeMap<String, Tensor>) -> String {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(run.as_bytes());
     for (name, tensor) in tensors {

@@ -6,6 +6,8 @@ mod commands;
 mod data;
 mod dead_runs;
 mod hand_written;
+#[cfg(target_os = "linux")]
+mod limits;
 mod ordinary_programs;
 mod paddle_cases;
 mod training;

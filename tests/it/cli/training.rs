@@ -244,7 +244,7 @@ mod process {
 
     #[test]
     fn memory_stays_flat_over_a_long_run() {
-        let sandbox = Sandbox::with("paddle/mlp");
+        let sandbox = Sandbox::with("paddle/linear");
         let run = "run main.pdmodel --startup startup.pdmodel --dtype bf16 --data feed.safetensors --shuffle \
                    --batch-size 2 --steps 1000000000 --device cpu --threads 1 --json";
         let mut child = sandbox.command(run).stdout(Stdio::piped()).spawn().unwrap();
@@ -255,10 +255,10 @@ mod process {
             let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
             line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap()
         };
-        let (early, late) = (kilobytes_after(1000), kilobytes_after(20_000));
+        let (early, late) = (kilobytes_after(1000), kilobytes_after(100_000));
         drop(lines);
         child.wait().unwrap();
-        // The smallest allocation, leaked once a step, would come to 640 kB.
+        // The smallest allocation, leaked once a step, would come to 800 kB.
         assert!(late - early < 300, "{early} kB, then {late} kB");
     }
 }
