@@ -132,4 +132,33 @@ mod tests {
             }
         }
     }
+
+    /// Flags may only be added: a line that changes or goes is a break.
+    #[test]
+    fn the_flags_are_as_released() {
+        let mut lines = Vec::new();
+        let mut cli = Cli::command().disable_help_subcommand(true);
+        cli.build();
+        for command in cli.get_subcommands() {
+            for flag in command.get_arguments().filter(|flag| flag.get_id() != "help") {
+                let mut words = vec![command.get_name().to_owned(), flag.to_string()];
+                words.extend(flag.get_short().map(|letter| format!("or -{letter}")));
+                words.extend(flag.is_required_set().then(|| "required".into()));
+                words.extend(
+                    matches!(flag.get_action(), clap::ArgAction::Append).then(|| "repeatable".into()),
+                );
+                if flag.get_action().takes_values() {
+                    words.extend(flag.get_possible_values().iter().map(|it| it.get_name().to_owned()));
+                    words.extend(
+                        flag.get_default_values().iter().map(|it| format!("default={}", it.display())),
+                    );
+                }
+                lines.push(words.join(" "));
+            }
+        }
+        lines.sort();
+        insta::with_settings!({ snapshot_path => "../../snapshots", prepend_module_to_snapshot => false }, {
+            insta::assert_snapshot!("flags", lines.join("\n"));
+        });
+    }
 }

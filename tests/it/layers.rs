@@ -16,7 +16,7 @@ const FORBIDDEN: [(&str, &str); 7] = [
     ("cli", "kernel"),
 ];
 
-fn root() -> &'static Path {
+pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
@@ -34,7 +34,7 @@ fn rows() -> Vec<(String, usize)> {
     named.collect()
 }
 
-fn source_files(path: PathBuf) -> Vec<PathBuf> {
+pub fn source_files(path: PathBuf) -> Vec<PathBuf> {
     match std::fs::read_dir(&path) {
         _ if path.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("tests")) => Vec::new(),
         Ok(entries) => entries.flat_map(|entry| source_files(entry.unwrap().path())).collect(),

@@ -27,6 +27,7 @@ mod parallel;
 #[cfg(feature = "cli")]
 mod pitfalls;
 mod policy_file;
+mod public_api;
 mod random_programs;
 mod rewrite_cases;
 #[cfg(feature = "cli")]
