@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::support::Sandbox;
+use crate::support::{Outcome, Sandbox};
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -35,7 +35,9 @@ fn the_commands_on_shipped_examples_work() {
                 else {
                     continue;
                 };
-                sandbox.run(arguments).exits(comment.contains("exits 1").into(), &[]);
+                // The stand-in driver would take minutes over a whole training run.
+                let output = sandbox.command(arguments).env("CUDA_SIM_DEVICES", "0").output().unwrap();
+                Outcome::new(arguments, output).exits(comment.contains("exits 1").into(), &[]);
                 count += 1;
             }
         }
