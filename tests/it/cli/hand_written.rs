@@ -231,3 +231,31 @@ fn a_skipped_first_step_shows_the_rate_that_the_warm_up_starts_at() {
     let outcome = sandbox.run(&format!("{ONE} --data x.safetensors --lr-warmup 2 {SCALED}")).ok();
     assert_eq!(outcome.column("lr"), [0.0625, 0.0625, 0.125]);
 }
+
+#[test]
+fn a_branch_may_not_read_a_temporary_that_nothing_writes() {
+    let mut source = Source::usual();
+    source.vars.extend([
+        var("ghost", "temp", &[1, 1]),
+        json!({"name": "due", "kind": "data", "dtype": "bool", "shape": [1]}),
+    ]);
+    let mut branch =
+        with(op("optimize", "conditional_block", "Cond=due ->"), json!({"is_scalar_condition": true}));
+    branch["blocks"] = json!([{"ops": [op("optimize", "assign", "X=ghost -> Out=w")]}]);
+    source.ops.push(branch);
+    source.written(&[1.0]).run("check p.json").exits(1, &["`ghost` is read before any op writes it"]);
+}
+
+#[test]
+fn an_inferred_shape_is_held_to_the_limits() {
+    let mut source = Source::usual();
+    source.vars.extend([var("column", "data", &[1 << 30, 1]), var("row", "data", &[1, 1 << 30])]);
+    source.ops.push(op("forward", "matmul_v2", "X=column Y=row -> Out=outer"));
+    source.written(&[1.0]).run("check p.json").exits(1, &["`outer`", "beyond the limit"]);
+}
+
+#[test]
+fn a_parameter_cannot_stand_for_a_gradient() {
+    let source = Source::usual().filled("dw", "param", &[1, 1], 0.0);
+    source.written(&[1.0]).run("rewrite p.json -o half.json").exits(1, &["the gradient `dw` is a parameter"]);
+}

@@ -45,6 +45,7 @@ fn a_gradient_that_must_stay_sparse_refuses_a_loss_scale() {
     program.main.ops.last_mut().unwrap().attrs.set("lazy_mode", true);
     program.save(sandbox.path("lazy.json")).unwrap();
     sandbox.run("rewrite lazy.json -o half.json").exits(1, &["embedding_0.w_0@GRAD", "sparse=True"]);
+    sandbox.run("rewrite lazy.json --dtype bf16 -o half.json").ok();
 }
 
 #[test]
