@@ -32,6 +32,8 @@ pub(crate) use reduction::Reduction;
 pub use schedule::Schedule;
 pub use update::UpdateRule;
 
+use std::fmt;
+
 use crate::error::{Error, Result};
 use crate::ir::Program;
 use crate::verify::verify;
@@ -62,6 +64,12 @@ impl<P: Pass + ?Sized> Pass for &mut P {
 #[derive(Default)]
 pub struct PassManager<'a> {
     passes: Vec<Box<dyn Pass + 'a>>,
+}
+
+impl fmt::Debug for PassManager<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.passes.iter().map(|pass| pass.name())).finish()
+    }
 }
 
 impl<'a> PassManager<'a> {

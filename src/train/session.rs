@@ -1,6 +1,7 @@
 //! A program with its state on a device.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 
 use indexmap::IndexSet;
 
@@ -65,6 +66,15 @@ pub struct Session {
     plans: HashMap<(Purpose, FeedTypes, Vec<String>), Plan>,
     forward: Option<Forward>,
     examiner: Option<(FeedTypes, Examiner)>,
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("step", &self.step)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
 }
 
 /// How a [`Session`] runs.
