@@ -54,8 +54,9 @@ pub(super) fn separate(program: &mut Program) -> Result<Phases> {
         let is_handed_over = |op: usize| {
             !in_update[op] && (program.main.ops[op].role == Role::Backward || scaled[value.0] || is_stated)
         };
+        let is_fed = is_stated && var.kind == VarKind::Data;
         var.dtype().is_some_and(DType::is_float)
-            && graph.writer(*value).map_or(is_stated, |write| is_handed_over(write.op.0))
+            && graph.writer(*value).map_or(is_fed, |write| is_handed_over(write.op.0))
     };
     let gradients = reads.map(|read| read.value).filter(is_gradient).filter(|value| seen.insert(*value));
     let gradients = gradients

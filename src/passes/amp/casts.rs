@@ -139,6 +139,9 @@ impl<'a> Writer<'a> {
                 if site.op.kind == "cast" {
                     op.attrs.set("in_dtype", *dtype);
                 }
+            } else if site.op.kind == "cast" && site.op.attrs.get("in_dtype").is_none() {
+                // Retyping took the default, fp32, at its word, but this input is not a type that moves.
+                op.attrs.remove("in_dtype");
             }
         }
         let mut after = Vec::new();

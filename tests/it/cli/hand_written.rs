@@ -259,3 +259,17 @@ fn a_parameter_cannot_stand_for_a_gradient() {
     let source = Source::usual().filled("dw", "param", &[1, 1], 0.0);
     source.written(&[1.0]).run("rewrite p.json -o half.json").exits(1, &["the gradient `dw` is a parameter"]);
 }
+
+#[test]
+fn a_cast_of_a_mask_need_not_name_its_input_dtype() {
+    let mut source = Source::forward();
+    source.ops.splice(
+        ..1,
+        [
+            with(op("forward", "cast", "X=x -> Out=mask"), json!({"out_dtype": "bool"})),
+            with(op("forward", "cast", "X=mask -> Out=ones"), json!({"out_dtype": "fp32"})),
+            op("forward", "matmul_v2", "X=ones Y=w -> Out=y"),
+        ],
+    );
+    assert_eq!(source.run(&[3.0], "--optimizer sgd --lr 0.125 --dtype bf16").fetched("w"), [[0.875]]);
+}
