@@ -11,7 +11,7 @@ use super::measure::Examination;
 use super::model::{Model, Node};
 use super::reading::largest;
 use crate::ir::{DType, Role};
-use crate::ops;
+use crate::ops::{self, Form};
 
 /// Values must be able to grow by this factor before a half op overflows.
 pub(super) const HEADROOM: f64 = 4.0;
@@ -61,7 +61,7 @@ impl Risks {
 fn running_sums(model: &Model, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
     let adds = |op: &usize| {
         let op = &model.nodes[*op].op;
-        op.role == Role::Forward && matches!(op.kind.as_str(), "elementwise_add" | "sum")
+        op.role == Role::Forward && ops::form(&op.kind) == Form::Add
     };
     let sums: Vec<usize> = (0..model.nodes.len()).filter(adds).collect();
     let mut chains = UnionFind::new(model.nodes.len());

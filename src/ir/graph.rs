@@ -1,11 +1,11 @@
-//! The def-use graph of a block.
+//! The def-use graph of a block, and the one way to walk it.
 //!
 //! Programs are not SSA, so its nodes are ops and *values*: a variable between two writes.
 //! An op that owns sub-blocks also reads and writes whatever they do.
 
-use petgraph::Direction::{Incoming, Outgoing};
-use petgraph::graph::{DiGraph, NodeIndex};
-use petgraph::visit::EdgeRef;
+use petgraph::Direction::{self, Incoming, Outgoing};
+use petgraph::graph::{DiGraph, EdgeReference, NodeIndex};
+use petgraph::visit::{Dfs, EdgeFiltered, EdgeRef, Reversed, VisitMap, Visitable};
 
 use super::Block;
 use crate::collections::HashMap;
@@ -27,9 +27,12 @@ pub(crate) struct Use<'a> {
     pub value: ValueId,
 }
 
+/// Ops come first, then values; an edge holds its slot.
+type Graph<'a> = DiGraph<(), &'a str, usize>;
+type Visited = <Graph<'static> as Visitable>::Map;
+
 pub(crate) struct DefUse<'a> {
-    /// Ops come first, then values; an edge holds its slot.
-    graph: DiGraph<(), &'a str, usize>,
+    graph: Graph<'a>,
     op_count: usize,
     names: Vec<&'a str>,
     latest: HashMap<&'a str, ValueId>,
@@ -79,7 +82,7 @@ impl<'a> DefUse<'a> {
 
     /// `None` for a value that exists before the block starts.
     pub fn writer(&self, value: ValueId) -> Option<Use<'a>> {
-        self.uses(self.node(value), Incoming).first().copied()
+        self.graph.edges_directed(self.node(value), Incoming).last().map(|edge| self.describe(edge))
     }
 
     /// In program order.
@@ -99,15 +102,57 @@ impl<'a> DefUse<'a> {
 
     /// For each op, whether any of `values` depends on it.
     pub fn ops_behind(&self, values: impl IntoIterator<Item = ValueId>) -> Vec<bool> {
-        let mut reached = vec![false; self.graph.node_count()];
-        let mut pending: Vec<_> = values.into_iter().map(|value| self.node(value)).collect();
-        while let Some(node) = pending.pop() {
-            if !std::mem::replace(&mut reached[node.index()], true) {
-                pending.extend(self.graph.neighbors_directed(node, Incoming));
+        let reached = self.walk_back(values, |_| true, |_| true);
+        (0..self.op_count).map(|op| reached.has(OpId(op))).collect()
+    }
+
+    /// All that `starts` depend on, themselves included, along the reads and the writes that are accepted.
+    ///
+    /// An op is reached through an accepted write, and left through its accepted reads.
+    pub fn walk_back<N: Into<Node>>(
+        &self,
+        starts: impl IntoIterator<Item = N>,
+        write: impl Fn(Use<'a>) -> bool,
+        read: impl Fn(Use<'a>) -> bool,
+    ) -> Reached {
+        self.walk(starts, Incoming, [&read, &write])
+    }
+
+    /// All that depends on `starts`, themselves included, along the reads and the writes that are accepted.
+    ///
+    /// An op is reached through an accepted read, and left through its accepted writes.
+    pub fn walk_forward<N: Into<Node>>(
+        &self,
+        starts: impl IntoIterator<Item = N>,
+        read: impl Fn(Use<'a>) -> bool,
+        write: impl Fn(Use<'a>) -> bool,
+    ) -> Reached {
+        self.walk(starts, Outgoing, [&read, &write])
+    }
+
+    fn walk<N: Into<Node>>(
+        &self,
+        starts: impl IntoIterator<Item = N>,
+        direction: Direction,
+        [read, write]: [&dyn Fn(Use<'a>) -> bool; 2],
+    ) -> Reached {
+        let accepted = EdgeFiltered::from_fn(&self.graph, |edge| {
+            let accepts = if edge.target().index() < self.op_count { read } else { write };
+            accepts(self.describe(edge))
+        });
+        let mut search = Dfs::empty(&self.graph);
+        search.stack.extend(starts.into_iter().map(|start| start.into().index(self.op_count)));
+        let (mut ops, mut values) = (Vec::new(), Vec::new());
+        while let Some(node) = match direction {
+            Outgoing => search.next(&accepted),
+            Incoming => search.next(Reversed(&accepted)),
+        } {
+            match node.index().checked_sub(self.op_count) {
+                Some(value) => values.push(ValueId(value)),
+                None => ops.push(OpId(node.index())),
             }
         }
-        reached.truncate(self.op_count);
-        reached
+        Reached { ops, values, visited: search.discovered, op_count: self.op_count }
     }
 
     fn add_value(&mut self, name: &'a str) -> ValueId {
@@ -119,18 +164,62 @@ impl<'a> DefUse<'a> {
     }
 
     fn node(&self, value: ValueId) -> NodeIndex<usize> {
-        NodeIndex::new(self.op_count + value.0)
+        Node::Value(value).index(self.op_count)
     }
 
-    fn uses(&self, node: NodeIndex<usize>, direction: petgraph::Direction) -> Vec<Use<'a>> {
-        let describe = |edge: petgraph::graph::EdgeReference<'_, &'a str, usize>| {
-            let (source, target) = (edge.source().index(), edge.target().index());
-            let value = ValueId(source.max(target) - self.op_count);
-            Use { op: OpId(source.min(target)), slot: edge.weight(), value }
-        };
-        let mut uses: Vec<_> = self.graph.edges_directed(node, direction).map(describe).collect();
+    fn describe(&self, edge: EdgeReference<'_, &'a str, usize>) -> Use<'a> {
+        let (source, target) = (edge.source().index(), edge.target().index());
+        let value = ValueId(source.max(target) - self.op_count);
+        Use { op: OpId(source.min(target)), slot: edge.weight(), value }
+    }
+
+    fn uses(&self, node: NodeIndex<usize>, direction: Direction) -> Vec<Use<'a>> {
+        let edges = self.graph.edges_directed(node, direction);
+        let mut uses: Vec<_> = edges.map(|edge| self.describe(edge)).collect();
         // petgraph lists the newest edge first.
         uses.reverse();
         uses
+    }
+}
+
+/// An op or a value.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Node {
+    Op(OpId),
+    Value(ValueId),
+}
+
+impl Node {
+    fn index(self, op_count: usize) -> NodeIndex<usize> {
+        NodeIndex::new(match self {
+            Self::Op(op) => op.0,
+            Self::Value(value) => op_count + value.0,
+        })
+    }
+}
+
+impl From<OpId> for Node {
+    fn from(op: OpId) -> Self {
+        Self::Op(op)
+    }
+}
+
+impl From<ValueId> for Node {
+    fn from(value: ValueId) -> Self {
+        Self::Value(value)
+    }
+}
+
+/// What a walk came to, depth first.
+pub(crate) struct Reached {
+    pub ops: Vec<OpId>,
+    pub values: Vec<ValueId>,
+    visited: Visited,
+    op_count: usize,
+}
+
+impl Reached {
+    pub fn has(&self, node: impl Into<Node>) -> bool {
+        self.visited.is_visited(&node.into().index(self.op_count))
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::elementwise::power;
 use super::emitting::largest;
-use super::{Gradient, Holds, Lower, OpDef, Precision, Slot};
+use super::{Form, Gradient, Holds, Lower, Makes, OpDef, Precision, Slot, Usage};
 use crate::kernel::{Expr, Ty};
 
 /// The density of the standard normal distribution at 0.
@@ -23,7 +23,7 @@ pub(super) fn defs() -> Vec<OpDef> {
 
 /// An op on numbers of any dtype.
 fn numeric(name: &str, summary: &str, formula: Formula) -> OpDef {
-    OpDef::new(name, summary).input("X").output("Out").lowering(move |cx| {
+    OpDef::new(name, summary).input("X").output("Out").form(Form::Function).lowering(move |cx| {
         let x = cx.input("X")?;
         let value = formula(cx, &Expr::load(&x));
         cx.map("Out", &x, value)
@@ -108,6 +108,7 @@ fn smooth_activations() -> Vec<OpDef> {
     };
     vec![
         floating("sigmoid", "`1 / (1 + exp(-x))`.", |_, x| sigmoid(x))
+            .makes(|_| Some(Makes::Probability))
             .gradient(from(&["Out"], |_, out, grad| grad * out * (1.0 - out))),
         floating("tanh", "The hyperbolic tangent.", |_, x| x.tanh())
             .gradient(from(&["Out"], |_, out, grad| grad * (1.0 - out * out))),
@@ -159,22 +160,37 @@ fn gelu_backward(cx: &Lower, x: &Expr, grad: &Expr) -> Expr {
 fn powers_and_logarithms() -> Vec<OpDef> {
     vec![
         floating("exp", "`e` to the power `x`.", |_, x| x.exp())
+            .makes(|_| Some(Makes::Probability))
             .gradient(from(&["Out"], |_, out, grad| grad * out)),
         floating("log", "The natural logarithm.", |_, x| x.log())
+            .uses("X", |_| Some(Usage::Probability))
             .gradient(from(&["X"], |_, x, grad| grad / x)),
         floating("log1p", "`log(1 + x)`.", |_, x| x.log1p())
+            .uses("X", |_| Some(Usage::Probability))
             .gradient(from(&["X"], |_, x, grad| grad / (x + 1.0))),
         floating("logsigmoid", "`log(sigmoid(x))`.", |_, x| -softplus(&-x.clone()))
             .gradient(from(&["X"], |_, x, grad| grad / (x.exp() + 1.0))),
-        numeric("square", "`x * x`.", |_, x| x * x).gradient(from(&["X"], |_, x, grad| grad * 2.0 * x)),
+        numeric("square", "`x * x`.", |_, x| x * x)
+            .makes(|_| Some(Makes::Square))
+            .gradient(from(&["X"], |_, x, grad| grad * 2.0 * x)),
         floating("sqrt", "The square root.", |_, x| x.sqrt())
+            .makes(|_| Some(Makes::Root))
+            .uses("X", |_| Some(Usage::Positive))
             .gradient(from(&["Out"], |_, out, grad| grad * 0.5 / out)),
         floating("rsqrt", "`1 / sqrt(x)`.", |_, x| 1.0 / x.sqrt())
+            .makes(|_| Some(Makes::Root))
+            .uses("X", |_| Some(Usage::Positive))
             .gradient(from(&["Out"], |_, out, grad| grad * -0.5 * out * out * out)),
         floating("reciprocal", "`1 / x`.", |_, x| 1.0 / x)
             .gradient(from(&["Out"], |_, out, grad| -(grad * out * out))),
         numeric("pow", "`x` to the power `factor`.", |cx, x| constant_power(x, cx.float("factor")))
             .attr("factor", 1.0f32)
+            .makes(|cx| match cx.float("factor").abs() {
+                0.5 => Some(Makes::Root),
+                2.0.. => Some(Makes::Square),
+                _ => None,
+            })
+            .uses("X", |_| Some(Usage::Positive))
             .gradient(from(&["X"], |cx, x, grad| match cx.float("factor") {
                 0.0 => 0.0.into(),
                 factor => grad * factor * constant_power(x, factor - 1.0),
@@ -208,11 +224,16 @@ fn others() -> Vec<OpDef> {
         })),
         floating("floor", "Rounds down.", |_, x| x.floor()).gradient(flat()),
         floating("ceil", "Rounds up.", |_, x| -(-x.clone()).floor()).gradient(flat()),
-        floating("sin", "The sine.", |_, x| x.sin()).gradient(from(&["X"], |_, x, grad| grad * x.cos())),
-        floating("cos", "The cosine.", |_, x| x.cos()).gradient(from(&["X"], |_, x, grad| -(grad * x.sin()))),
+        floating("sin", "The sine.", |_, x| x.sin())
+            .uses("X", |_| Some(Usage::Angle))
+            .gradient(from(&["X"], |_, x, grad| grad * x.cos())),
+        floating("cos", "The cosine.", |_, x| x.cos())
+            .uses("X", |_| Some(Usage::Angle))
+            .gradient(from(&["X"], |_, x, grad| -(grad * x.sin()))),
         floating("erf", "The error function.", |_, x| x.erf())
             .gradient(from(&["X"], |_, x, grad| grad * FRAC_2_SQRT_PI * (-(x * x)).exp())),
         numeric("increment", "`x + step`.", |cx, x| x + Expr::from(cx.float("step")).to(x.ty()))
+            .form(Form::Arithmetic)
             .attr("step", 1.0f32)
             .constants(|cx| vec![cx.float("step")]),
         clip(),
@@ -230,6 +251,7 @@ fn clip() -> OpDef {
     })
     .input(Slot::new("Min").holds(Holds::Wide).optional())
     .input(Slot::new("Max").holds(Holds::Wide).optional())
+    .form(Form::Arithmetic)
     .attr("min", f32::MIN)
     .attr("max", f32::MAX)
     .constants(|cx| {

@@ -1,13 +1,8 @@
 //! Ops of data-parallel programs. Every `ring_id` stands for all ranks.
 
-use super::{Holds, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Form, Holds, Lower, OpDef, OpResult, Precision, Slot};
 use crate::ir::DType;
 use crate::kernel::{Collective, Exchange, Kernel};
-
-/// Whether ops of this type move tensors between ranks, or wait for that.
-pub(crate) fn is_collective(kind: &str) -> bool {
-    ["c_allreduce_", "c_broadcast", "c_sync_", "c_wait_"].iter().any(|prefix| kind.starts_with(prefix))
-}
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![
@@ -38,7 +33,11 @@ pub(super) fn defs() -> Vec<OpDef> {
 const NO_WAIT: &str = "Passes `X` on; a plan finds for itself where to wait.";
 
 fn on_tensor(name: &str, summary: &str) -> OpDef {
-    OpDef::new(name, summary).input("X").output("Out").precision(Precision::Fp32)
+    OpDef::new(name, summary)
+        .linear_form(Form::Collective)
+        .input("X")
+        .output("Out")
+        .precision(Precision::Fp32)
 }
 
 fn all_reduce(name: &str, summary: &str, exchange: Exchange) -> OpDef {
@@ -81,6 +80,7 @@ fn lower(cx: &mut Lower, exchange: Exchange) -> OpResult {
 fn wait(name: &str) -> OpDef {
     let tensors = |slot| Slot::new(slot).holds(Holds::Wide).list();
     OpDef::new(name, NO_WAIT)
+        .linear_form(Form::Collective)
         .input(tensors("X"))
         .output(tensors("Out"))
         .attr("ring_id", 0)

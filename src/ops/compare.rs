@@ -2,7 +2,7 @@
 
 use super::elementwise::{binary, broadcast_shape, either};
 use super::emitting::{is_finite, largest};
-use super::{Gradient, Holds, Infer, OpDef, OpResult, Slot};
+use super::{Form, Gradient, Holds, Infer, OpDef, OpResult, Slot};
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Expr, Ty};
 
@@ -43,6 +43,7 @@ fn predicate(name: &str, summary: &str, formula: fn(&Expr) -> Expr) -> OpDef {
 
 fn choose() -> OpDef {
     OpDef::new("where", "`x` where `Condition` holds, else `y`. All three have one shape.")
+        .linear_form(Form::Select)
         .input(Slot::new("Condition").holds(Holds::Other))
         .input("X")
         .input("Y")

@@ -2,7 +2,7 @@
 
 use super::rules::{merged, product};
 use super::window::{Layout, Slide, positive_pair};
-use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision};
+use super::{Call, Form, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
 use crate::ir::TensorType;
 use crate::kernel::{Conv, ConvTarget, Kernel, View};
 
@@ -28,6 +28,8 @@ fn convolution(name: &str, summary: &str) -> OpDef {
         .attr("dilations", vec![1, 1])
         .attr("groups", 1)
         .precision(Precision::Half)
+        .form(Form::Convolution)
+        .linear(|_| Linear::InEach(&["Input", "Filter"]))
         .shape_rule(|cx| output_type(cx).map(|out| cx.set("Output", out)))
         .flops(|cx, unknown| {
             let filter = cx.input("Filter")?;

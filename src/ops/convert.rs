@@ -1,7 +1,7 @@
 //! Ops that copy, convert or rescale one tensor.
 
 use super::emitting::number;
-use super::{Gradient, Holds, OpDef, Slot};
+use super::{Form, Gradient, Holds, Linear, OpDef, Slot};
 use crate::ir::DType;
 use crate::kernel::{Expr, Ty};
 
@@ -17,7 +17,11 @@ pub(super) fn defs() -> Vec<OpDef> {
 }
 
 fn copy(name: &str, summary: &str) -> OpDef {
-    OpDef::new(name, summary).input("X").output("Out").lowering(|cx| cx.input("X").map(|x| cx.set("Out", x)))
+    OpDef::new(name, summary)
+        .linear_form(Form::Copy)
+        .input("X")
+        .output("Out")
+        .lowering(|cx| cx.input("X").map(|x| cx.set("Out", x)))
 }
 
 fn assign() -> OpDef {
@@ -27,6 +31,7 @@ fn assign() -> OpDef {
 
 fn cast() -> OpDef {
     OpDef::new("cast", "Converts to `out_dtype`: floats round to nearest even, and integers truncate.")
+        .linear_form(Form::Cast)
         .input("X")
         .output("Out")
         .attr("in_dtype", DType::Fp32)
@@ -59,6 +64,8 @@ fn scale() -> OpDef {
         .attr("scale", 1.0f32)
         .attr("bias", 0.0f32)
         .attr("bias_after_scale", true)
+        .form(Form::Arithmetic)
+        .linear(|cx| if cx.float("bias") == 0.0 { Linear::InEach(&["X", "ScaleTensor"]) } else { Linear::No })
         .constants(|cx| vec![cx.float("scale"), cx.float("bias")])
         .shape_rule(|cx| {
             cx.one_number("ScaleTensor")?;

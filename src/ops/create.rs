@@ -1,12 +1,13 @@
 //! Ops that make tensors of given values.
 
 use super::rules::product;
-use super::{Call, OpDef, OpResult};
+use super::{Call, Form, OpDef, OpResult};
 use crate::ir::{Attr, DType, Number, Tensor, TensorType};
 use crate::kernel::{Expr, Scalar};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![fill_constant(), fill_any_like(), fill_zeros_like(), assign_value()]
+    let defs = [fill_constant(), fill_any_like(), fill_zeros_like(), assign_value()];
+    defs.map(|def| def.form(Form::Constant)).into()
 }
 
 /// The value of a `fill_constant`. `str_value` holds every int64 and fp64 exactly.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Call, Gradient, Infer, Lower, OpResult};
+use super::{Call, Gradient, Infer, Lower, OpResult, Traits};
 use crate::ir::Attr;
 
 /// Which precision the rewrite gives an op.
@@ -100,6 +100,7 @@ pub(crate) struct OpDef {
     /// Attributes that programs may carry besides, each with the only value that runs, or `None` if any does.
     pub extras: Vec<(&'static str, Option<Attr>)>,
     pub precision: Precision,
+    pub traits: Traits,
     pub shape_rule: ShapeRule,
     /// `None` for ops that only a planner or another runtime can run.
     pub lowering: Option<Lowering>,
@@ -125,6 +126,7 @@ impl OpDef {
             attrs: Vec::new(),
             extras: Vec::new(),
             precision: Precision::Free,
+            traits: Traits::default(),
             shape_rule: Arc::new(|cx| cx.input("X").map(|x| cx.set("Out", x.clone()))),
             lowering: None,
             gradient: None,

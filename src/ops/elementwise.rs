@@ -2,18 +2,26 @@
 
 use super::emitting::{fold, largest};
 use super::rules::broadcast;
-use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Call, Form, Gradient, Infer, Linear, Lower, Makes, OpDef, OpResult, Precision, Slot, Usage};
 use crate::ir::{EMPTY, Op};
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
     let reads = &["X", "Y"];
     vec![
-        arithmetic("elementwise_add", "`x + y`.", |x, y| x + y).gradient(additive(false)),
-        arithmetic("elementwise_sub", "`x - y`.", |x, y| x - y).gradient(additive(true)),
+        arithmetic("elementwise_add", "`x + y`.", |x, y| x + y)
+            .linear_form(Form::Add)
+            .gradient(additive(false)),
+        arithmetic("elementwise_sub", "`x - y`.", |x, y| x - y)
+            .linear_form(Form::Add)
+            .gradient(additive(true)),
         arithmetic("elementwise_mul", "`x * y`.", |x, y| x * y)
+            .linear(|_| Linear::InEach(&["X", "Y"]))
+            .makes(square)
             .gradient(partials(reads, |x, y, grad| [grad * y, grad * x])),
         arithmetic("elementwise_div", "`x / y`; integers truncate.", |x, y| x / y)
+            .linear(|_| Linear::InEach(&["X"]))
+            .uses("Y", |_| Some(Usage::Positive))
             .gradient(partials(&["X", "Y", "Out"], |x, y, grad| [grad / y, -(grad / y * (x / y))])),
         arithmetic("elementwise_max", "The larger of `x` and `y`; a tie's gradient goes to `y`.", |x, y| {
             x.max(y)
@@ -25,6 +33,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         .gradient(partials(reads, |x, y, grad| either(&x.lt(y), grad))),
         arithmetic("elementwise_pow", "`x` to the power `y`.", power)
             .precision(Precision::Fp32)
+            .form(Form::Function)
+            // The exponent may well be 2.
+            .makes(|_| Some(Makes::Square))
             .gradient(partials(reads, |x, y, grad| [grad * y * x.pow(y - 1.0), grad * x.log() * x.pow(y)])),
         arithmetic("elementwise_mod", "The remainder of `x / y`, with the sign of `y`.", |x, y| {
             x - quotient(x, y) * y
@@ -43,13 +54,18 @@ pub(super) fn binary(name: &str, summary: &str, formula: fn(&Expr, &Expr) -> Exp
 }
 
 fn arithmetic(name: &str, summary: &str, formula: fn(&Expr, &Expr) -> Expr) -> OpDef {
-    binary(name, summary, formula).attr("axis", -1).shape_rule(|cx| {
+    binary(name, summary, formula).form(Form::Arithmetic).attr("axis", -1).shape_rule(|cx| {
         cx.same_dtype("X", "Y")?;
         let mut out = cx.input("X")?.clone();
         out.shape = broadcast_shape(cx)?;
         cx.set("Out", out);
         Ok(())
     })
+}
+
+fn square(cx: &Call) -> Option<Makes> {
+    let mut factors = cx.op.inputs.names();
+    (factors.next() == factors.next()).then_some(Makes::Square)
 }
 
 /// The shapes of `X` and `Y`, the shorter one extended with 1s so that their last axes align.
@@ -121,6 +137,7 @@ fn quotient(x: &Expr, y: &Expr) -> Expr {
 
 fn sum() -> OpDef {
     OpDef::new("sum", "Adds any number of tensors of one shape.")
+        .linear_form(Form::Add)
         .input(Slot::new("X").list())
         .output("Out")
         .shape_rule(|cx| cx.common_type("X", None).map(|ty| cx.set("Out", ty)))

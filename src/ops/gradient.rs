@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::def::{Lowering, ShapeRule};
 use super::infer::Types;
-use super::{Call, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use super::{Call, Holds, Infer, Lower, OpDef, OpResult, Slot, Traits};
 use crate::ir::{GRAD, Names, Op, Role, Slots, TensorType, grad_name};
 
 type Condition = fn(&Call) -> bool;
@@ -173,6 +173,7 @@ impl OpDef {
             forward: Some(self.name.clone()),
             random: false,
             flops: None,
+            traits: Traits::default(),
             ..self.clone()
         };
         vec![self, grad]

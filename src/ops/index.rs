@@ -1,7 +1,7 @@
 //! Ops that pick elements by position. An index out of range fails the step.
 
 use super::rules::merged;
-use super::{Gradient, Holds, Lower, OpDef, OpResult, Slot};
+use super::{Form, Gradient, Holds, Lower, OpDef, OpResult, Slot, Usage};
 use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Expr, Kernel, ScatterAdd, View};
 
@@ -22,8 +22,9 @@ pub(super) fn defs() -> Vec<OpDef> {
             "gather",
             "The slices of `axis` at `Index`, which is a list or, dropping the axis, 0-D.",
             "axis",
-        ),
-        gather("index_select", "The slices of `dim` at `Index`.", "dim"),
+        )
+        .uses("Index", |cx| Some(Usage::Index { table: "X", axis: cx.int("axis") })),
+        gather("index_select", "The slices of `dim` at `Index`.", "dim").exact("Index"),
         gather_nd(),
     ]
 }
@@ -117,6 +118,8 @@ fn embedding(name: &str, summary: &str, ids_end_in_one: bool) -> OpDef {
     OpDef::new(name, summary)
         .input("W")
         .input(index_slot("Ids"))
+        .linear_form(Form::Lookup)
+        .uses("Ids", |_| Some(Usage::Index { table: "W", axis: 0 }))
         .output("Out")
         .attr("padding_idx", -1i64)
         .shape_rule(move |cx| {
@@ -166,6 +169,7 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
         .input(index_slot("Index"))
         .output("Out")
         .attr(attr, 0)
+        .linear_form(Form::Lookup)
         .shape_rule(move |cx| {
             let (x, axis) = (cx.input("X")?, cx.axis_of("X", attr)?);
             let picked = match &cx.indices("Index")?.shape[..] {
@@ -210,6 +214,8 @@ fn merged_rows(cx: &mut Lower, x: &View) -> OpResult<(View, [usize; 2])> {
 
 fn gather_nd() -> OpDef {
     OpDef::new("gather_nd", "The slices of `x` at the places that the last axis of `Index` spells out.")
+        .linear_form(Form::Lookup)
+        .exact("Index")
         .input("X")
         .input(index_slot("Index"))
         .output("Out")

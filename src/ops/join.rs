@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use super::rules::{merged, signed, without};
-use super::{Call, Gradient, Grads, Infer, Lower, OpDef, OpResult, Slot};
+use super::{Call, Form, Gradient, Grads, Infer, Lower, OpDef, OpResult, Slot};
 use crate::ir::{EMPTY, Op, TensorType};
 use crate::kernel::View;
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![concat(), stack(), split(), unbind(), unstack(), slice()]
+    let joining = [concat(), stack()].map(|def| def.linear_form(Form::Copy));
+    let cutting = [split(), unbind(), unstack(), slice()].map(|def| def.linear_form(Form::Select));
+    joining.into_iter().chain(cutting).collect()
 }
 
 /// Consecutive slices of `view` along `axis`.

@@ -4,7 +4,7 @@ use super::activation::{sigmoid, softplus};
 use super::emitting::{scalar, wanted};
 use super::index::index_slot;
 use super::rules::{collapsed, without};
-use super::{Gradient, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Gradient, Labels, Lower, OpDef, OpResult, Precision, Slot, Usage};
 use crate::ir::TensorType;
 use crate::kernel::{Expr, Ty, View};
 
@@ -29,6 +29,7 @@ fn sigmoid_cross_entropy() -> OpDef {
     let summary =
         "The cross entropy of `sigmoid(x)` and `Label`; `normalize` divides by the labels not ignored.";
     pointwise("sigmoid_cross_entropy_with_logits", summary, "Label")
+        .uses("Label", |_| Some(Usage::Label { logits: "X", labels: Labels::Binary }))
         .input(Slot::new("pos_weight").optional())
         .attr("normalize", false)
         .attr("ignore_index", -100)
@@ -68,6 +69,7 @@ fn binary_cross_entropy() -> OpDef {
         "The cross entropy of probabilities `x` and `Label`, with logarithms clamped at -100.",
         "Label",
     )
+    .uses("X", |_| Some(Usage::Probability))
     .lowering(|cx| {
         let (x, label) = (cx.input("X")?, Expr::load(&cx.input("Label")?));
         let log = |probability: Expr| probability.log().max(-100.0);
@@ -124,6 +126,7 @@ fn divergence() -> OpDef {
     OpDef::new("kldiv_loss", "The Kullback-Leibler divergence of log-probabilities `x` from `Target`.")
         .input("X")
         .input("Target")
+        .uses("Target", |_| Some(Usage::Probability))
         .output("Loss")
         .attr("reduction", "mean")
         .precision(Precision::Fp32)
@@ -164,6 +167,7 @@ fn likelihood() -> OpDef {
     OpDef::new("nll_loss", "Minus the log-probability of each label, with classes on axis 1, times `Weight`.")
         .input("X")
         .input(index_slot("Label"))
+        .exact("Label")
         .input(Slot::new("Weight").optional())
         .output("Out")
         .output(Slot::new("Total_weight").side())

@@ -1,7 +1,7 @@
 //! Matrix products. All are one op, seen through different attributes.
 
 use super::rules::{broadcast, merged, padded, product, signed};
-use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision};
+use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Emitter, Expr, Kernel, Matmul, View};
 
@@ -161,6 +161,8 @@ fn matrix_op(name: &str, summary: &str) -> OpDef {
         .input("Y")
         .output("Out")
         .precision(Precision::Half)
+        .form(super::Form::Product)
+        .linear(|_| Linear::InEach(&OPERANDS))
         .shape_rule(|cx| {
             let (shape, _) = Form::of(cx).infer(cx)?;
             cx.input("X").map(|x| cx.set("Out", TensorType::new(x.dtype, shape)))

@@ -1,4 +1,4 @@
-//! One definition per op: slots, attributes, shape rule, gradient, precision class and lowering.
+//! One definition per op: slots, attributes, shape rule, gradient, precision class, traits and lowering.
 
 mod activation;
 mod call;
@@ -22,6 +22,7 @@ mod lower;
 mod matmul;
 mod norm;
 mod optimizer;
+mod outline;
 mod pool;
 mod position;
 mod random;
@@ -35,19 +36,23 @@ mod sizes;
 mod softmax;
 #[cfg(all(test, feature = "run"))]
 mod tests;
+mod traits;
 mod window;
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 use crate::collections::HashMap;
+use crate::ir::Op;
 pub(crate) use call::Call;
-pub(crate) use collective::is_collective;
 pub use custom::{CustomOp, SlotPrecision};
 pub use def::Precision;
 pub(crate) use def::{Holds, OpDef, Slot};
 pub(crate) use gradient::{Gradient, Grads};
 pub(crate) use infer::Infer;
 pub(crate) use lower::{Lower, RandomStream};
+pub(crate) use outline::{KEPT, MEASURED, TIED};
+use traits::Traits;
+pub(crate) use traits::{Form, Labels, Linear, Makes, Usage, linearity};
 
 /// The attribute in which the unknown op that stands for an ONNX node says why it was not translated.
 /// It is empty if that only follows from another such node.
@@ -104,6 +109,24 @@ fn leak(def: OpDef) -> (&'static str, &'static OpDef) {
 /// The definition of an op type, if there is one.
 pub(crate) fn find(kind: &str) -> Option<&'static OpDef> {
     REGISTRY.read().unwrap_or_else(PoisonError::into_inner).get(kind).copied()
+}
+
+/// An op with its definition, or else with its outline: for asking what it means, not for running it.
+pub(crate) fn describe(op: &Op) -> Option<Call<'_>> {
+    meaning(&op.kind).map(|def| Call { op, def })
+}
+
+fn meaning(kind: &str) -> Option<&'static OpDef> {
+    find(kind).or_else(|| outline::outline(kind))
+}
+
+/// The form of an op type, which is [`Form::Other`] for one that we know nothing of.
+pub(crate) fn form(kind: &str) -> Form {
+    meaning(kind).map_or(Form::Other, |def| def.traits.form)
+}
+
+pub(crate) fn is_collective(kind: &str) -> bool {
+    form(kind) == Form::Collective
 }
 
 /// Every definition, by name.

@@ -3,7 +3,7 @@
 use super::emitting::wanted;
 use super::rows::Rows;
 use super::rules::{collapsed, product};
-use super::{Call, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use super::{Call, Form, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
 use crate::ir::{TensorType, grad_name};
 use crate::kernel::{Expr, Ty, View};
 
@@ -18,6 +18,7 @@ fn wide(name: &str) -> Slot {
 /// `X`, `Scale` and `Bias` to `Y`.
 fn norm(name: &str, summary: &str) -> OpDef {
     OpDef::new(name, summary)
+        .form(Form::Norm)
         .input("X")
         .input(wide("Scale").optional())
         .input(wide("Bias").optional())

@@ -1,7 +1,7 @@
 //! Parameter updates. Each is one loop over the parameter.
 
 use super::emitting::{only_element, scalar};
-use super::{Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -43,6 +43,7 @@ fn optimizer(name: &str, summary: &str, state: &'static [&'static str]) -> OpDef
         .output(wide("MasterParamOut").optional())
         .attr("multi_precision", false)
         .precision(Precision::Fp32)
+        .form(Form::Optimizer)
         .shape_rule(move |cx| infer(cx, state))
 }
 

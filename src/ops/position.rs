@@ -3,7 +3,7 @@
 use super::index::{index_slot, scatter_add};
 use super::rows::Rows;
 use super::rules::{collapsed, product, without};
-use super::{Call, Gradient, Lower, OpDef, OpResult, Precision};
+use super::{Call, Form, Gradient, Linear, Lower, Makes, OpDef, OpResult, Precision};
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Expr, Reduce, View};
 
@@ -32,6 +32,7 @@ fn along_axis(cx: &mut Lower, slot: &str) -> OpResult<(View, usize)> {
 
 fn extreme_place(name: &str, summary: &str, extreme: Reduce) -> OpDef {
     OpDef::new(name, summary)
+        .exact("X")
         .input("X")
         .output("Out")
         .attr("axis", -1i64)
@@ -73,6 +74,7 @@ fn extreme_place(name: &str, summary: &str, extreme: Reduce) -> OpDef {
 
 fn cumsum() -> OpDef {
     OpDef::new("cumsum", "Running sums along `axis`; `exclusive` leaves each element out of its own.")
+        .linear(|_| Linear::InData)
         .input("X")
         .output("Out")
         .attr("axis", -1)
@@ -122,6 +124,8 @@ fn scan(cx: &mut Lower, input: &str, output: &str, reverse: bool) -> OpResult {
 fn one_hot() -> OpDef {
     OpDef::new("one_hot_v2", "Adds a last axis of size `depth`, with a 1 at each index.")
         .input(index_slot("X"))
+        .exact("X")
+        .makes(|_| Some(Makes::Mask))
         .output("Out")
         .attr("depth", -1)
         .attr("dtype", DType::Fp32)
@@ -153,6 +157,8 @@ fn take_along_axis() -> OpDef {
     .input("Input")
     .input(index_slot("Index"))
     .output("Result")
+    .linear_form(Form::Lookup)
+    .exact("Index")
     .attr("Axis", 0)
     .shape_rule(|cx| {
         let (input, index, axis) = (cx.input("Input")?, cx.indices("Index")?, cx.axis_of("Input", "Axis")?);
@@ -199,6 +205,7 @@ fn triangle() -> OpDef {
     )
     .input("X")
     .output("Out")
+    .linear_form(Form::Select)
     .attr("diagonal", 0)
     .attr("lower", false)
     .shape_rule(|cx| match cx.input("X")? {

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2, TAU};
 
 use super::activation::NORMAL_PEAK;
 use super::emitting::{largest, wanted};
-use super::{Call, Gradient, Holds, Lower, OpDef, Slot};
+use super::{Call, Form, Gradient, Holds, Lower, OpDef, Slot};
 use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Expr, Ty, View};
 
@@ -115,6 +115,7 @@ fn scaled(value: Expr, factor: f64) -> Expr {
 
 fn dropout() -> OpDef {
     OpDef::new("dropout", "Zeroes each element with probability `dropout_prob`, unless `is_test`.")
+        .linear_form(Form::Arithmetic)
         .input("X")
         .output("Out")
         .output(Slot::new("Mask").holds(Holds::Other).side())

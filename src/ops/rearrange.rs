@@ -1,7 +1,8 @@
 //! Ops that move, repeat or leave out the cells of each axis on its own.
 
 use super::rules::{merged, signed, without, wrap_axis};
-use super::{Call, Gradient, Infer, Lower, OpDef, OpResult};
+use super::traits::linear_if_zero;
+use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult};
 use crate::ir::TensorType;
 use crate::kernel::{Expr, View};
 
@@ -119,6 +120,7 @@ pub(super) fn defs() -> Vec<OpDef> {
         .attr("value", 0.0f32)
         .attr("data_format", "NCDHW")
         .constants(|cx| vec![cx.float("value")])
+        .linear(|cx| linear_if_zero(cx.float("value")))
         .gradient(gradient(&["X"], volume_borders)),
     ]
 }
@@ -161,6 +163,7 @@ fn resized(shape: &[usize], axis: usize, size: usize) -> Vec<usize> {
 
 fn rearranging(name: &str, summary: &str, slot: &'static str, rule: Rule) -> OpDef {
     OpDef::new(name, summary)
+        .linear_form(Form::Select)
         .input(slot)
         .output("Out")
         .shape_rule(move |cx| rearranged_type(cx, slot, rule).map(|out| cx.set("Out", out)))
@@ -279,6 +282,7 @@ fn pad() -> OpDef {
         Ok(())
     };
     rearranging("pad", "Puts `paddings` cells of `pad_value` before and after each axis.", "X", rule)
+        .linear(|cx| linear_if_zero(cx.float("pad_value")))
         .attr("paddings", Vec::<i32>::new())
         .attr("pad_value", 0.0f32)
         .constants(|cx| vec![cx.float("pad_value")])

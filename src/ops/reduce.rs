@@ -3,7 +3,7 @@
 use super::emitting::scalar;
 use super::rows::Rows;
 use super::rules::{collapsed, without};
-use super::{Call, Gradient, Infer, Lower, OpDef, OpResult, Precision};
+use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult, Precision};
 use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Expr, Reduce, Ty, View};
 
@@ -24,9 +24,11 @@ pub(super) fn defs() -> Vec<OpDef> {
             sum,
         )
         .precision(Precision::Fp32)
+        .linear_form(Form::Sum)
         .gradient(spread(false)),
         along("reduce_mean", "Averages the axes in `dim`.", vec![0], floating, mean)
             .precision(Precision::Fp32)
+            .linear_form(Form::Mean)
             .gradient(spread(true)),
         along(
             "reduce_max",
@@ -50,7 +52,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         along("reduce_all", "Whether all along `dim` are true.", vec![0i64], boolean, |x, _, _| {
             x.reduce(Reduce::Min).gt(0)
         }),
-        whole("mean", "The mean of all elements, as a 0-D tensor.", &[], mean).gradient(spread(true)),
+        whole("mean", "The mean of all elements, as a 0-D tensor.", &[], mean)
+            .linear_form(Form::Mean)
+            .gradient(spread(true)),
         whole("squared_l2_norm", "The sum of all squares, with shape `[1]`.", &[1], |x, _, _| {
             (&x * &x).sum()
         })
@@ -96,7 +100,7 @@ fn count(x: &View, axes: &[usize]) -> f64 {
 }
 
 fn reduction(name: &str, summary: &str, fold: Fold) -> OpDef {
-    OpDef::new(name, summary).input("X").output("Out").lowering(move |cx| {
+    OpDef::new(name, summary).form(Form::Reduce).input("X").output("Out").lowering(move |cx| {
         let x = cx.input("X")?;
         let axes = folded_axes(cx, x.rank())?;
         if let Some(out) = cx.output_as("Out", &collapsed(&x.shape, &axes), &x)? {
@@ -205,6 +209,7 @@ fn from_result(slope: fn(&Call, Expr, Expr) -> Expr) -> Gradient {
 /// An fp32-class fold that may take several passes over a row.
 fn by_rows(name: &str, summary: &str, fold: fn(&mut Lower, &Rows, Expr) -> Expr) -> OpDef {
     OpDef::new(name, summary)
+        .form(Form::Reduce)
         .input("X")
         .output("Out")
         .attr("keepdim", false)

@@ -1,7 +1,7 @@
 //! Ops that show a tensor's elements under another shape. Most are views, and move nothing.
 
 use super::rules::{merged, padded, product, without, wrap_axis};
-use super::{Call, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use super::{Call, Form, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
 use crate::ir::TensorType;
 
 /// The result's shape, from the attributes and the input's shape.
@@ -47,6 +47,7 @@ fn apply(cx: &mut Infer, rule: Rule) -> OpResult {
 /// An op that tells its gradient the input's shape through `XShape`.
 fn with_x_shape(name: &str, summary: &str, rule: Rule) -> OpDef {
     OpDef::new(name, summary)
+        .linear_form(Form::Copy)
         .input("X")
         .output("Out")
         .output(Slot::new("XShape").holds(Holds::Nothing).side())
@@ -179,7 +180,7 @@ fn grown(x: &[i64], asked: &[i64]) -> OpResult<Vec<i64>> {
 }
 
 fn broadcasting(name: &str, summary: &str) -> OpDef {
-    OpDef::new(name, summary).input("X").output("Out").lowering(|cx| {
+    OpDef::new(name, summary).linear_form(Form::Copy).input("X").output("Out").lowering(|cx| {
         let (x, (_, shape)) = (cx.input("X")?, cx.output_type("Out")?);
         cx.set("Out", x.broadcast(&shape));
         Ok(())
@@ -251,6 +252,7 @@ fn tile_shapes(cx: &Lower, x: &[usize]) -> [Vec<usize>; 2] {
 
 fn tile() -> OpDef {
     OpDef::new("tile", "Repeats the whole tensor `repeat_times` along each axis.")
+        .linear_form(Form::Copy)
         .input("X")
         .output("Out")
         .attr("repeat_times", Vec::<i32>::new())

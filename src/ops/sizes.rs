@@ -1,7 +1,7 @@
 //! Ops that tell a tensor's sizes, or count up to one. Their results are known once a plan is made.
 
 use super::rules::signed;
-use super::{Call, Holds, OpDef, OpResult, Slot};
+use super::{Call, Holds, Makes, OpDef, OpResult, Slot};
 use crate::ir::{DType, Tensor, TensorType};
 use crate::kernel::{Expr, Ty};
 
@@ -59,7 +59,8 @@ fn count([start, end, step]: [f64; 3], dtype: DType) -> OpResult<i64> {
 }
 
 fn range() -> OpDef {
-    let def = OpDef::new("range", "The numbers from `Start` up to `End`, every `Step`.");
+    let def = OpDef::new("range", "The numbers from `Start` up to `End`, every `Step`.")
+        .makes(|_| Some(Makes::Count));
     BOUNDS
         .into_iter()
         .fold(def, |def, (slot, attr)| def.input(Slot::new(slot).sets(attr)).tolerates(attr))

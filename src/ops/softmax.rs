@@ -3,7 +3,7 @@
 use super::emitting::wanted;
 use super::rows::Rows;
 use super::rules::{collapsed, without};
-use super::{Gradient, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Gradient, Infer, Labels, Lower, Makes, OpDef, OpResult, Precision, Slot, Usage};
 use crate::ir::TensorType;
 use crate::kernel::{Emitter, Expr, Reduce, View};
 
@@ -27,7 +27,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         },
     );
     vec![
-        softmax.gradient(from_result(|emit, rows, out, grad| out * (grad - rows.sum(emit, &(grad * out))))),
+        softmax
+            .makes(|_| Some(Makes::Probability))
+            .gradient(from_result(|emit, rows, out, grad| out * (grad - rows.sum(emit, &(grad * out))))),
         log_softmax
             .precision(Precision::Fp32)
             .gradient(from_result(|emit, rows, out, grad| grad - out.exp() * rows.sum(emit, grad))),
@@ -83,6 +85,11 @@ fn cross_entropy() -> OpDef {
         .attr("ignore_index", -100)
         .attr("axis", -1)
         .precision(Precision::Fp32)
+        .uses("Logits", |cx| (!cx.flag("use_softmax")).then_some(Usage::Probability))
+        .uses("Label", |cx| {
+            let labels = if cx.flag("soft_label") { Labels::Distribution } else { Labels::Classes };
+            Some(Usage::Label { logits: "Logits", labels: labels(cx.int("axis")) })
+        })
         .shape_rule(|cx| {
             let (logits, loss) = (cx.input("Logits")?, loss_type(cx, "Logits")?);
             cx.set("Softmax", logits.clone());

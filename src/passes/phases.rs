@@ -6,18 +6,9 @@
 
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
-use crate::ir::graph::{DefUse, OpId, ValueId};
-use crate::ir::{Attr, Block, DType, GRAD, Op, Program, Role, TensorType, VarKind, grad_name};
-use crate::ops::is_collective;
-
-/// Ops whose result does not grow in proportion to their input.
-#[rustfmt::skip]
-const NONLINEAR: &[&str] = &[
-    "clip", "clip_by_norm", "elementwise_max", "elementwise_min", "sign",
-    "square", "squared_l2_norm", "sqrt", "rsqrt", "reciprocal", "pow", "elementwise_pow",
-    "exp", "log", "tanh", "sigmoid", "round", "floor", "ceil",
-    "less_than", "less_equal", "greater_than", "greater_equal",
-];
+use crate::ir::graph::{DefUse, OpId, Use, ValueId};
+use crate::ir::{Block, DType, GRAD, Op, Program, Role, TensorType, VarKind, grad_name};
+use crate::ops::{self, Form, Holds, Linear, is_collective};
 
 pub(super) struct Phases {
     /// The index of the update's first op.
@@ -124,7 +115,7 @@ fn settle_roles(program: &mut Program) {
 
 /// Whether the op's result has values that depend on no input.
 pub(super) fn is_constant(op: &Op) -> bool {
-    op.kind.starts_with("fill_") || op.kind == "assign_value"
+    ops::form(&op.kind) == Form::Constant
 }
 
 /// The backward op that starts the loss's gradient: the constant with the usual name, else the first constant
@@ -146,8 +137,7 @@ pub(super) fn find_seed(program: &Program) -> Option<usize> {
 }
 
 fn fills_zero(op: &Op) -> bool {
-    let text = op.attrs.get("str_value").and_then(Attr::as_str).and_then(|text| text.parse().ok());
-    op.kind.starts_with("fill_") && text.or_else(|| op.attrs.get("value")?.as_float()).unwrap_or(0.0) == 0.0
+    ops::describe(op).is_some_and(|call| call.is_zero())
 }
 
 /// For each op, whether it belongs to the update; and for each value, whether the loss scale multiplies it.
@@ -170,46 +160,61 @@ fn assign(program: &Program, graph: &DefUse, seed: Option<usize>) -> (Vec<bool>,
         let (reads, writes) = (graph.reads(OpId(index)), graph.writes(OpId(index)));
         let read_names = || reads.iter().map(|read| graph.name(read.value));
         let written_names = || writes.iter().map(|write| graph.name(write.value));
-        let reads_scaled = reads.iter().any(|read| scaled[read.value.0]);
+        let reads_elements =
+            |read: &Use| ops::describe(&ops[index]).is_none_or(|it| it.reads_elements(read.slot));
+        let reads_scaled = reads.iter().any(|read| scaled[read.value.0] && reads_elements(read));
         *moves |= read_names().any(|name| update_writes.contains(name))
             || written_names().any(|name| update_writes.contains(name) || update_reads.contains(name))
-            || reads_scaled && needs_true_gradients(program, graph, index, &scaled);
+            || reads_scaled && !passes_scale_on(program, graph, OpId(index), &scaled);
         if *moves {
             update_reads.extend(read_names());
             update_writes.extend(written_names());
         } else if reads_scaled || seed == Some(index) {
-            writes.iter().for_each(|write| scaled[write.value.0] = true);
+            for write in writes.iter().filter(|write| may_be_float(program, graph.name(write.value))) {
+                scaled[write.value.0] = true;
+            }
         }
     }
     (in_update, scaled)
 }
 
-/// Whether an op that reads a gradient would go wrong on a scaled one: it clips, decays or stores it.
-fn needs_true_gradients(program: &Program, graph: &DefUse, index: usize, scaled: &[bool]) -> bool {
-    let op = &program.main.ops[index];
-    let unscaled_term = |value: ValueId| {
-        let floating = program.main.ty(graph.name(value)).map(|ty| ty.dtype).is_some_and(DType::is_float);
-        floating
-            && !scaled[value.0]
-            && !graph.writer(value).is_some_and(|write| fills_zero(&program.main.ops[write.op.0]))
+/// Arrays and sparse tensors have no type here, and may hold gradients all the same.
+fn may_be_float(program: &Program, name: &str) -> bool {
+    program.main.ty(name).is_none_or(|ty| ty.dtype.is_float())
+}
+
+/// Whether an op that reads a scaled gradient gives a result that is scaled alike, and keeps none of it.
+/// Any other op must wait for the true gradient.
+fn passes_scale_on(program: &Program, graph: &DefUse, id: OpId, scaled: &[bool]) -> bool {
+    let (ops, main) = (&program.main.ops, &program.main);
+    let (op, call) = (&ops[id.0], ops::describe(&ops[id.0]));
+    let is_stored = |name| main.var(name).is_some_and(|var| var.is_persistable() && var.ty.is_some());
+    if op.role == Role::Forward && !is_collective(&op.kind) || op.outputs.names().any(is_stored) {
+        return false;
+    }
+    let mut reads = graph.reads(id);
+    reads.retain(|read| !read.slot.is_empty() && call.is_none_or(|call| call.reads_elements(read.slot)));
+    // Zero is every multiple of itself.
+    let is_term = |read: &Use| {
+        let is_zero = graph.writer(read.value).is_some_and(|write| fills_zero(&ops[write.op.0]));
+        main.ty(graph.name(read.value)).is_some_and(|ty| ty.dtype.is_float()) && !is_zero
     };
-    let reads = graph.reads(OpId(index));
-    let is_scaled = |slot: &str| reads.iter().any(|read| read.slot == slot && scaled[read.value.0]);
-    let nonlinear = match op.kind.as_str() {
-        "sum" | "elementwise_add" | "elementwise_sub" | "grad_add" => {
-            reads.iter().any(|read| unscaled_term(read.value))
+    let is_linear_in = |is_member: &dyn Fn(&str) -> bool| {
+        reads.iter().all(|read| match (scaled[read.value.0], is_member(read.slot)) {
+            (true, is_member) => is_member,
+            (false, is_member) => !is_member || !is_term(read),
+        })
+    };
+    let gives_floats = || op.outputs.names().any(|name| may_be_float(program, name));
+    match ops::linearity(op) {
+        Linear::No => false,
+        // Paddle's control flow lists gradients that nothing writes.
+        Linear::InGradients if !op.blocks.is_empty() => true,
+        Linear::InGradients => is_linear_in(&|slot| slot.ends_with(GRAD)),
+        Linear::InData => {
+            let is_data = |slot: &str| call.is_some_and(|call| call.holds(slot) != Holds::Other);
+            gives_floats() && is_linear_in(&is_data)
         }
-        // A product is proportional to the scale only if exactly one factor is.
-        "elementwise_mul" | "matmul" | "matmul_v2" | "mul" if is_scaled("X") && is_scaled("Y") => true,
-        "elementwise_div" if is_scaled("Y") => true,
-        "scale" if is_scaled("X") && is_scaled("ScaleTensor") => true,
-        "scale" => op.attrs.get("bias").and_then(Attr::as_float).is_some_and(|bias| bias != 0.0),
-        kind if NONLINEAR.contains(&kind) => true,
-        kind => op.role == Role::Forward && !is_collective(kind),
-    };
-    nonlinear
-        || op
-            .outputs
-            .names()
-            .any(|name| program.main.var(name).is_some_and(|var| var.is_persistable() && var.ty.is_some()))
+        Linear::InEach(slots) => slots.iter().any(|only| is_linear_in(&|slot| slot == *only)),
+    }
 }

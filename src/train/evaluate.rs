@@ -8,7 +8,7 @@ use super::{Session, World};
 use crate::error::Result;
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Tensor};
-use crate::ops::{self, Call};
+use crate::ops::{self, Call, Labels, Usage};
 use crate::passes::{Reduction, has_collectives};
 
 /// How a program does on a data set.
@@ -159,13 +159,15 @@ impl Metrics {
 
 impl Classifier {
     fn of(call: Call) -> Option<Self> {
-        let (logits, axis) = match call.op.kind.as_str() {
-            "softmax_with_cross_entropy" => ("Logits", Some(call.int("axis"))),
-            "sigmoid_cross_entropy_with_logits" => ("X", None),
-            _ => return None,
-        };
-        let name = |slot| call.op.inputs.first(slot).map(str::to_owned);
-        Some(Self { logits: name(logits)?, label: name("Label")?, axis, ignored: call.int("ignore_index") })
+        call.op.inputs.entries().find_map(|(slot, label)| {
+            let Usage::Label { logits, labels } = call.usage(slot)? else { return None };
+            let axis = match labels {
+                Labels::Classes(axis) | Labels::Distribution(axis) => Some(axis),
+                Labels::Binary => None,
+            };
+            let (logits, label) = (call.op.inputs.first(logits)?.to_owned(), label.to_owned());
+            Some(Self { logits, label, axis, ignored: call.int("ignore_index") })
+        })
     }
 
     /// How many labels are predicted, and how many count.

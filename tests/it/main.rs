@@ -13,6 +13,8 @@ mod cuda;
 #[cfg(feature = "cli")]
 mod custom_ops;
 mod examples;
+#[cfg(feature = "cli")]
+mod faults;
 mod ir_examples;
 mod judge;
 mod layers;
