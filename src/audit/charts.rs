@@ -4,13 +4,15 @@ use super::measure::Step;
 use super::model::Model;
 use super::report::{Report, Row, figure, percent};
 use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, RULE, WIDE, colour, tail};
-use crate::ir::Role;
+use crate::ir::{FloatFormat, Role};
 
 const WIDTH: f64 = 1100.0;
 
 /// The binary exponents of the smallest subnormal, the smallest normal and the first number past the largest.
-const FP16: [f64; 3] = [-24.0, -14.0, 16.0];
-const BF16: [f64; 3] = [-133.0, -126.0, 128.0];
+fn exponents(format: FloatFormat) -> [f64; 3] {
+    let normal = format.min_exponent();
+    [normal - format.mantissa_bits, normal, format.max_exponent() + 1].map(f64::from)
+}
 
 /// Maps an interval of values onto an interval of the canvas, clamping.
 #[derive(Clone, Copy)]
@@ -41,7 +43,8 @@ pub(super) fn histograms(rows: &[Row]) -> String {
         Axis { values, pixels }.at(exponent)
     };
     let (mut canvas, bottom) = (Canvas::default(), TOP + ROW * rows.len() as f64);
-    for (name, [least, normal, most], y, fill) in [("bf16", BF16, 6.0, WIDE), ("fp16", FP16, 28.0, HALF)] {
+    let [fp16, bf16] = [FloatFormat::FP16, FloatFormat::BF16].map(exponents);
+    for (name, [least, normal, most], y, fill) in [("bf16", bf16, 6.0, WIDE), ("fp16", fp16, 28.0, HALF)] {
         canvas.rect((x(least), y), (x(normal) - x(least), 18.0), fill, r#" fill-opacity="0.12""#);
         canvas.rect((x(normal), y), (x(most) - x(normal), 18.0), fill, r#" fill-opacity="0.3""#);
         canvas.text((x(1.0), y + 13.0), "middle", INK, name);
@@ -50,7 +53,7 @@ pub(super) fn histograms(rows: &[Row]) -> String {
             .for_each(|limit| canvas.line(&[(x(limit), y), (x(limit), bottom)], fill, true));
     }
     canvas.text((x(-19.0), 41.0), "middle", FAINT, "subnormal");
-    canvas.text((x(FP16[2]) + 5.0, 41.0), "start", FAINT, "65504");
+    canvas.text((x(fp16[2]) + 5.0, 41.0), "start", FAINT, &FloatFormat::FP16.largest().to_string());
     for exponent in [-126, -40, -32, -24, -14, -8, 0, 8, 16, 24, 32, 128] {
         canvas.text((x(exponent.into()), bottom + 16.0), "middle", FAINT, &format!("2^{exponent}"));
     }
@@ -67,7 +70,7 @@ pub(super) fn histograms(rows: &[Row]) -> String {
         canvas.text((208.0, base - 6.0), "start", colour(Some(dtype)), dtype.name());
         canvas.line(&[(250.0, base), (WIDTH - 16.0, base)], RULE, false);
         let tallest = reading.histogram().map(|(_, count)| count).max().unwrap_or(1);
-        let limits = if dtype == crate::ir::DType::Fp16 { FP16 } else { BF16 };
+        let limits = exponents(dtype.format_or_fp32());
         let fill = |exponent: f64| match row.half {
             Some(_) if exponent >= limits[2] || exponent < limits[0] - 1.0 => FAULT,
             Some(_) if exponent < limits[1] => CAST,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::measure::{Examination, Step};
 use super::model::Model;
-use super::reading::{Distance, Reading, largest};
+use super::reading::{Distance, Reading};
 use crate::ir::{DType, Role};
 use crate::ops::{self, Call};
 
@@ -172,7 +172,7 @@ impl<'a> Case<'a> {
     fn overflowing(&self, op: usize) -> Option<usize> {
         // The rewrite's value is a little off, so it may pass the limit where fp32's only comes close.
         const NEAR: f64 = 0.8;
-        let limit = largest(self.half_precision(op).unwrap_or(DType::Fp32));
+        let limit = self.half_precision(op).unwrap_or(DType::Fp32).format_or_fp32().largest();
         let too_large = |value: &usize| {
             self.is_broken(*value) && self.reading(*value).is_some_and(|it| it.scaled_peak >= NEAR * limit)
         };

@@ -5,7 +5,7 @@ use std::fmt;
 use super::diagnose::{Case, Origin};
 use super::measure::{Auditor, Examination};
 use super::model::Model;
-use super::reading::{Reading, largest, smallest_normal};
+use super::reading::Reading;
 use super::report::{figure, percent};
 use super::updates::LostUpdates;
 use crate::error::Result;
@@ -47,7 +47,7 @@ impl Auditor {
             Origin::Given { .. } | Origin::Reference { .. } => false,
             Origin::Overflow { .. } | Origin::Underflow { .. } => is_backward,
             // Subnormal gradients may lose a little at each of many ops.
-            _ => is_backward && exam.measurement.dtype == DType::Fp16,
+            _ => is_backward && exam.measurement.dtype.has_short_range(),
         };
         let used = case.step.scale.unwrap_or(1.0);
         let batch = self.batch(case.step.number)?;
@@ -154,7 +154,7 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
         Origin::Given { .. } => bad_element(batch, name).unwrap_or_else(|| format!("`{name}` is not finite")),
         Origin::Reference { .. } => format!("`{name}` is not finite, although the op's inputs are"),
         Origin::Overflow { .. } => {
-            let (limit, share) = (figure(largest(dtype)), percent(reading.overflow()));
+            let (limit, share) = (figure(dtype.format_or_fp32().largest()), percent(reading.overflow()));
             let hidden = match case.step.result_error().is_finite() && case.fails_forward() {
                 true => ". The infinities vanish later on, so the results are finite but wrong",
                 false => "",
@@ -163,7 +163,7 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
         }
         Origin::Underflow { .. } => {
             let (zero, subnormal) = (percent(reading.zero()), percent(reading.subnormal()));
-            let normal = figure(smallest_normal(dtype));
+            let normal = figure(dtype.format_or_fp32().smallest_normal());
             format!(
                 "{range}, and {dtype} fades out below {normal}: {zero} of it is lost to zero and {subnormal} is subnormal"
             )
@@ -176,7 +176,7 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
             )
         }
         Origin::Rounding { shows, .. } => {
-            let digits = if dtype == DType::Bf16 { 7.0 } else { 10.0 };
+            let digits = f64::from(dtype.format_or_fp32().mantissa_bits);
             let spacing = figure((reading.peak.log2().floor() - digits).exp2());
             let spoiled =
                 model.output(shows).and_then(|value| case.reading(value)).map_or(0.0, Reading::error);

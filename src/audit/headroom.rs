@@ -9,8 +9,7 @@ use petgraph::unionfind::UnionFind;
 
 use super::measure::Examination;
 use super::model::{Model, Node};
-use super::reading::largest;
-use crate::ir::{DType, Role};
+use crate::ir::Role;
 use crate::ops::{self, Form};
 
 /// Values must be able to grow by this factor before a half op overflows.
@@ -33,19 +32,19 @@ impl Risks {
     pub fn of(model: &Model, exam: &Examination) -> Self {
         let dtype = exam.measurement.dtype;
         let peak = |value: usize| exam.readings[value].as_ref().map_or(0.0, |reading| reading.peak);
-        let limit = if dtype == DType::Fp16 { largest(dtype) / HEADROOM } else { largest(dtype) };
+        let largest = dtype.format_or_fp32().largest();
+        let limit = if dtype.has_short_range() { largest / HEADROOM } else { largest };
         let is_near = |value: &usize| model.values[*value].is_float && peak(*value) > limit;
         let touches = |node: &Node| node.operands.iter().chain(&node.writes).any(is_near);
         let mut risks = Self { is_hot: model.nodes.iter().map(touches).collect(), feeders: Vec::new() };
-        if dtype != DType::Fp16 {
+        if !dtype.has_short_range() {
             return risks;
         }
         // A mask that stays in fp32 makes a sum large, but not risky.
         let is_risky = |value: &usize| is_near(value) && exam.half_types[*value].is_some();
         let sums = running_sums(model, |node| node.writes.iter().any(is_risky));
         let terms = sums.iter().flat_map(|&sum| &model.nodes[sum].operands);
-        let is_large =
-            |op: &usize| model.output(*op).is_some_and(|it| peak(it) > largest(dtype) / FEEDER_HEADROOM);
+        let is_large = |op: &usize| model.output(*op).is_some_and(|it| peak(it) > largest / FEEDER_HEADROOM);
         risks.feeders = terms.filter_map(|&term| product_behind(model, term)).filter(is_large).collect();
         // The spikes come from a few steep features, which magnify every rounding on the way to them.
         let combines = |op: &usize| !sums.is_empty() && model.nodes[*op].operands.len() > 1;

@@ -1,28 +1,14 @@
 //! What is known of one tensor after both runs, and the distance between two whole tensors.
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::probe::Probed;
-use crate::ir::{DType, Tensor};
+use crate::ir::{DType, Tensor, non_float};
 
 /// The exponent of fp32's smallest subnormal, which the first bin of a histogram counts.
 pub(crate) const LOWEST_EXPONENT: i32 = -149;
 const BINS: usize = 277;
-
-/// The smallest normal number of a floating type.
-pub(super) fn smallest_normal(dtype: DType) -> f64 {
-    if dtype == DType::Fp16 { f16::MIN_POSITIVE.to_f64() } else { f32::MIN_POSITIVE.into() }
-}
-
-/// The largest finite number of a floating type.
-pub(super) fn largest(dtype: DType) -> f64 {
-    match dtype {
-        DType::Fp16 => f16::MAX.to_f64(),
-        DType::Bf16 => bf16::MAX.to_f64(),
-        _ => f32::MAX.into(),
-    }
-}
 
 /// Sums of squares for a relative L2 error.
 #[derive(Debug, Clone, Copy, Default)]
@@ -117,7 +103,7 @@ fn decode(dtype: DType, bytes: &[u8], into: &mut Vec<f32>) {
             into.resize(halves.len(), 0.0);
             halves.convert_to_f32_slice(into);
         }
-        _ => {
+        DType::Fp64 | non_float!() => {
             let tensor = Tensor::from_bytes(dtype, &[bytes.len() / dtype.size()], bytes.to_vec());
             into.extend(tensor.iter().flat_map(Tensor::values).map(|value| value as f32));
         }
@@ -188,7 +174,7 @@ impl Reading {
             underflow: 0.0,
         };
         let rounded = |value: f64| half.map_or(value, |half| half.round(value));
-        let normal = half.map_or(0.0, smallest_normal);
+        let normal = half.map_or(0.0, |half| half.format_or_fp32().smallest_normal());
         let cast_overflows = rounded(stored.peak).is_infinite();
         let mut overflows = 0.0;
         for (&expected, &found) in reference.sample.iter().zip(&stored.sample) {

@@ -5,9 +5,9 @@ use super::findings::{Finding, span};
 use super::headroom::HEADROOM;
 use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
 use super::model::Model;
-use super::reading::{Reading, largest};
+use super::reading::Reading;
 use crate::error::Result;
-use crate::ir::{DType, Role};
+use crate::ir::{DType, FloatFormat, Role};
 use crate::passes::{Amp, Level};
 
 /// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
@@ -110,7 +110,7 @@ fn harmless_overflows(model: &Model, exam: &Examination) -> Option<String> {
 
 /// The forward value that comes nearest to overflowing, if that leaves little room for other batches.
 fn close_call(model: &Model, report: &Report) -> Option<String> {
-    let limit = largest(DType::Fp16);
+    let limit = FloatFormat::FP16.largest();
     let is_close = |row: &Row| {
         let is_computed = row.role == Role::Forward && !model.values[row.value].is_constant;
         is_computed && row.half == Some(DType::Fp16) && (limit / HEADROOM..=limit).contains(&row.reading.peak)
@@ -169,7 +169,8 @@ impl Report {
             let reads = model.values[row.value].writer.map_or(&[][..], |op| &model.nodes[op].reads);
             let inherited = reads.iter().map(|&read| error(read)).fold(0.0, f64::max);
             let added = if inherited.is_finite() { row.reading.error() - inherited } else { 0.0 };
-            let fullness = row.half.map_or(0.0, |half| row.reading.scaled_peak / largest(half));
+            let fullness =
+                row.half.map_or(0.0, |half| row.reading.scaled_peak / half.format_or_fp32().largest());
             match () {
                 () if Some(row.value) == at_fault => (4, 0.0),
                 () if row.reading.overflow() > 0.0 && inherited.is_finite() => (3, -(row.value as f64)),

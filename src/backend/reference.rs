@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::{Address, Device, RegionId, ScheduleId};
 use crate::error::Result;
-use crate::ir::DType;
+use crate::ir::{DType, non_float};
 use crate::kernel::scalar::random;
 use crate::kernel::{
     Affine, BufferId, Collective, Conv, ConvTarget, Kernel, Loop, Matmul, Node, Pool, PoolKind, Scalar,
@@ -281,7 +281,7 @@ impl Memory<'_> {
         let bits = match dtype {
             DType::Fp16 => f16::from_f32(value.to_f64() as f32).to_bits().into(),
             DType::Bf16 => bf16::from_f32(value.to_f64() as f32).to_bits().into(),
-            _ => value.bits(),
+            DType::Fp32 | DType::Fp64 | non_float!() => value.bits(),
         };
         let (Address { region, offset }, size) = (self.buffers[buffer.0], dtype.size());
         self.regions[region.0][offset + index * size..][..size].copy_from_slice(&bits.to_le_bytes()[..size]);

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use half::{bf16, f16};
-
 use crate::error::{Error, suggest};
 
 /// The type of a tensor's elements.
@@ -54,12 +52,12 @@ impl DType {
 
     /// Whether this is fp16 or bf16.
     pub fn is_half(self) -> bool {
-        matches!(self, Self::Fp16 | Self::Bf16)
+        self.is_float() && self.size() == 2
     }
 
     /// Whether this is a floating type.
     pub fn is_float(self) -> bool {
-        self.is_half() || matches!(self, Self::Fp32 | Self::Fp64)
+        self.float_format().is_some()
     }
 
     pub(crate) fn code(self) -> i64 {
@@ -68,27 +66,6 @@ impl DType {
 
     pub(crate) fn from_code(code: i64) -> Option<Self> {
         TABLE.iter().find(|row| row.4 == code).map(|row| row.0)
-    }
-
-    /// The type that statistics and optimizer state have beside data of this type.
-    pub(crate) fn widened(self) -> Self {
-        if self.is_half() { Self::Fp32 } else { self }
-    }
-
-    /// Whether this floating type would flush or overflow a number that fp32 holds.
-    pub(crate) fn loses(self, value: f64) -> bool {
-        let (wide, narrow) = (Self::Fp32.round(value), self.round(value));
-        wide != 0.0 && wide.is_finite() && (narrow == 0.0 || narrow.is_infinite())
-    }
-
-    /// The nearest value that this floating type holds, ties to even.
-    pub(crate) fn round(self, value: f64) -> f64 {
-        match self {
-            Self::Fp16 => f16::from_f32(value as f32).to_f64(),
-            Self::Bf16 => bf16::from_f32(value as f32).to_f64(),
-            Self::Fp32 => f64::from(value as f32),
-            _ => value,
-        }
     }
 }
 

@@ -78,8 +78,7 @@ impl Expr {
     /// The value as a tensor of `dtype` would hold it.
     pub fn round(&self, dtype: DType) -> Self {
         let value = self.to(Ty::of(dtype));
-        let narrow = dtype.is_half() || matches!(dtype, DType::Int32 | DType::Uint8);
-        if narrow { Self::new(Node::Round(dtype, 0), vec![value]) } else { value }
+        if dtype.rounds_on_store() { Self::new(Node::Round(dtype, 0), vec![value]) } else { value }
     }
 
     pub fn unary(&self, op: Unary) -> Self {

@@ -90,7 +90,7 @@ impl Scalar {
             DType::Fp16 | DType::Bf16 => Self::F32(dtype.round(self.to_f64()) as f32),
             DType::Int32 => Self::Int((self.to_int() as i32).into()),
             DType::Uint8 => Self::Int((self.to_int() as u8).into()),
-            _ => self,
+            DType::Fp32 | DType::Fp64 | DType::Int64 | DType::Bool => self,
         }
     }
 

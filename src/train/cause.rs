@@ -46,7 +46,7 @@ impl Cause {
             Self::BadWeights => {
                 "Start from finite values that its dtype can hold, and try a lower learning rate".to_owned()
             }
-            Self::ForwardOverflow | Self::BackwardOverflow if dtype == Some(DType::Fp16) => {
+            Self::ForwardOverflow | Self::BackwardOverflow if dtype.is_some_and(DType::has_short_range) => {
                 format!("Use bf16, keep {ops} in fp32 (--keep-fp32), or make the values smaller")
             }
             Self::ForwardOverflow | Self::BackwardOverflow | Self::NotFiniteInFp32 => {

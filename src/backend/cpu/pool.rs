@@ -31,7 +31,7 @@ struct Window {
 
 impl Pool {
     pub fn new(kernel: &kernel::Pool, isa: Isa, buffers: &Buffers) -> Result<Self> {
-        let rows = |view: &kernel::View| Ok(Rows::new(buffers.dense(view)?, kernel.x.dtype, isa));
+        let rows = |view: &kernel::View| Rows::new(buffers.dense(view)?, kernel.x.dtype, isa);
         let windows = [1, 2].map(|axis| {
             let (inputs, outputs) = (kernel.x.shape[axis], kernel.y.shape[axis]);
             (0..outputs).map(|index| kernel.axes[axis - 1].window(index, inputs, outputs)).collect()

@@ -5,7 +5,8 @@ use std::ops::{AddAssign, Div};
 use super::Isa;
 use super::memory::Pointer;
 use super::simd::{Bf16, Fp16, Fp32, dispatch};
-use crate::ir::DType;
+use crate::error::{Error, Result};
+use crate::ir::{DType, non_float};
 
 /// What a row is computed in.
 pub(super) trait Wide:
@@ -32,7 +33,7 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    pub fn new(start: Pointer, dtype: DType, isa: Isa) -> Self {
+    pub fn new(start: Pointer, dtype: DType, isa: Isa) -> Result<Self> {
         macro_rules! converters {
             ($format:ty) => {
                 (
@@ -48,10 +49,13 @@ impl Rows {
         let (widen, narrow): (Convert, Convert) = match dtype {
             DType::Fp16 => converters!(Fp16),
             DType::Bf16 => converters!(Bf16),
+            DType::Fp32 => converters!(Fp32),
             DType::Fp64 => (copy_doubles, copy_doubles),
-            _ => converters!(Fp32),
+            non_float!() => {
+                return Err(Error::program(format!("rows of {dtype} cannot be added up; cast them to fp32")));
+            }
         };
-        Self { start, size: dtype.size(), widen, narrow }
+        Ok(Self { start, size: dtype.size(), widen, narrow })
     }
 
     pub fn is_double(&self) -> bool {

@@ -28,8 +28,8 @@ impl ScatterAdd {
         let kernel::ScatterAdd { index, updates, out } = kernel;
         Ok(Self {
             index: buffers.dense(index)?,
-            updates: Rows::new(buffers.dense(updates)?, out.dtype, isa),
-            out: Rows::new(buffers.dense(out)?, out.dtype, isa),
+            updates: Rows::new(buffers.dense(updates)?, out.dtype, isa)?,
+            out: Rows::new(buffers.dense(out)?, out.dtype, isa)?,
             outer: out.shape[0],
             count: index.len(),
             rows: out.shape[1],

@@ -15,7 +15,7 @@ use super::library::{Opened, Version, Wanted};
 use super::lower::{Gemm, Operand};
 use super::stream::Stream;
 use crate::error::{Error, Result};
-use crate::ir::DType;
+use crate::ir::{DType, non_float};
 
 const WANTED: Wanted =
     Wanted { title: "cuBLAS", stem: "libcublas", companion: "libcublasLt", package: "cublas" };
@@ -135,11 +135,10 @@ impl Blas {
         let Gemm { m, n, k, batches, operands: [a, b, c], pointers: [at_a, at_b, at_c], accumulate } = *gemm;
         let [(op_a, type_a), (op_b, type_b), (_, type_c)] = [a, b, c].map(codes);
         let (singles, doubles) = ([1.0, f32::from(accumulate)], [1.0, f64::from(accumulate)]);
-        let (compute, [alpha, beta]): (_, [Factor; 2]) = match c.dtype {
-            DType::Fp64 => {
-                (Compute::CUBLAS_COMPUTE_64F, doubles.each_ref().map(|factor| from_ref(factor).cast()))
-            }
-            _ => (Compute::CUBLAS_COMPUTE_32F, singles.each_ref().map(|factor| from_ref(factor).cast())),
+        let (compute, [alpha, beta]): (_, [Factor; 2]) = if c.dtype == DType::Fp64 {
+            (Compute::CUBLAS_COMPUTE_64F, doubles.each_ref().map(|factor| from_ref(factor).cast()))
+        } else {
+            (Compute::CUBLAS_COMPUTE_32F, singles.each_ref().map(|factor| from_ref(factor).cast()))
         };
         let algorithm = Algorithm::CUBLAS_GEMM_DFALT;
         // SAFETY: the factors have the compute type and are read before the call returns; the rest is on the GPU.
@@ -172,8 +171,9 @@ fn codes(operand: Operand) -> (Operation, Type) {
     let ty = match operand.dtype {
         DType::Fp16 => Type::CUDA_R_16F,
         DType::Bf16 => Type::CUDA_R_16BF,
+        DType::Fp32 => Type::CUDA_R_32F,
         DType::Fp64 => Type::CUDA_R_64F,
-        _ => Type::CUDA_R_32F,
+        non_float!() => unreachable!("shape rules let only floats be multiplied"),
     };
     (if operand.transposed { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N }, ty)
 }

@@ -152,7 +152,7 @@ impl AmpTuning {
     }
 
     fn is_dynamic(&self, dtype: DType) -> bool {
-        self.loss_scale.map_or(dtype == DType::Fp16, |scale| matches!(scale, LossScale::Dynamic(_)))
+        self.loss_scale.map_or(dtype.has_short_range(), |scale| matches!(scale, LossScale::Dynamic(_)))
     }
 
     fn check_scaler(&self, dtypes: &[DType]) -> Result<()> {

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use super::input::decode_text;
 use super::{Tensors, limits};
-use crate::ir::{DType, Tensor, Var};
+use crate::ir::{DType, Tensor, Var, non_float};
 use columns::Share;
 use number::Mark;
 use table::{Row, Table};
@@ -56,8 +56,8 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
 fn stored_as(dtype: DType) -> DType {
     match dtype {
         DType::Fp64 => DType::Fp64,
-        _ if dtype.is_float() => DType::Fp32,
-        _ => DType::Int64,
+        DType::Fp16 | DType::Bf16 | DType::Fp32 => DType::Fp32,
+        non_float!() => DType::Int64,
     }
 }
 

@@ -61,7 +61,7 @@ impl Nodes {
     pub fn reload(&mut self, store: &Store, dtype: DType) -> Option<NodeId> {
         let stored = store.to.dtype;
         let rounded =
-            if is_narrow(stored) { self.add(Node::Round(stored, store.value)) } else { store.value };
+            if stored.rounds_on_store() { self.add(Node::Round(stored, store.value)) } else { store.value };
         let same_bits = stored == dtype || (stored.size(), dtype.size()) == (1, 1);
         same_bits.then(|| self.add(Node::Convert(Ty::of(dtype), rounded)))
     }
@@ -96,7 +96,7 @@ impl Nodes {
     fn narrow_dtype(&self, node: &Node) -> Option<DType> {
         match *node {
             Node::Load(ref from) | Node::Lookup { ref from, .. } => {
-                Some(from.dtype).filter(|&dtype| is_narrow(dtype))
+                Some(from.dtype).filter(|&dtype| dtype.rounds_on_store())
             }
             Node::Round(dtype, _) => Some(dtype),
             Node::Convert(Ty::Int, a) if self.types[a] == Ty::Bool => Some(DType::Uint8),
@@ -164,9 +164,4 @@ impl Nodes {
             _ => None,
         }
     }
-}
-
-/// Whether storing changes some values of the type that a loop computes in.
-fn is_narrow(dtype: DType) -> bool {
-    dtype.is_half() || matches!(dtype, DType::Int32 | DType::Uint8)
 }

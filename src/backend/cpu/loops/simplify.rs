@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::super::memory::extent;
-use crate::ir::DType;
+use crate::ir::{DType, non_float};
 use crate::kernel::{Affine, Binary, Loop, Node, NodeId, Scalar, Ty, Unary};
 
 /// The same loop without needless nodes. It has reduced axes if and only if it has reductions.
@@ -84,7 +84,7 @@ impl Nodes {
     fn fits(&self, value: NodeId, dtype: DType) -> bool {
         match dtype {
             DType::Fp16 | DType::Bf16 => self.exact[value][usize::from(dtype == DType::Bf16)],
-            _ => !matches!(dtype, DType::Int32 | DType::Uint8),
+            DType::Fp32 | DType::Fp64 | non_float!() => !dtype.rounds_on_store(),
         }
     }
 }

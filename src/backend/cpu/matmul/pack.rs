@@ -1,8 +1,8 @@
 //! Moves blocks between tensors and the workspace: widening, pairing, transposing and rounding.
 
-use super::simd::{MAX_LANES, Simd, prefetch, put, unroll};
+use super::simd::{MAX_LANES, Simd, prefetch, put, unroll, wrong_engine};
 use super::workspace::CACHE_LINE;
-use crate::ir::DType;
+use crate::ir::{DType, non_float};
 
 /// How many rows ahead a copy asks for its source; hardware does not prefetch across long strides.
 const ROWS_AHEAD: usize = 8;
@@ -100,7 +100,8 @@ macro_rules! specialised {
             (DType::Bf16, Pairing::Alone) if <$simd>::PAIRED => with!(Bf16, Pairing::Alone),
             (DType::Bf16, _) => with!(Bf16, Pairing::Along),
             (DType::Fp16, _) if !<$simd>::PAIRED => with!(Fp16, Pairing::Along),
-            _ => with!(Fp32, Pairing::Along),
+            (DType::Fp32, _) => with!(Fp32, Pairing::Along),
+            (DType::Fp16 | DType::Fp64 | non_float!(), _) => wrong_engine(),
         }
     }};
 }

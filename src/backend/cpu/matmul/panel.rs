@@ -4,8 +4,8 @@
 //! in place, a packed one, and the windows of a convolution, which therefore need no copy each.
 
 use super::ahead::Lookahead;
-use super::simd::{Interleave, Simd, get, put, unroll};
-use crate::ir::DType;
+use super::simd::{Interleave, Simd, get, put, unroll, wrong_engine};
+use crate::ir::{DType, non_float};
 
 const MAX_HEIGHT: usize = 9;
 const MAX_VECTORS: usize = 4;
@@ -224,7 +224,8 @@ unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
         match out {
             Some((out, DType::Bf16)) if single => write_as!(out, DType::Bf16, 2),
             Some((out, DType::Fp16)) if single && !S::PAIRED => write_as!(out, DType::Fp16, 2),
-            Some((out, _)) => write_as!(out, DType::Fp32, size_of::<S::Word>()),
+            Some((out, DType::Fp32 | DType::Fp64)) => write_as!(out, DType::Fp32, size_of::<S::Word>()),
+            Some((_, DType::Fp16 | DType::Bf16 | non_float!())) => wrong_engine(),
             None => {
                 each_vector!(row, column, sum, put(carried(row, column), *sum));
             }

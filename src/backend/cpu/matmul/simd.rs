@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 
-use crate::ir::DType;
+use crate::ir::{DType, non_float};
 
 /// The most lanes that any vector has.
 pub(super) const MAX_LANES: usize = 16;
@@ -69,6 +69,12 @@ pub(super) trait Interleave: Simd {
 
     /// Undoes `interleave`.
     unsafe fn deinterleave(mixed: [Self::Vector; 2]) -> [Self::Vector; 2];
+}
+
+/// Shape rules let only floats be multiplied, and `Engine::new` picks vectors that hold them.
+#[cold]
+pub(super) fn wrong_engine() -> ! {
+    unreachable!("a matmul engine was given a dtype that it cannot hold")
 }
 
 /// Unlike `read_unaligned`, going through this costs no call in a build with debug assertions.
@@ -156,7 +162,8 @@ impl Simd for PortableSingle {
             match dtype {
                 DType::Fp16 => get_prefix::<[f16; 4]>(from, 2 * count).map(f16::to_f32),
                 DType::Bf16 => get_prefix::<[bf16; 4]>(from, 2 * count).map(bf16::to_f32),
-                _ => get_prefix(from, 4 * count),
+                DType::Fp32 => get_prefix(from, 4 * count),
+                DType::Fp64 | non_float!() => wrong_engine(),
             }
         }
     }
@@ -168,7 +175,8 @@ impl Simd for PortableSingle {
             match dtype {
                 DType::Fp16 => put_prefix(to, sums.map(f16::from_f32), 2 * count),
                 DType::Bf16 => put_prefix(to, sums.map(bf16::from_f32), 2 * count),
-                _ => put_prefix(to, sums, 4 * count),
+                DType::Fp32 => put_prefix(to, sums, 4 * count),
+                DType::Fp64 | non_float!() => wrong_engine(),
             }
         }
     }

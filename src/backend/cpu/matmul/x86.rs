@@ -7,8 +7,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::simd::{Interleave, MAX_LANES, Simd, get, get_prefix, put_prefix, unroll};
-use crate::ir::DType;
+use super::simd::{Interleave, MAX_LANES, Simd, get, get_prefix, put_prefix, unroll, wrong_engine};
+use crate::ir::{DType, non_float};
 
 /// Selects the first `count` of up to 32 lanes.
 #[inline(always)]
@@ -50,7 +50,8 @@ impl<const BF16: bool> Simd for Avx512Single<BF16> {
             DType::Bf16 if BF16 => _mm512_castsi512_ps(_mm512_maskz_loadu_epi16(mask, from.cast())),
             DType::Bf16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(spread(from, count))),
             DType::Fp16 if !BF16 => _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(mask as u16, from.cast())),
-            _ => _mm512_maskz_loadu_ps(mask as u16, from.cast()),
+            DType::Fp32 => _mm512_maskz_loadu_ps(mask as u16, from.cast()),
+            DType::Fp16 | DType::Fp64 | non_float!() => wrong_engine(),
         }
     }
 
@@ -80,7 +81,8 @@ impl<const BF16: bool> Simd for Avx512Single<BF16> {
                 _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(bits))
             }
             DType::Fp16 if !BF16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(sums),
-            _ => return _mm512_mask_storeu_ps(to.cast(), mask, sums),
+            DType::Fp32 => return _mm512_mask_storeu_ps(to.cast(), mask, sums),
+            DType::Fp16 | DType::Fp64 | non_float!() => wrong_engine(),
         };
         _mm256_mask_storeu_epi16(to.cast(), mask, halves);
     }
@@ -178,13 +180,14 @@ impl Simd for Avx2Single {
 
     #[inline(always)]
     unsafe fn read(dtype: DType, from: *const u8, count: usize) -> __m256 {
-        if !matches!(dtype, DType::Fp16 | DType::Bf16) {
-            return get_prefix(from, 4 * count);
-        }
-        let halves = get_prefix(from, 2 * count);
         match dtype {
-            DType::Fp16 => _mm256_cvtph_ps(halves),
-            _ => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves))),
+            DType::Fp16 => _mm256_cvtph_ps(get_prefix(from, 2 * count)),
+            DType::Bf16 => {
+                let halves = get_prefix(from, 2 * count);
+                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))
+            }
+            DType::Fp32 => get_prefix(from, 4 * count),
+            DType::Fp64 | non_float!() => wrong_engine(),
         }
     }
 
@@ -201,7 +204,8 @@ impl Simd for Avx2Single {
                 let bits = _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, nan));
                 _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256::<1>(bits))
             }
-            _ => return put_prefix(to, sums, 4 * count),
+            DType::Fp32 => return put_prefix(to, sums, 4 * count),
+            DType::Fp64 | non_float!() => wrong_engine(),
         };
         put_prefix(to, halves, 2 * count);
     }

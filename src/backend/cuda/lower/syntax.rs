@@ -90,10 +90,5 @@ pub(super) fn convert(ty: Ty, a: &str) -> String {
 }
 
 pub(super) fn round(dtype: DType, a: &str) -> String {
-    match dtype {
-        DType::Fp16 | DType::Bf16 | DType::Int32 | DType::Uint8 => {
-            format!("widen(narrow<{}>({a}))", element(dtype))
-        }
-        _ => a.to_owned(),
-    }
+    if dtype.rounds_on_store() { format!("widen(narrow<{}>({a}))", element(dtype)) } else { a.to_owned() }
 }

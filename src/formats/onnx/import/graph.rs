@@ -225,7 +225,9 @@ fn constant_op(value: &Value, tensor: &Tensor, most_listed: usize) -> Option<Op>
                 ("int32_values", Attr::Ints(tensor.values().map(|it| it as i32).collect()))
             }
             DType::Bool => ("bool_values", Attr::Ints(tensor.values().map(|it| it as i32).collect())),
-            _ => ("fp32_values", Attr::Floats(tensor.values().map(|it| it as f32).collect())),
+            DType::Fp16 | DType::Bf16 | DType::Fp32 => {
+                ("fp32_values", Attr::Floats(tensor.values().map(|it| it as f32).collect()))
+            }
         };
         let shape = Vec::from_iter(tensor.shape().iter().map(|&size| size as i32));
         Op::new("assign_value").attr("shape", shape).attr(list, values)
