@@ -76,13 +76,14 @@ impl<'a> Call<'a> {
     /// that we lack, such as int8. No definition describes those.
     /// Such an op is treated as an unknown one: carried through at its declared types, and never run.
     pub fn is_dynamic(&self) -> bool {
-        let undescribed =
-            |(slot, _): (&str, &str)| self.def.input_slot(slot).is_none() && self.op.paddle.is_some();
+        let undescribed = |(slot, _): (&str, &[String])| {
+            self.op.paddle.is_some() && self.def.input_slot(slot).is_none() && self.has_input(slot)
+        };
         let foreign_dtype = |(name, value): (&str, &Attr)| {
             matches!((value, self.def.default_attr(name)), (Attr::Int(0..), Some(Attr::DType(_))))
                 && value.as_dtype().is_none()
         };
-        self.op.inputs.entries().any(undescribed)
+        self.op.inputs.iter().any(undescribed)
             || (self.op.paddle.is_some() && self.op.attrs.iter().any(foreign_dtype))
             || self.op.attrs.iter().any(|(_, value)| matches!(value, Attr::Var(_) | Attr::Vars(_)))
     }

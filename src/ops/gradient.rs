@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::def::{Lowering, ShapeRule};
 use super::infer::Types;
 use super::{Call, Holds, Infer, Lower, OpDef, OpResult, Slot, Traits};
+use crate::collections::HashMap;
 use crate::ir::{GRAD, Names, Op, Role, Slots, TensorType, grad_name};
 
 type Condition = fn(&Call) -> bool;
@@ -210,19 +211,19 @@ fn usual_rule(forward: &OpDef) -> ShapeRule {
 /// Runs the forward rule on what the `_grad` op reads, so that its lowering can trust shapes and attributes.
 fn check_against_forward(forward: &OpDef, cx: &Infer) -> OpResult {
     let mut op = Op { attrs: cx.op.attrs.clone(), ..Op::new(&forward.name) };
-    let mut types: Vec<(String, TensorType)> = Vec::new();
+    let mut types: HashMap<&str, &TensorType> = HashMap::default();
+    let stand_in;
     for slot in &forward.inputs {
         op.inputs.set(&slot.name, cx.op.inputs.get(&slot.name));
-        types.extend(
-            cx.op.inputs.get(&slot.name).iter().cloned().zip(cx.inputs(&slot.name).into_iter().cloned()),
-        );
+        types.extend(cx.op.inputs.get(&slot.name).iter().map(String::as_str).zip(cx.inputs(&slot.name)));
     }
     if let (false, Some(grad)) =
         (cx.has_input("X") || forward.input_slot("X").is_none(), cx.optional("Out@GRAD"))
     {
         let x_shape = cx.optional("XShape").and_then(|x_shape| x_shape.shape.get(1..));
         op.inputs.set("X", ["X"]);
-        types.push(("X".to_owned(), TensorType::new(grad.dtype, x_shape.unwrap_or(&grad.shape))));
+        stand_in = TensorType::new(grad.dtype, x_shape.unwrap_or(&grad.shape));
+        types.entry("X").or_insert(&stand_in);
     }
     if forward.inputs.iter().any(|slot| !slot.optional && op.inputs.get(&slot.name).is_empty()) {
         return Ok(());
@@ -231,7 +232,7 @@ fn check_against_forward(forward: &OpDef, cx: &Infer) -> OpResult {
     for slot in forward.outputs.iter().filter(|slot| slot.holds != Holds::Nothing && !slot.list) {
         op.outputs.set(&slot.name, [&slot.name]);
     }
-    let lookup = |name: &str| types.iter().find(|(key, _)| key == name).map(|(_, ty)| ty);
+    let lookup = |name: &str| types.get(name).copied();
     for (slot, expected) in Infer::new(Call { op: &op, def: forward }, &lookup).run()? {
         cx.expect(slot, &expected)?;
         // The gradient of a 0-D result may have the shape [1].
