@@ -43,7 +43,10 @@ pub(super) fn is_stream(path: &Path) -> bool {
 
 /// Files that belong together. None is replaced before all are written; dropping this discards them.
 #[derive(Default)]
-pub(crate) struct Outputs(Vec<Staged>);
+pub(crate) struct Outputs {
+    staged: Vec<Staged>,
+    obsolete: Vec<PathBuf>,
+}
 
 struct Staged {
     temporary: NamedTempFile,
@@ -59,23 +62,32 @@ impl Outputs {
         let Target::File(target) = Target::of(path).map_err(failed)? else {
             return fill(&OpenOptions::new().append(true).open(path).map_err(failed)?, write).map_err(failed);
         };
-        if self.0.iter().any(|staged| staged.target == target) {
+        if self.staged.iter().any(|staged| staged.target == target) {
             return Err(Error::file(path, "two outputs would go to this one file; give each its own path"));
         }
         let temporary = temporary_beside(&target).map_err(failed)?;
         fill(temporary.as_file(), write).and_then(|()| temporary.as_file().sync_all()).map_err(failed)?;
-        self.0.push(Staged { temporary, path: path.to_owned(), target });
+        self.staged.push(Staged { temporary, path: path.to_owned(), target });
         Ok(())
+    }
+
+    /// Has the file at `path`, if there is one, deleted once the others are in place.
+    pub fn remove(&mut self, path: &Path) {
+        self.obsolete.extend(path.is_file().then(|| path.to_owned()));
     }
 
     /// Moves the files into place, in the order they were staged.
     pub fn commit(self) -> Result<()> {
-        for Staged { temporary, path, target } in self.0 {
+        for Staged { temporary, path, target } in self.staged {
             temporary.persist(&target).map_err(|failure| unwritable(&path, &failure.error))?;
             // Some file systems cannot sync a folder; the file is complete and in place all the same.
             File::open(folder_of(&target)).and_then(|folder| folder.sync_all()).ok();
         }
-        Ok(())
+        self.obsolete.iter().try_for_each(|path| {
+            fs::remove_file(path).map_err(|error| {
+                Error::file(path, format!("it is out of date, and cannot be deleted: {error}"))
+            })
+        })
     }
 }
 

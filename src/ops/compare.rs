@@ -8,7 +8,8 @@ use crate::kernel::{Expr, Ty};
 
 pub(super) fn defs() -> Vec<OpDef> {
     let logic = |name, summary, formula| binary(name, summary, formula).shape_rule(broadcast_to_bool);
-    let comparison = |name, summary, formula| logic(name, summary, formula).attr("axis", -1);
+    let comparison =
+        |name, summary, formula| logic(name, summary, formula).attr("axis", -1).attr("force_cpu", false);
     vec![
         comparison("equal", "`x == y`.", |x, y| x.equals(y)),
         comparison("not_equal", "`x != y`.", |x, y| x.differs(y)),

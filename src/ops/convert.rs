@@ -36,6 +36,7 @@ fn cast() -> OpDef {
         .output("Out")
         .attr("in_dtype", DType::Fp32)
         .attr("out_dtype", DType::Fp32)
+        .attr("use_mkldnn", false)
         .shape_rule(|cx| {
             let x = cx.input("X")?;
             if cx.op.attrs.get("in_dtype").is_some() && cx.optional_dtype("in_dtype") != Some(x.dtype) {

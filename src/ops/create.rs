@@ -38,6 +38,8 @@ fn fill_constant() -> OpDef {
     .sized_by("shape", "ShapeTensor", "ShapeTensorList")
     .attr("value", 0.0f32)
     .attr("str_value", "")
+    .attr("force_cpu", false)
+    .attr("place_type", -1)
     .constants(|cx| fill_value(cx).into_iter().map(Scalar::to_f64).collect())
     .shape_rule(|cx| {
         fill_value(cx)?;

@@ -96,6 +96,7 @@ pub(crate) struct OpDef {
     pub inputs: Vec<Slot>,
     pub outputs: Vec<Slot>,
     /// Every attribute that Paddle declares or its kernels read, with Paddle's type and default.
+    /// That includes hints such as `use_mkldnn`: Paddle cannot differentiate an op that lacks them.
     pub attrs: Vec<(&'static str, Attr)>,
     /// Attributes that programs may carry besides, each with the only value that runs, or `None` if any does.
     pub extras: Vec<(&'static str, Option<Attr>)>,

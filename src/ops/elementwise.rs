@@ -140,6 +140,8 @@ fn sum() -> OpDef {
         .linear_form(Form::Add)
         .input(Slot::new("X").list())
         .output("Out")
+        .attr("use_mkldnn", false)
+        .attr("mkldnn_data_type", "float32")
         .shape_rule(|cx| cx.common_type("X", None).map(|ty| cx.set("Out", ty)))
         .lowering(|cx| {
             let (first, terms) = (cx.input("X")?, cx.inputs("X"));

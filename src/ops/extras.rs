@@ -5,7 +5,7 @@ use crate::error::suggest;
 use crate::ir::Attr;
 
 /// These only choose among Paddle's kernels or serve its tools; no value of them changes a result.
-pub(super) const HINTS: &[&str] = &[
+const HINTS: &[&str] = &[
     "exhaustive_search",
     "force_cpu",
     "grad_merge_cond_name",

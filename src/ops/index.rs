@@ -157,6 +157,7 @@ fn first_lookup_table() -> OpDef {
         .attr("epmap", Attr::Strs(Vec::new()))
         .attr("height_sections", Vec::<i64>::new())
         .attr("trainer_id", 0)
+        .attr("is_test", false)
         .attr("slot", 0)
 }
 

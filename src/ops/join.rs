@@ -150,6 +150,8 @@ fn split() -> OpDef {
         .attr("sections", Vec::<i32>::new())
         .attr("num", 0)
         .attr("axis", 0)
+        .attr("use_mkldnn", false)
+        .attr("mkldnn_data_type", "float32")
         .shape_rule(|cx| {
             let (x, axis) = (cx.input("X")?, real_axis(cx)?);
             let sizes = sections(cx, x.shape[axis]).map_err(|why| cx.about("X", &why))?;

@@ -19,6 +19,9 @@ pub(super) fn defs() -> Vec<OpDef> {
             .attr("Scale_out", 1.0f32)
             .attr("force_fp32_output", false)
             .attr("head_number", 1)
+            .attr("use_mkldnn", false)
+            .attr("use_quantizer", false)
+            .attr("mkldnn_data_type", "float32")
             .only("head_number", 1)
             .constants(|cx| vec![cx.float("alpha")]),
         matrix_op("bmm", "The products of two stacks of matrices."),

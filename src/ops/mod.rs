@@ -51,6 +51,7 @@ pub(crate) use gradient::{Gradient, Grads};
 pub(crate) use infer::Infer;
 pub(crate) use lower::{Lower, RandomStream};
 pub(crate) use outline::{KEPT, MEASURED, TIED};
+pub(crate) use rearrange::PYTHON_BOUNDS;
 use traits::Traits;
 pub(crate) use traits::{Form, Labels, Linear, Makes, Usage, linearity};
 

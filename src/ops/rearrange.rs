@@ -2,11 +2,14 @@
 
 use super::rules::{merged, signed, without, wrap_axis};
 use super::traits::linear_if_zero;
-use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult};
+use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult, Slot};
 use crate::ir::TensorType;
 use crate::kernel::{Expr, View};
 
-/// The widest border that `replicate` makes, since each of its cells is a term of the gradient.
+/// Set on a `strided_slice` whose bounds are Python's, as in Paddle 3. No Paddle has this attribute.
+pub(crate) const PYTHON_BOUNDS: &str = "python_bounds";
+
+/// How often a border may repeat a cell, since each repeat is a term of the gradient.
 const MOST_REPLICAS: i64 = 64;
 
 /// `len` cells side by side in the result, taken every `step` cells of the input starting at `from`.
@@ -41,6 +44,28 @@ impl Layout {
 
     fn len(&self) -> i64 {
         self.runs.iter().map(|run| run.len).chain(self.borders).fold(0, i64::saturating_add)
+    }
+
+    /// Without as many cells at each end as a padding there is below zero.
+    fn cropped(mut self, paddings: [i64; 2]) -> OpResult<Self> {
+        let [front, back] = paddings.map(|cells| cells.saturating_neg().max(0));
+        let (len, end) = (self.len(), self.len() - back);
+        if front > end {
+            return Err(format!(
+                "`paddings` takes more cells from axis {} than it has; crop it less",
+                self.axis
+            ));
+        }
+        let kept = |from: i64, to: i64| (to.min(end) - from.max(front)).max(0);
+        let crop = |(start, run): (i64, Run)| {
+            let from = run.from + (front - start).clamp(0, run.len) * run.step;
+            Run { from, len: kept(start, start + run.len), ..run }
+        };
+        if front > 0 || back > 0 {
+            self.runs = self.placed().map(crop).filter(|run| run.len > 0).collect();
+            self.borders = [kept(0, self.borders[0]), kept(len - self.borders[1], len)];
+        }
+        Ok(self)
     }
 
     /// The runs that have cells, each with its place in the result.
@@ -92,6 +117,7 @@ pub(super) fn defs() -> Vec<OpDef> {
             .sized_by("starts", "StartsTensor", "StartsTensorList")
             .sized_by("ends", "EndsTensor", "EndsTensorList")
             .sized_by("strides", "StridesTensor", "StridesTensorList")
+            .tolerates(PYTHON_BOUNDS)
             .gradient(gradient(&["Input"], strides)),
         rearranging("flip", "Reverses the axes in `axis`.", "X", flips).attr("axis", none()).gradient(
             Gradient::recipe(&["Out"], &["X"], |cx| {
@@ -111,11 +137,12 @@ pub(super) fn defs() -> Vec<OpDef> {
         pad(),
         rearranging(
             "pad3d",
-            "Pads width, height and depth. `mode` is `constant`, `reflect`, `replicate` or `circular`.",
+            "Pads width, height and depth, or crops them by negative `paddings`. `mode` is `constant`, `reflect`, `replicate` or `circular`.",
             "X",
             volume_borders,
         )
         .attr("paddings", none())
+        .input(Slot::new("Paddings").sets("paddings").optional())
         .attr("mode", "constant")
         .attr("value", 0.0f32)
         .attr("data_format", "NCDHW")
@@ -216,13 +243,15 @@ fn strides(cx: &Call, shape: &[i64]) -> OpResult<Vec<Layout>> {
         );
     }
     let dropped = cx.axes("decrease_axis", shape.len())?;
+    let like_python = cx.op.attrs.get(PYTHON_BOUNDS).and_then(|mark| mark.as_bool()) == Some(true);
     let layout = |(index, &axis): (usize, &usize)| {
         let size = shape[axis].max(0);
         let step = steps[index].clamp(-size.max(1), size.max(1));
         let furthest = if step < 0 { size - 1 } else { size };
-        let cell = |place: i64| (if place < 0 { place + size } else { place }).max(0).min(furthest);
-        // Going backwards, Paddle takes an end of -1, and no other, to lie before the first cell.
-        let end = if step < 0 && ends[index] == -1 { -1 } else { cell(ends[index]) };
+        let nearest = if step < 0 && like_python { -1 } else { 0 };
+        let cell = |place: i64| (if place < 0 { place + size } else { place }).max(nearest).min(furthest);
+        // Going backwards, Paddle 2 takes an end of -1, and no other, to lie before the first cell.
+        let end = if step < 0 && !like_python && ends[index] == -1 { -1 } else { cell(ends[index]) };
         let from = cell(starts[index]);
         let is_last = (starts[index], ends[index]) == (-1, 0) && dropped.contains(&axis);
         let distance = if is_last { size.min(1) } else { (end - from) * step.signum() };
@@ -255,10 +284,20 @@ fn rolls(cx: &Call, shape: &[i64]) -> OpResult<Vec<Layout>> {
 
 fn paddings(cx: &Call, axes: usize) -> OpResult<Vec<[i64; 2]>> {
     let paddings = cx.ints("paddings");
-    if paddings.len() != 2 * axes || paddings.iter().any(|&cells| cells < 0) {
-        return Err(format!("`paddings` cannot be {paddings:?}; give {} sizes of 0 or more", 2 * axes));
+    if paddings.len() != 2 * axes {
+        return Err(format!("`paddings` cannot be {paddings:?}; give {} sizes", 2 * axes));
     }
     Ok(paddings.chunks(2).map(|pair| [pair[0], pair[1]]).collect())
+}
+
+/// Unlike `pad3d`, Paddle's `pad` does not crop.
+fn borders(cx: &Call, axes: usize) -> OpResult<Vec<[i64; 2]>> {
+    if let Some(cells) = cx.ints("paddings").into_iter().find(|&cells| cells < 0) {
+        return Err(format!(
+            "`paddings` cannot hold {cells}; give sizes of 0 or more, and crop with `slice`"
+        ));
+    }
+    paddings(cx, axes)
 }
 
 fn bordered(axis: usize, size: i64, borders: [i64; 2]) -> Layout {
@@ -267,12 +306,12 @@ fn bordered(axis: usize, size: i64, borders: [i64; 2]) -> Layout {
 
 fn pad() -> OpDef {
     let rule: Rule = |cx, shape| {
-        let axes = paddings(cx, shape.len())?.into_iter().enumerate();
+        let axes = borders(cx, shape.len())?.into_iter().enumerate();
         Ok(axes.map(|(axis, borders)| bordered(axis, shape[axis], borders)).collect())
     };
     let inner_type = |cx: &mut Infer| {
         let mut ty = cx.input("Out@GRAD")?.clone();
-        for ([before, after], size) in paddings(cx, ty.shape.len())?.into_iter().zip(&mut ty.shape) {
+        for ([before, after], size) in borders(cx, ty.shape.len())?.into_iter().zip(&mut ty.shape) {
             if *size >= 0 {
                 let inner = Some(*size - before - after).filter(|&inner| inner >= 0);
                 *size = inner.ok_or("`Out@GRAD` is smaller than `paddings`; give the result's gradient")?;
@@ -288,7 +327,7 @@ fn pad() -> OpDef {
         .constants(|cx| vec![cx.float("pad_value")])
         .gradient(Gradient::op(&[], &["Out"], &["X"]).shape_rule(inner_type).lowering(|cx| {
             let (mut view, (_, shape)) = (cx.input("Out@GRAD")?, cx.output_type("X@GRAD")?);
-            for (axis, [before, _]) in paddings(cx, shape.len())?.into_iter().enumerate() {
+            for (axis, [before, _]) in borders(cx, shape.len())?.into_iter().enumerate() {
                 view = view.sliced(axis, before as usize, shape[axis], 1);
             }
             cx.set("X@GRAD", view);
@@ -302,24 +341,28 @@ fn volume_borders(cx: &Call, shape: &[i64]) -> OpResult<Vec<Layout>> {
     }
     let mode = cx.choice("mode", &["constant", "reflect", "replicate", "circular"])?;
     let width = if cx.choice("data_format", &["NCDHW", "NDHWC"])? == "NCDHW" { 4 } else { 3 };
-    let layout = |(index, [before, after]): (usize, [i64; 2])| {
+    let layout = |(index, paddings): (usize, [i64; 2])| {
+        let [before, after] = paddings.map(|cells| cells.max(0));
         let (axis, size) = (width - index, shape[width - index]);
         let (whole, widest) = (Run::forwards(0, size), before.max(after));
         let replicas = |cell, count| vec![Run::forwards(cell, 1); count as usize];
         let runs = match mode {
-            _ if mode == "constant" || size < 0 => return Ok(bordered(axis, size, [before, after])),
+            _ if size < 0 => return Ok(bordered(axis, size, [before, after])),
+            "constant" => return bordered(axis, size, [before, after]).cropped(paddings),
             "reflect" if widest < size => {
                 vec![Run::backwards(before, before), whole, Run::backwards(size - 2, after)]
             }
-            "circular" if widest <= size => {
-                vec![Run::forwards(size - before, before), whole, Run::forwards(0, after)]
+            "circular" if size > 0 && widest / size <= MOST_REPLICAS => {
+                let wholes = vec![whole; (before / size + 1 + after / size) as usize];
+                let [before, after] = [before % size, after % size];
+                [vec![Run::forwards(size - before, before)], wholes, vec![Run::forwards(0, after)]].concat()
             }
             "replicate" if size > 0 && widest <= MOST_REPLICAS => {
                 [replicas(0, before), vec![whole], replicas(size - 1, after)].concat()
             }
             _ => return Err(format!("`{mode}` cannot add {widest} cells to axis {axis}; pad it less")),
         };
-        Ok(Layout::new(axis, runs))
+        Layout::new(axis, runs).cropped(paddings)
     };
     paddings(cx, 3)?.into_iter().enumerate().filter(|(_, borders)| *borders != [0, 0]).map(layout).collect()
 }

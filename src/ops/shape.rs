@@ -17,6 +17,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         )
         .attr("shape", none())
         .sized_by("shape", "Shape", "ShapeTensor")
+        .attr("use_mkldnn", false)
+        .attr("use_quantizer", false)
+        .attr("mkldnn_data_type", "float32")
         .gradient(reshaping_gradient().shape_rule(any_shape_back)),
         reshaping("flatten_contiguous_range", "Merges the axes from `start_axis` to `stop_axis`.", flatten)
             .attr("start_axis", 1)

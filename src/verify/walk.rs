@@ -143,7 +143,16 @@ impl<'a, 'f> Walker<'a, 'f> {
                 let mut outputs: HashMap<String, TensorType> =
                     outputs.into_iter().map(|(name, ty)| (name.to_owned(), ty)).collect();
                 for (slot, name) in op.outputs.entries() {
-                    let checked = call.def.output_slot(slot).is_some_and(|slot| slot.holds != Holds::Nothing);
+                    // Paddle leaves a side output that it will not fill, as in eval mode, with the shape [].
+                    let is_blank = || {
+                        self.declared(name).is_some_and(|var| {
+                            var.kind == VarKind::Temp && var.ty.as_ref().is_some_and(|ty| ty.shape.is_empty())
+                        })
+                    };
+                    let checked = call
+                        .def
+                        .output_slot(slot)
+                        .is_some_and(|slot| slot.holds != Holds::Nothing && !(slot.side && is_blank()));
                     faults.extend(outputs.remove(name).and_then(|ty| self.write(name, ty, checked)));
                 }
             }

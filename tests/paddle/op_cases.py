@@ -412,6 +412,10 @@ def rearrangements() -> None:
     case("pad", {"paddings": [0, 1, 2, 1], "pad_value": 0.5}, X=(2, 3))
     for mode in "constant", "reflect", "replicate", "circular":
         case("pad3d", {"paddings": [2, 1, 0, 1, 0, 0], "mode": mode, "value": 1.5}, X=(1, 2, 1, 2, 3))
+        for paddings in [-1, 2, 1, -1, 0, 0], [-4, 2, 0, 0, 0, 0], [2, -4, 0, 0, 1, -1]:
+            case("pad3d", {"paddings": paddings, "mode": mode, "value": 1.5}, X=(1, 1, 2, 2, 3))
+    case("pad3d", {"paddings": [7, 4, 0, 0, 0, 0], "mode": "circular"}, X=(1, 1, 1, 2, 3))
+    case("pad3d", {"paddings": [-1, 0, 0, -1, 0, 0], "data_format": "NDHWC"}, X=(1, 1, 3, 3, 2))
     case("pad3d", {"paddings": [0, 1, 0, 0, 1, 0], "data_format": "NDHWC"}, X=(1, 2, 1, 2, 2))
     case("gather_nd", X=(2, 3), Index=longs([[1, 2], [0, 0], [1, 2]]))
     case("gather_nd", X=(2, 3), Index=ints([1, 0]))

@@ -23,8 +23,6 @@ PROTOS = {proto.type: proto for proto in map(pb.OpProto.FromString, core.get_all
 SHAPE_ONLY = {"XShape", "ReserveSpace"}
 # Inputs that an op updates, where Paddle needs or assumes one variable in both slots.
 IN_PLACE = {"LossScaling": "PrevLossScaling", "OutGoodSteps": "InGoodSteps", "OutBadSteps": "InBadSteps"}
-# Attributes that halfpass does not write, so backward ops must run without them.
-UNWRITTEN = {"use_mkldnn", "use_quantizer", "mkldnn_data_type"}
 # Odd 64ths are no whole numbers, where functions have their kinks, and bf16 holds those below 4.
 GRID = np.arange(-255, 256, 2) / 64
 
@@ -91,7 +89,7 @@ def declare(block: Any, name: str, value: np.ndarray) -> None:
 
 def append_backward(block: Any, forward: Any) -> list[Any]:
     """Paddle's backward ops, with only the attributes that its registry declares."""
-    declared = {attr.name for attr in PROTOS[forward.type].attrs} - UNWRITTEN
+    declared = {attr.name for attr in PROTOS[forward.type].attrs}
     ops = core.get_grad_op_desc(forward.desc, set(), [])[0]
     for op in ops:
         desc = block.desc.append_op()

@@ -138,7 +138,9 @@ impl Boundary {
         if is_same && extras.op_count == Some(top.ops.len() as u64) {
             return Ok(Self { has_feeds, ops: [&extras.feeds[..], &extras.fetches].concat(), holders });
         }
-        let feeds = Port::Feed.ops(&fed, &mut holders, top)?;
+        let mut feeds = Port::Feed.ops(&fed, &mut holders, top)?;
+        // `paddle.jit.load` ignores the columns, and counts on the last input coming first.
+        feeds.reverse();
         let fetches = Port::Fetch.ops(outputs, &mut holders, top)?;
         let positions = (0..feeds.len()).chain(feeds.len() + top.ops.len()..);
         let ops =

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use indexmap::IndexSet;
 
+use super::jit;
 use crate::collections::HashSet;
 use crate::error::{Error, Result};
 use crate::ir::{Attr, Block, DType, Names, Op, Program, TensorType, Var, VarKind};
@@ -23,6 +24,7 @@ pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
         declare_temporaries(&mut program)?;
     }
     declare_shared(&mut program);
+    jit::restore_output_scales(&mut program, &mut names);
     for (top, sides) in [(&mut program.main, main_sides), (&mut program.startup, startup_sides)] {
         // A side output that holds nothing may get no type from the shape rule.
         for name in sides.into_iter().filter(|name| top.var(name).is_none()).collect::<Vec<_>>() {

@@ -6,12 +6,14 @@
 mod attr;
 mod boundary;
 mod complete;
+mod jit;
 mod kinds;
 mod numbering;
 mod op;
 mod params;
 mod read;
 mod roles;
+mod slices;
 #[cfg(test)]
 mod tests;
 mod var;
@@ -36,7 +38,7 @@ pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<Program> {
     let (file, startup_file) = both(is_large, || read_file(main), || startup.map(read_file));
     let file = file?;
     let mut program = Program { loss: file.loss, outputs: file.outputs, ..Program::default() };
-    let mut extras = ProgramExtras { main: Some(file.extras), startup: None };
+    let mut extras = ProgramExtras { main: Some(file.extras), ..ProgramExtras::default() };
     program.main = file.block;
     if let Some((startup, file)) = startup.zip(startup_file) {
         if startup.format != Format::Paddle {
@@ -54,12 +56,13 @@ pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<Program> {
         program.startup = file.block;
         extras.startup = Some(file.extras);
     }
-    program.paddle = Some(pack(&extras));
     if let Some(path) = Companion::Complete.find(main.path) {
         program.weights = params::read(&path, &program.main)?;
+        extras.params_info = jit::read_info(main.path, &program.weights)?;
     } else if let Some(path) = Companion::Partial.find(main.path) {
         program.weights = read_tensors(path)?;
     }
+    program.paddle = Some(pack(&extras));
     Ok(program)
 }
 
@@ -156,8 +159,13 @@ fn stage_weights(outputs: &mut Outputs, program: &Program, main: &Path) -> Resul
         return Err(Error::file(main, "the program's weights are written beside it; name a regular file"));
     }
     let path = wanted.find(main).unwrap_or_else(|| main.with_extension(wanted.extension()));
-    outputs.stage(&path, |out| match wanted {
-        Companion::Complete => params::write(out, weights),
-        Companion::Partial => safetensors::write(out, weights, &Metadata::new()),
-    })
+    if wanted == Companion::Partial {
+        return outputs.stage(&path, |out| safetensors::write(out, weights, &Metadata::new()));
+    }
+    match jit::info_for(program, weights)? {
+        Some(pickle) => outputs.stage(&jit::info_path(main), |out| out.write_all(&pickle))?,
+        // One that is there describes the weights that are being replaced.
+        None => outputs.remove(&jit::info_path(main)),
+    }
+    outputs.stage(&path, |out| params::write(out, weights))
 }

@@ -5,7 +5,7 @@ use super::roles::{self, ROLE, ROLE_VARS};
 use super::wire::{AttrDesc, OpDesc, OpExtras, SlotDesc, damaged, unpack};
 use crate::collections::HashSet;
 use crate::ir::{Attr, Op, Slots};
-use crate::ops::{self, OpDef};
+use crate::ops::{self, OpDef, PYTHON_BOUNDS};
 
 /// Splits an op into the IR's part and its extras. Block attributes still hold the file's indices.
 pub(super) fn split(mut desc: OpDesc) -> Result<(Op, OpExtras), String> {
@@ -107,7 +107,8 @@ pub(super) fn join(op: &Op, extras: Option<OpExtras>, context: Context) -> Resul
             None => attrs.push(stored),
         }
     }
-    for (name, value) in op.attrs.iter().filter(|(name, _)| !written.contains(name)) {
+    for (name, value) in op.attrs.iter().filter(|(name, _)| !written.contains(name) && *name != PYTHON_BOUNDS)
+    {
         attrs.push(typed(name, &numbered(value, context.blocks)?, None, def));
     }
     desc.attrs = attrs;

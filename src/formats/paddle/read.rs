@@ -9,7 +9,7 @@ use super::wire::{
     BlockDesc, BlockExtras, FileExtras, OpDesc, OpExtras, Packer, Placed, ProgramDesc, VarDesc, count_fields,
     damaged, decode,
 };
-use super::{op, var};
+use super::{op, slices, var};
 use crate::formats::limits::{self, Census};
 use crate::ir::{Attr, Block, Op, VarKind};
 
@@ -71,6 +71,7 @@ impl Reader {
         if let Some(name) = fed.iter().find(|name| block.var(name).is_none()) {
             return Err(damaged(format_args!("a feed op writes `{name}`, which is not declared")));
         }
+        slices::mark(&mut block, version);
         boundary::record(&mut self.extras, &block, &fed);
         self.attach_op_extras(&mut block);
         let unused = self.blocks.into_iter().enumerate().filter(|(index, _)| !self.used[*index]);

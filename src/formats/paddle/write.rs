@@ -9,7 +9,7 @@ use super::roles::{self, RoleVars};
 use super::wire::{
     BlockDesc, FileExtras, ProgramDesc, ProgramExtras, VarDesc, Version, encode, reinsert, unpack,
 };
-use super::{kinds, op, var};
+use super::{kinds, op, slices, var};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::ir::{Block, Program, VarKind};
 
@@ -28,6 +28,9 @@ pub(super) fn files(program: &Program) -> Result<(Vec<u8>, Vec<u8>), String> {
 }
 
 fn file(top: &Block, loss: Option<&str>, outputs: &[String], extras: FileExtras) -> Result<Vec<u8>, String> {
+    let version =
+        extras.program.as_ref().map_or(VERSION, |desc| desc.version.map_or(0, |version| version.number()));
+    slices::check(top, version)?;
     let writer = Writer { numbering: Numbering::new(top, &extras)?, role_vars: RoleVars::of(top) };
     let mut blocks = Vec::new();
     for (block, position) in writer.numbering.blocks() {

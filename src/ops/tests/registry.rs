@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::table::{STORED, attr, cases, lines, report};
 use crate::ir::{Attr, Op, Slots};
-use crate::ops::extras::HINTS;
 use crate::ops::{self, Call, OpDef, Slot};
 
 /// By name: whether the slot is a list, and whether Paddle lets it be empty.
@@ -71,8 +70,7 @@ fn attr_faults(def: &OpDef, entry: &Entry) -> Vec<String> {
             faults.push(format!("{name} = {ours} is {:?} in Paddle", entry.attrs.get(*name)));
         }
     }
-    let lacking =
-        entry.attrs.keys().filter(|name| def.default_attr(name).is_none() && !HINTS.contains(&name.as_str()));
+    let lacking = entry.attrs.keys().filter(|name| def.default_attr(name).is_none());
     faults.extend(lacking.map(|name| format!("no attribute {name}")));
     let op = entry.extras.iter().fold(Op::new(&def.name), |op, (name, value)| op.attr(name, attr(value)));
     faults.extend(Call { op: &op, def }.check_attrs_honoured().err());

@@ -10,6 +10,7 @@ mod hand_written;
 mod limits;
 mod ordinary_programs;
 mod paddle_cases;
+mod paddle_exports;
 mod training;
 mod usage;
 
