@@ -122,7 +122,7 @@ pub(super) fn errors(model: &Model, report: &Report) -> String {
     }
     let radius = if model.nodes.len() > 300 { 2.0 } else { 3.5 };
     for row in report.rows(model) {
-        let Some(op) = model.values[row.value].writer else { continue };
+        let Some(op) = model.writer(row.value) else { continue };
         let (error, precision) = (row.reading.error(), report.exam.rewrite.report.decisions[op].precision);
         canvas.open(&format!("{}: {}", model.describe(op, Some(row.value)), figure(error)));
         match error.is_finite() {

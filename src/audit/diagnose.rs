@@ -1,10 +1,9 @@
 //! Follows the damage in the worst batch back from the results to the op where it starts.
 
-use std::collections::BTreeSet;
-
 use super::measure::{Examination, Step};
 use super::model::Model;
 use super::reading::{Distance, Reading};
+use crate::ir::graph::{OpId, Use, ValueId};
 use crate::ir::{DType, Role};
 use crate::ops::{self, Call};
 
@@ -56,7 +55,7 @@ impl<'a> Case<'a> {
         if let Some(origin) = self.in_reference(&failing) {
             return Some(origin);
         }
-        let behind = self.model.behind(&failing);
+        let behind = self.model.graph.ops_behind(failing.iter().copied().map(ValueId));
         let breaks: Vec<usize> =
             (0..behind.len()).filter(|&op| behind[op] && self.starts_break(op)).collect();
         // Where two infinities meet, neither is to blame alone, so the second round lets them pass.
@@ -73,8 +72,7 @@ impl<'a> Case<'a> {
             },
             // A NaN from values in range, such as 0 / 0, comes of what was lost earlier.
             None => {
-                let broken =
-                    self.model.nodes[op].writes.iter().copied().find(|&value| self.is_broken(value))?;
+                let broken = self.model.writes(op).into_iter().find(|&value| self.is_broken(value))?;
                 self.loss_of_precision(self.entry(broken, limit)?, limit)
             }
         })
@@ -111,32 +109,20 @@ impl<'a> Case<'a> {
             return None;
         }
         let is_bad = |value: &usize| self.reading(*value).is_some_and(|it| it.reference_non_finite > 0.0);
-        let mut chain = BTreeSet::new();
-        let mut pending: Vec<usize> =
-            failing.iter().chain(&self.model.gradients).copied().filter(is_bad).collect();
-        while let Some(value) = pending.pop() {
-            if chain.insert(value) {
-                let writer = self.model.values[value].writer;
-                pending.extend(
-                    writer.iter().flat_map(|&op| &self.model.nodes[op].reads).copied().filter(is_bad),
-                );
-            }
-        }
-        let reads =
-            |value: usize| self.model.values[value].writer.map_or(&[][..], |op| &self.model.nodes[op].reads);
-        let starts =
-            chain.iter().copied().filter(|&value| !reads(value).iter().any(|read| chain.contains(read)));
+        let ends = failing.iter().chain(&self.model.gradients).copied().filter(is_bad).map(ValueId);
+        let chain = self.model.graph.walk_back(ends, |_| true, |read| is_bad(&read.value.0));
+        let starts = chain.values.iter().map(|value| value.0);
+        let starts = starts.filter(|&value| !self.model.sources(value).iter().any(is_bad));
         // A -inf that is given or constant is a mask, and only at fault if nothing else is.
         let is_mask = |value: usize| {
             let reading = self.reading(value);
-            reads(value).is_empty() && reading.is_some_and(|it| !it.distance.reference_broken)
+            self.model.sources(value).is_empty() && reading.is_some_and(|it| !it.distance.reference_broken)
         };
         let value =
-            starts.min_by_key(|&value| (is_mask(value), self.model.values[value].writer.is_some(), value))?;
-        let start = &self.model.values[value];
-        Some(match start.writer {
+            starts.min_by_key(|&value| (is_mask(value), self.model.writer(value).is_some(), value))?;
+        Some(match self.model.writer(value) {
             Some(op) => Origin::Reference { op, value },
-            None => Origin::Given { op: *start.readers.first()?, value },
+            None => Origin::Given { op: *self.model.readers(value).first()?, value },
         })
     }
 
@@ -156,9 +142,8 @@ impl<'a> Case<'a> {
 
     /// Whether the op is the first on its path to see or make an infinity or a NaN that fp32 does not have.
     fn starts_break(&self, op: usize) -> bool {
-        let node = &self.model.nodes[op];
-        let writes_broken = node.writes.iter().any(|&value| self.is_broken(value));
-        !node.reads.iter().any(|&value| self.is_broken(value))
+        let writes_broken = self.model.writes(op).iter().any(|&value| self.is_broken(value));
+        !self.model.reads(op).iter().any(|&value| self.is_broken(value))
             && (writes_broken || self.overflowing_operand(op).is_some())
     }
 
@@ -176,43 +161,34 @@ impl<'a> Case<'a> {
         let too_large = |value: &usize| {
             self.is_broken(*value) && self.reading(*value).is_some_and(|it| it.scaled_peak >= NEAR * limit)
         };
-        self.overflowing_operand(op).or_else(|| self.model.nodes[op].writes.iter().copied().find(too_large))
+        self.overflowing_operand(op).or_else(|| self.model.writes(op).into_iter().find(too_large))
     }
 
     /// Whether the op's infinities reach a failing value, or spoil the finite results in which they end.
     fn does_harm(&self, op: usize, failing: &[usize], behind: &[bool], limit: f64, alone: bool) -> bool {
-        let (mut reached, mut pending) = (BTreeSet::new(), BTreeSet::from([op]));
-        while let Some(op) = pending.pop_first() {
-            let node = &self.model.nodes[op];
-            if alone && node.reads.iter().any(|value| self.is_broken(*value) && !reached.contains(value)) {
-                continue;
-            }
-            let others =
-                node.reads.iter().filter(|value| !self.is_broken(**value)).map(|&value| self.error(value));
-            let inherited = others.fold(0.0, f64::max);
-            for &value in &node.writes {
-                if !self.is_broken(value) {
-                    if self.error(value) > (limit / 2.0).max(JUMP * inherited) {
-                        return true;
-                    }
-                } else if failing.contains(&value) {
-                    return true;
-                } else {
-                    reached.insert(value);
-                    pending.extend(self.model.values[value].readers.iter().filter(|&&reader| behind[reader]));
-                }
-            }
-        }
-        false
+        let (graph, is_broken) = (&self.model.graph, |used: Use| self.is_broken(used.value.0));
+        let spread = graph.walk_forward([OpId(op)], |read| behind[read.op.0], is_broken);
+        // With `alone`, an op is not this one's victim if the infinities of another reach it too.
+        let reads = spread.ops.iter().flat_map(|&op| graph.reads(op));
+        let foreign = reads.filter(|read| alone && is_broken(*read) && !spread.has(read.value));
+        let shared =
+            graph.walk_forward(foreign.map(|read| read.value), |read| spread.has(read.op), is_broken);
+        spread.ops.iter().filter(|&&op| !shared.has(op)).any(|&op| {
+            let finite = graph.reads(op).into_iter().filter(|read| !is_broken(*read));
+            let inherited = finite.map(|read| self.error(read.value.0)).fold(0.0, f64::max);
+            graph.writes(op).into_iter().any(|write| match is_broken(write) {
+                true => failing.contains(&write.value.0),
+                false => self.error(write.value.0) > (limit / 2.0).max(JUMP * inherited),
+            })
+        })
     }
 
     /// Walks back through damaged values to the first, and returns it with its writer.
     fn entry(&self, mut value: usize, limit: f64) -> Option<(usize, usize)> {
         loop {
-            let op = self.model.values[value].writer?;
-            let computed =
-                self.model.nodes[op].reads.iter().filter(|&&read| self.model.values[read].writer.is_some());
-            match computed.copied().max_by(|&a, &b| self.error(a).total_cmp(&self.error(b))) {
+            let op = self.model.writer(value)?;
+            let computed = self.model.reads(op).into_iter().filter(|&read| self.model.writer(read).is_some());
+            match computed.max_by(|&a, &b| self.error(a).total_cmp(&self.error(b))) {
                 Some(read) if self.error(read) > limit / 2.0 => value = read,
                 _ => return Some((op, value)),
             }
@@ -221,8 +197,8 @@ impl<'a> Case<'a> {
 
     /// Explains finite damage that first shows in `value`, which `shows` writes.
     fn loss_of_precision(&self, (shows, value): (usize, usize), limit: f64) -> Origin {
-        let node = &self.model.nodes[shows];
-        let writers = node.reads.iter().filter_map(|&read| self.model.values[read].writer);
+        let reads = self.model.reads(shows);
+        let writers = reads.iter().filter_map(|&read| self.model.writer(read));
         let (rounder, rounded) = self.rounding_behind(shows).unwrap_or((shows, value));
         for op in writers.chain([rounder, shows]) {
             if let Some(constant) = self.unfit_constant(op).filter(|constant| constant.abs() < 1.0) {
@@ -234,11 +210,11 @@ impl<'a> Case<'a> {
                 it.underflow_error() > limit / JUMP || it.is_partly_flushed() && self.is_broken(value)
             })
         };
-        if let Some(value) = node.reads.iter().copied().chain([value]).find(underflows) {
-            let writer = self.model.values[value].writer.filter(|&op| self.half_precision(op).is_some());
+        if let Some(value) = reads.iter().copied().chain([value]).find(underflows) {
+            let writer = self.model.writer(value).filter(|&op| self.half_precision(op).is_some());
             return Origin::Underflow { op: writer.unwrap_or(shows), value };
         }
-        let inherited = node.reads.iter().map(|&read| self.error(read)).fold(0.0, f64::max);
+        let inherited = reads.iter().map(|&read| self.error(read)).fold(0.0, f64::max);
         if self.error(value) < JUMP * inherited {
             return Origin::Accumulation { op: shows, value };
         }
@@ -249,11 +225,11 @@ impl<'a> Case<'a> {
     fn rounding_behind(&self, shows: usize) -> Option<(usize, usize)> {
         let absolute = |value: usize| self.reading(value).map_or(0.0, Reading::absolute_error);
         let noisiest = |op: usize| {
-            let reads = self.model.nodes[op].reads.iter().copied().filter(|&read| absolute(read) > 0.0);
+            let reads = self.model.reads(op).into_iter().filter(|&read| absolute(read) > 0.0);
             reads.max_by(|&a, &b| absolute(a).total_cmp(&absolute(b)))
         };
         let (mut reader, mut value) = (shows, noisiest(shows)?);
-        while let Some(op) = self.model.values[value].writer {
+        while let Some(op) = self.model.writer(value) {
             match noisiest(op).filter(|&read| JUMP * absolute(read) > absolute(value)) {
                 Some(read) => (reader, value) = (op, read),
                 None => return Some((op, value)),
@@ -266,9 +242,9 @@ impl<'a> Case<'a> {
     fn unfit_constant(&self, op: usize) -> Option<f64> {
         let (half, node) = (self.half_precision(op)?, &self.model.nodes[op]);
         let def = ops::find(&node.op.kind).filter(|_| node.op.role != Role::Backward)?;
-        let fixed =
-            node.operands.iter().chain(&node.writes).filter(|&&value| self.model.values[value].is_constant);
-        let peaks = fixed.filter_map(|&value| self.reading(value)).map(|it| it.peak);
+        let touched = node.operands.iter().copied().chain(self.model.writes(op));
+        let fixed = touched.filter(|&value| self.model.values[value].is_constant);
+        let peaks = fixed.filter_map(|value| self.reading(value)).map(|it| it.peak);
         let mut constants = (def.constants)(&Call { op: &node.op, def }).into_iter().chain(peaks);
         constants.find(|&it| {
             it != 0.0 && it.is_finite() && (half.round(it) == 0.0 || half.round(it).is_infinite())

@@ -124,8 +124,8 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
 /// The op, with the other op or the input that shares the blame.
 fn name_op(model: &Model, origin: Origin) -> String {
     let op = model.describe(origin.op(), origin.value());
-    let read = origin.value().filter(|value| !model.nodes[origin.op()].writes.contains(value));
-    match (origin, read.map(|value| (value, model.values[value].writer))) {
+    let read = origin.value().filter(|value| !model.writes(origin.op()).contains(value));
+    match (origin, read.map(|value| (value, model.writer(value)))) {
         (Origin::Rounding { shows, .. }, _) if shows != origin.op() => {
             format!("{op}, ahead of {}", model.describe(shows, None))
         }
@@ -138,7 +138,7 @@ fn name_op(model: &Model, origin: Origin) -> String {
 }
 
 fn is_gradient(model: &Model, value: usize) -> bool {
-    model.values[value].writer.is_some_and(|op| model.nodes[op].op.role == Role::Backward)
+    model.writer(value).is_some_and(|op| model.nodes[op].op.role == Role::Backward)
 }
 
 /// What happens to the value, in figures.

@@ -35,14 +35,14 @@ impl Risks {
         let largest = dtype.format_or_fp32().largest();
         let limit = if dtype.has_short_range() { largest / HEADROOM } else { largest };
         let is_near = |value: &usize| model.values[*value].is_float && peak(*value) > limit;
-        let touches = |node: &Node| node.operands.iter().chain(&node.writes).any(is_near);
-        let mut risks = Self { is_hot: model.nodes.iter().map(touches).collect(), feeders: Vec::new() };
+        let touches = |op: usize| model.nodes[op].operands.iter().chain(&model.writes(op)).any(is_near);
+        let mut risks = Self { is_hot: (0..model.nodes.len()).map(touches).collect(), feeders: Vec::new() };
         if !dtype.has_short_range() {
             return risks;
         }
         // A mask that stays in fp32 makes a sum large, but not risky.
         let is_risky = |value: &usize| is_near(value) && exam.half_types[*value].is_some();
-        let sums = running_sums(model, |node| node.writes.iter().any(is_risky));
+        let sums = running_sums(model, |op| model.writes(op).iter().any(is_risky));
         let terms = sums.iter().flat_map(|&sum| &model.nodes[sum].operands);
         let is_large = |op: &usize| model.output(*op).is_some_and(|it| peak(it) > largest / FEEDER_HEADROOM);
         risks.feeders = terms.filter_map(|&term| product_behind(model, term)).filter(is_large).collect();
@@ -57,7 +57,7 @@ impl Risks {
 }
 
 /// The additions of every chain of forward additions that holds a `wanted` one.
-fn running_sums(model: &Model, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
+fn running_sums(model: &Model, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
     let adds = |op: &usize| {
         let op = &model.nodes[*op].op;
         op.role == Role::Forward && ops::form(&op.kind) == Form::Add
@@ -65,18 +65,18 @@ fn running_sums(model: &Model, wanted: impl Fn(&Node) -> bool) -> Vec<usize> {
     let sums: Vec<usize> = (0..model.nodes.len()).filter(adds).collect();
     let mut chains = UnionFind::new(model.nodes.len());
     for &sum in &sums {
-        let writers = model.nodes[sum].operands.iter().filter_map(|&term| model.values[term].writer);
+        let writers = model.nodes[sum].operands.iter().filter_map(|&term| model.writer(term));
         writers.filter(adds).for_each(|earlier| _ = chains.union(earlier, sum));
     }
     let mut is_wanted = vec![false; model.nodes.len()];
-    sums.iter().for_each(|&sum| is_wanted[chains.find(sum)] |= wanted(&model.nodes[sum]));
+    sums.iter().for_each(|&sum| is_wanted[chains.find(sum)] |= wanted(sum));
     sums.into_iter().filter(|&sum| is_wanted[chains.find(sum)]).collect()
 }
 
 /// The product whose result becomes `value`, through ops of one operand such as reshapes.
 fn product_behind(model: &Model, mut value: usize) -> Option<usize> {
     loop {
-        let op = model.values[value].writer?;
+        let op = model.writer(value)?;
         match model.nodes[op].operands[..] {
             _ if is_product(&model.nodes[op]) => return Some(op),
             [only] => value = only,
@@ -91,8 +91,8 @@ fn between_products(model: &Model, mut pending: Vec<usize>) -> Vec<bool> {
     while let Some(op) = pending.pop() {
         let node = &model.nodes[op];
         if node.op.role == Role::Forward && !is_product(node) && !std::mem::replace(&mut reached[op], true) {
-            pending.extend(node.operands.iter().filter_map(|&value| model.values[value].writer));
-            pending.extend(node.writes.iter().flat_map(|&value| &model.values[value].readers));
+            pending.extend(node.operands.iter().filter_map(|&value| model.writer(value)));
+            pending.extend(model.writes(op).into_iter().flat_map(|value| model.readers(value)));
         }
     }
     reached

@@ -3,15 +3,12 @@
 use std::collections::HashSet;
 
 use crate::error::{Error, Result};
-use crate::ir::graph::{DefUse, OpId, Use};
-use crate::ir::{Attr, DType, Op, Program, Role, Var, VarKind, grad_name};
+use crate::ir::graph::{DefUse, OpId, Use, ValueId};
+use crate::ir::{DType, Op, Program, Role, Var, VarKind, grad_name};
 use crate::ops::{self, Holds};
 use crate::passes::{Amp, AmpReport, Minimize, Optimizer, OptimizerKind, Pass, forward_only};
 use crate::train;
 use crate::verify::declare_temporaries;
-
-/// An attribute that numbers the source's ops, so that each can be found again in a rewrite.
-const TAG: &str = "audit_position";
 
 /// A program made ready for an audit.
 pub(crate) struct Subject {
@@ -37,6 +34,8 @@ pub(super) struct Rewrite {
 
 /// The forward and backward ops, in the order of a rewrite's decisions.
 pub(crate) struct Model {
+    /// Its ops are `nodes`, and its values `values`.
+    pub graph: DefUse<'static>,
     pub nodes: Vec<Node>,
     pub values: Vec<Value>,
     /// The outputs and the loss.
@@ -48,19 +47,14 @@ pub(crate) struct Model {
 
 pub(crate) struct Node {
     pub op: Op,
-    pub reads: Vec<usize>,
     /// The reads that take the op's precision.
     pub operands: Vec<usize>,
-    /// In the order of the op's outputs.
-    pub writes: Vec<usize>,
 }
 
 /// A variable between two writes.
 pub(crate) struct Value {
     pub name: String,
     pub kind: VarKind,
-    pub writer: Option<usize>,
-    pub readers: Vec<usize>,
     pub is_float: bool,
     /// It depends on no data and no trained weight.
     pub is_constant: bool,
@@ -89,7 +83,7 @@ impl Subject {
         }
         declare_temporaries(&mut source)?;
         for (position, op) in source.main.ops.iter_mut().enumerate() {
-            op.attrs.set(TAG, position as i64);
+            op.origin.id = Some(position);
         }
         let (Rewrite { program: reference, .. }, order) = rewrite(&source, &Amp::new(DType::Fp32))?;
         let model = Model::new(&source, &order);
@@ -112,11 +106,9 @@ fn rewrite(source: &Program, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
     let mut program = source.clone();
     let report = amp.apply(&mut program)?;
     declare_temporaries(&mut program)?;
-    let tag =
-        |(position, op): (usize, &Op)| Some((position, op.attrs.get(TAG).and_then(Attr::as_int)? as usize));
+    let numbered = |(position, op): (usize, &Op)| Some((position, op.origin.id?));
     let (positions, order) =
-        program.main.ops.iter().enumerate().filter_map(tag).take(report.decisions.len()).unzip();
-    program.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut |op| op.attrs.remove(TAG)));
+        program.main.ops.iter().enumerate().filter_map(numbered).take(report.decisions.len()).unzip();
     Ok((Rewrite { program, report, positions }, order))
 }
 
@@ -160,29 +152,25 @@ impl Model {
             values.push(Value {
                 name: name.to_owned(),
                 kind,
-                writer: writer.map(|write| write.op.0),
-                readers: readers.iter().map(|read| read.op.0).collect(),
                 is_float: var.and_then(Var::dtype).is_some_and(DType::is_float),
                 is_constant,
                 is_probed: has_elements && block.ty(name).is_some(),
             });
         }
         let node = |(index, op): (usize, &Op)| {
-            let (reads, writes) = (graph.reads(OpId(index)), graph.writes(OpId(index)));
+            let reads = graph.reads(OpId(index));
             let takes_precision = |read: &&Use| {
                 values[read.value.0].is_float && slot(read, false).is_some_and(|it| it.holds == Holds::Data)
             };
             Node {
                 op: op.clone(),
                 operands: reads.iter().filter(takes_precision).map(|read| read.value.0).collect(),
-                reads: reads.iter().map(|read| read.value.0).collect(),
-                writes: writes.iter().map(|write| write.value.0).collect(),
             }
         };
         let nodes: Vec<Node> = block.ops.iter().enumerate().map(node).collect();
 
         let computed =
-            |name: &str| graph.last_value(name).map(|id| id.0).filter(|&id| values[id].writer.is_some());
+            |name: &str| graph.last_value(name).filter(|&id| graph.writer(id).is_some()).map(|id| id.0);
         let loss = source.loss.as_deref().and_then(computed);
         let mut results: Vec<usize> =
             source.outputs.iter().filter_map(|name| computed(name)).chain(loss).collect();
@@ -196,7 +184,7 @@ impl Model {
             let value = &values[*id];
             value.is_float
                 && value.is_probed
-                && value.writer.is_some_and(|op| nodes[op].op.role == Role::Backward)
+                && graph.writer(ValueId(*id)).is_some_and(|write| nodes[write.op.0].op.role == Role::Backward)
         };
         let mut gradients: Vec<usize> = handed_over.filter_map(computed).filter(is_gradient).collect();
         if gradients.is_empty() {
@@ -206,19 +194,19 @@ impl Model {
         }
         gradients.sort_unstable();
         gradients.dedup();
-        Self { nodes, values, results, loss, gradients }
+        Self { graph: graph.without_names(), nodes, values, results, loss, gradients }
     }
 
     /// The op's main result.
     pub fn output(&self, node: usize) -> Option<usize> {
-        let writes = &self.nodes[node].writes;
+        let writes = self.writes(node);
         writes.iter().copied().find(|&value| self.values[value].is_probed).or(writes.first().copied())
     }
 
     /// Such as `matmul_v2 -> y`, with the ONNX node if there is one.
     pub fn describe(&self, node: usize, output: Option<usize>) -> String {
         let op = &self.nodes[node].op;
-        let output = output.filter(|value| self.nodes[node].writes.contains(value)).or(self.output(node));
+        let output = output.filter(|value| self.writes(node).contains(value)).or(self.output(node));
         let name = output.map_or("", |value| &self.values[value].name);
         match &op.node {
             Some(onnx) => format!("{} -> {name} (node {onnx})", op.kind),
@@ -226,16 +214,25 @@ impl Model {
         }
     }
 
-    /// For each op, whether any of `values` depends on it.
-    pub(super) fn behind(&self, values: &[usize]) -> Vec<bool> {
-        let mut reached = vec![false; self.nodes.len()];
-        let mut pending = values.to_vec();
-        while let Some(value) = pending.pop() {
-            if let Some(op) = self.values[value].writer.filter(|&op| !reached[op]) {
-                reached[op] = true;
-                pending.extend(&self.nodes[op].reads);
-            }
-        }
-        reached
+    pub fn writer(&self, value: usize) -> Option<usize> {
+        self.graph.writer(ValueId(value)).map(|write| write.op.0)
+    }
+
+    pub fn readers(&self, value: usize) -> Vec<usize> {
+        self.graph.readers(ValueId(value)).iter().map(|read| read.op.0).collect()
+    }
+
+    pub fn reads(&self, op: usize) -> Vec<usize> {
+        self.graph.reads(OpId(op)).iter().map(|read| read.value.0).collect()
+    }
+
+    /// In the order of the op's outputs.
+    pub fn writes(&self, op: usize) -> Vec<usize> {
+        self.graph.writes(OpId(op)).iter().map(|write| write.value.0).collect()
+    }
+
+    /// What the value's writer reads.
+    pub fn sources(&self, value: usize) -> Vec<usize> {
+        self.writer(value).map_or_else(Vec::new, |op| self.reads(op))
     }
 }

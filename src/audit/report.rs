@@ -147,7 +147,7 @@ impl Report {
     pub fn rows<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = Row<'a>> {
         let floats = model.values.iter().enumerate().filter(|(_, value)| value.is_float);
         floats.filter_map(|(id, value)| {
-            let writer = value.writer.map(|op| &model.nodes[op].op);
+            let writer = model.writer(id).map(|op| &model.nodes[op].op);
             Some(Row {
                 value: id,
                 name: &value.name,
@@ -166,7 +166,7 @@ impl Report {
         let error = |value: usize| self.exam.readings[value].as_ref().map_or(0.0, Reading::error);
         let at_fault = self.finding.as_ref().and_then(|finding| finding.value);
         let rank = |row: &Row| {
-            let reads = model.values[row.value].writer.map_or(&[][..], |op| &model.nodes[op].reads);
+            let reads = model.sources(row.value);
             let inherited = reads.iter().map(|&read| error(read)).fold(0.0, f64::max);
             let added = if inherited.is_finite() { row.reading.error() - inherited } else { 0.0 };
             let fullness =

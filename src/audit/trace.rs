@@ -52,7 +52,7 @@ impl Trace {
             summaries.extend(stage.probe(name, sample_size));
         };
         for (id, value) in model.values.iter().enumerate() {
-            if wanted == Probes::All && value.is_probed && value.writer.is_none() {
+            if wanted == Probes::All && value.is_probed && model.writer(id).is_none() {
                 add_probe(&mut stage, id, &value.name);
             }
         }
@@ -60,7 +60,7 @@ impl Trace {
         let mut scaled = vec![false; model.values.len()];
         let mut scaled_names: HashSet<&str> = rewrite.report.loss_scale.as_deref().into_iter().collect();
         let mut gradients = HashMap::new();
-        let mut nodes = rewrite.positions.iter().zip(&model.nodes).peekable();
+        let mut nodes = rewrite.positions.iter().zip(0..).peekable();
         for (position, op) in rewrite.model_ops().iter().enumerate() {
             let is_scaled = op.inputs.names().any(|name| scaled_names.contains(name));
             for name in op.outputs.names() {
@@ -72,8 +72,8 @@ impl Trace {
             }
             stage.push(op);
             let Some((_, node)) = nodes.next_if(|(at, _)| **at == position) else { continue };
-            for (name, &value) in
-                op.outputs.names().zip(&node.writes).filter(|(_, id)| model.values[**id].is_probed)
+            for (name, value) in
+                op.outputs.names().zip(model.writes(node)).filter(|(_, id)| model.values[*id].is_probed)
             {
                 scaled[value] = is_scaled && model.values[value].is_float;
                 if wanted != Probes::None {
@@ -206,8 +206,9 @@ impl<'a> Stage<'a> {
 pub(super) fn half_types(model: &Model, rewrite: &Rewrite) -> Vec<Option<DType>> {
     let mut types = vec![None; model.values.len()];
     for (index, node) in model.nodes.iter().enumerate() {
-        let written = rewrite.program.main.ops[rewrite.positions[index]].outputs.names().zip(&node.writes);
-        for (name, &value) in written {
+        let written =
+            rewrite.program.main.ops[rewrite.positions[index]].outputs.names().zip(model.writes(index));
+        for (name, value) in written {
             types[value] = rewrite.program.main.ty(name).map(|ty| ty.dtype).filter(|dtype| dtype.is_half());
         }
         if let Some(half) = rewrite.report.decisions[index].precision.filter(|dtype| dtype.is_half()) {

@@ -105,7 +105,7 @@ impl Convert {
 fn state_table(program: &Program) -> String {
     let elements = |var: &Var| var.ty.as_ref().map_or(0, |ty| ty.elements_given(1));
     let bytes = |var: &Var| elements(var).saturating_mul(var.dtype().map_or(0, |dtype| dtype.size() as u64));
-    let masters = crate::passes::Landmarks::of(program).masters;
+    let masters = crate::passes::training_of(program).masters;
     let masters: std::collections::HashSet<&String> = masters.iter().map(|(_, master)| master).collect();
     let kind = |var: &Var| match var.kind {
         _ if masters.contains(&var.name) => "master",

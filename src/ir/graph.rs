@@ -66,6 +66,16 @@ impl<'a> DefUse<'a> {
         this
     }
 
+    /// The graph alone, to keep beside its block: it has no variables' names, and every slot is empty.
+    pub fn without_names(&self) -> DefUse<'static> {
+        DefUse {
+            graph: self.graph.map(|_, ()| (), |_, _| ""),
+            op_count: self.op_count,
+            names: vec![""; self.names.len()],
+            latest: HashMap::default(),
+        }
+    }
+
     pub fn values(&self) -> impl ExactSizeIterator<Item = ValueId> + use<> {
         (0..self.names.len()).map(ValueId)
     }

@@ -9,16 +9,19 @@ pub(crate) mod graph;
 mod op;
 mod program;
 mod tensor;
+mod training;
 mod var;
 
 pub use attr::{Attr, Attrs, Number};
 pub use block::Block;
 pub use dtype::{DType, TensorType};
 pub(crate) use float::{FloatFormat, non_float};
+pub(crate) use op::{Dialect, Origin};
 pub use op::{Op, Role, Slots};
 pub(crate) use program::Names;
 pub use program::Program;
 pub use tensor::Tensor;
+pub(crate) use training::{Accumulation, Ranks, Record, Reduction, Rewritten, Training};
 pub use var::{Var, VarKind};
 
 /// What a foreign format stores beyond this IR. Only that format's reader and writer look inside.

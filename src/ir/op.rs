@@ -95,6 +95,37 @@ impl Slots {
     }
 }
 
+/// Where an op comes from. Rewrites keep it, and gradient ops have that of their forward op.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Origin {
+    /// A number by which to find the op again after a rewrite. Inserted ops have none, and files keep none.
+    pub id: Option<usize>,
+    pub dialect: Dialect,
+}
+
+/// The format that an op was first written in, whose conventions it keeps in any file.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    /// Written by hand, by the builder or by a pass, and checked strictly.
+    #[default]
+    Native,
+    /// It may have slots, attributes and dtypes that no definition describes.
+    Paddle,
+    /// Translated from a node, with the model's fixed sizes folded into constants.
+    Onnx,
+}
+
+impl Dialect {
+    /// The name used in files, such as `onnx`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Paddle => "paddle",
+            Self::Onnx => "onnx",
+        }
+    }
+}
+
 /// One operation. Types, slots and attributes are Paddle's.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -111,10 +142,11 @@ pub struct Op {
     pub role: Role,
     /// The sub-blocks that it owns.
     pub blocks: Vec<Block>,
-    /// The name of the ONNX node that it was translated from.
+    /// The name of the ONNX node that it was translated from: a label, for messages and policies.
     pub node: Option<String>,
     /// The type of that node, such as `Gemm`.
     pub node_type: Option<String>,
+    pub(crate) origin: Origin,
     pub(crate) paddle: Opaque,
 }
 
@@ -130,6 +162,7 @@ impl Op {
             blocks: Vec::new(),
             node: None,
             node_type: None,
+            origin: Origin::default(),
             paddle: None,
         }
     }
@@ -160,6 +193,15 @@ impl Op {
     pub fn with_role(mut self, role: Role) -> Self {
         self.role = role;
         self
+    }
+
+    pub(crate) fn is_from(&self, dialect: Dialect) -> bool {
+        self.origin.dialect == dialect
+    }
+
+    /// Takes the origin and the labels of the op that this one is derived from.
+    pub(crate) fn inherit_origin(&mut self, from: &Op) {
+        (self.origin, self.node, self.node_type) = (from.origin, from.node.clone(), from.node_type.clone());
     }
 
     /// Replaces each variable that has an alias, in sub-blocks too.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Block, Opaque, Role, Tensor, Var, VarKind};
+use super::{Block, Opaque, Record, Role, Tensor, Var, VarKind};
 use crate::collections::{HashMap, HashSet};
 
 /// A main program that runs once a step, and a startup program that initialises its state.
@@ -21,6 +21,8 @@ pub struct Program {
     pub outputs: Vec<String>,
     /// Values for persistable variables, loaded after startup has run.
     pub weights: BTreeMap<String, Tensor>,
+    /// Read it through [`crate::passes::training_of`], which knows whether it still fits.
+    pub(crate) record: Option<Box<Record>>,
     pub(crate) paddle: Opaque,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{OpDef, OpResult, Slot};
 use crate::error::suggest;
-use crate::ir::{Attr, DType, Op, Slots};
+use crate::ir::{Attr, DType, Dialect, Op, Slots};
 
 /// The getters are for attributes that the definition lists, on an op that [`Call::faults`] accepts.
 #[derive(Clone, Copy)]
@@ -77,14 +77,14 @@ impl<'a> Call<'a> {
     /// Such an op is treated as an unknown one: carried through at its declared types, and never run.
     pub fn is_dynamic(&self) -> bool {
         let undescribed = |(slot, _): (&str, &[String])| {
-            self.op.paddle.is_some() && self.def.input_slot(slot).is_none() && self.has_input(slot)
+            self.op.is_from(Dialect::Paddle) && self.def.input_slot(slot).is_none() && self.has_input(slot)
         };
         let foreign_dtype = |(name, value): (&str, &Attr)| {
             matches!((value, self.def.default_attr(name)), (Attr::Int(0..), Some(Attr::DType(_))))
                 && value.as_dtype().is_none()
         };
         self.op.inputs.iter().any(undescribed)
-            || (self.op.paddle.is_some() && self.op.attrs.iter().any(foreign_dtype))
+            || (self.op.is_from(Dialect::Paddle) && self.op.attrs.iter().any(foreign_dtype))
             || self.op.attrs.iter().any(|(_, value)| matches!(value, Attr::Var(_) | Attr::Vars(_)))
     }
 

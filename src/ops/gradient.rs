@@ -80,7 +80,8 @@ impl Gradient {
             None => vec![self.grad_op(grads)],
         };
         for op in &mut ops {
-            (op.role, op.node) = (Role::Backward, grads.op.node.clone());
+            op.role = Role::Backward;
+            op.inherit_origin(grads.op);
         }
         Ok(ops)
     }

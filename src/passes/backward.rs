@@ -6,7 +6,7 @@ use super::edit::{fill, unary};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
-use crate::ir::{Block, EMPTY, Names, Op, Program, Role, Slots, VarKind, grad_name};
+use crate::ir::{Block, EMPTY, Names, Op, Program, Role, Slots, Training, VarKind, grad_name};
 use crate::ops::{self, Call, Gradient, Grads, Holds};
 use crate::verify::declare_temporaries;
 
@@ -66,7 +66,11 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
         let position = pass.graph.writer(value).map_or(0, |write| write.op.0 + 1);
         copies.entry(position).or_default().push(unary("assign", pass.graph.name(value)).output("Out", copy));
     }
+    let seed = pass.gradients.get(&loss_value).cloned();
     let Backward { side_outputs, ops, .. } = pass;
+    // Choosing another loss outdates the record, and with it the reduction.
+    program.loss = Some(loss.to_owned());
+    let training = Training { seed, ..super::training_of(program) };
     for (index, slot, name) in side_outputs {
         program.main.ops[index].outputs.set(&slot, [name]);
     }
@@ -74,8 +78,8 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
     program.main.ops =
         forward.flat_map(|(index, op)| copies.remove(&index).into_iter().flatten().chain([op])).collect();
     program.main.ops.extend(ops);
-    program.loss = Some(loss.to_owned());
     declare_temporaries(program)?;
+    program.set_record(training);
     Ok(pairs)
 }
 

@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use super::Pass;
+use super::{Pass, training_of};
 use crate::build::Draft;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Program, TensorType};
+use crate::ir::{DType, Program, Reduction, TensorType, Training};
 use crate::verify::declare_temporaries;
 
 /// The name of the input that an added loss compares with.
@@ -95,11 +95,15 @@ impl Pass for AddLoss {
                 "the program already has a variable `label`; use its own loss, or rename that variable",
             )
         })?;
-        let loss = match self.kind {
-            LossKind::CrossEntropy => draft.cross_entropy(&output, LABEL, Some(ignored)),
-            LossKind::Mse => draft.mse(&output, LABEL),
+        let (loss, reduction) = match self.kind {
+            LossKind::CrossEntropy => {
+                (draft.cross_entropy(&output, LABEL, Some(ignored)), Reduction::MeanOfCounted)
+            }
+            LossKind::Mse => (draft.mse(&output, LABEL), Reduction::Mean),
         };
+        let training = Training { reduction, ..training_of(program) };
         *program = Program { loss: Some(loss.map_err(Error::program)?), ..draft.program };
+        program.set_record(training);
         Ok(())
     }
 }

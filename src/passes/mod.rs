@@ -5,13 +5,12 @@ mod backward;
 mod edit;
 mod evaluation;
 mod guard;
-mod landmarks;
 mod loss;
 mod minimize;
 mod optimizer;
 mod parallel;
 mod phases;
-mod reduction;
+mod recover;
 mod schedule;
 mod sparse;
 mod update;
@@ -21,14 +20,13 @@ pub use amp::{
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
-pub(crate) use evaluation::forward_only;
-pub(crate) use landmarks::Landmarks;
+pub(crate) use evaluation::{append_loss_without, forward_only};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
 pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
+pub(crate) use parallel::has_collectives;
 pub use parallel::{Average, DataParallel};
-pub(crate) use parallel::{RANK_COUNT, RANK_SHARE, has_collectives, local_sums, reduces_gradients};
-pub(crate) use reduction::Reduction;
+pub(crate) use recover::training_of;
 pub use schedule::Schedule;
 pub use update::UpdateRule;
 

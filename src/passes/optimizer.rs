@@ -5,7 +5,8 @@ use std::str::FromStr;
 use wildmatch::WildMatch;
 
 use super::edit::{Editor, scale};
-use super::{ParamGrad, Schedule, require};
+use super::{ParamGrad, Schedule, require, training_of};
+use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Op, Program, Role, TensorType};
 use crate::verify::declare_temporaries;
@@ -128,6 +129,14 @@ pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &
     optimizer.check()?;
     declare_temporaries(program)?;
     check_pairs(program, pairs)?;
+    let mut training = training_of(program);
+    let owners: HashMap<&str, &str> =
+        training.masters.iter().map(|(param, master)| (&**master, &**param)).collect();
+    // A pattern for a parameter also covers its master.
+    let matches = |pattern: &str, name: &str| {
+        let pattern = WildMatch::new(pattern);
+        pattern.matches(name) || owners.get(name).is_some_and(|param| pattern.matches(param))
+    };
     for pattern in optimizer.lr_factors.iter().map(|(pattern, _)| pattern).chain(&optimizer.no_decay) {
         if !pairs.iter().any(|pair| matches(pattern, &pair.param)) {
             return Err(Error::setting(format!("the pattern `{pattern}` matches no trained parameter")));
@@ -141,15 +150,13 @@ pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &
     }
     editor.role = Role::Optimize;
     for pair in pairs {
-        append_update(&mut editor, pair, &rate, optimizer);
+        let factor = optimizer.lr_factors.iter().find(|(pattern, _)| matches(pattern, &pair.param));
+        let decays = !optimizer.no_decay.iter().any(|pattern| matches(pattern, &pair.param));
+        append_update(&mut editor, pair, &rate, factor.map(|(_, factor)| *factor), decays, optimizer);
     }
+    training.learning_rate.get_or_insert(rate);
+    program.set_record(training);
     Ok(())
-}
-
-/// A pattern for a parameter also covers its master.
-fn matches(pattern: &str, param: &str) -> bool {
-    let pattern = WildMatch::new(pattern);
-    pattern.matches(param) || param.strip_suffix(".master").is_some_and(|param| pattern.matches(param))
 }
 
 pub(super) fn check_pairs(program: &Program, pairs: &[ParamGrad]) -> Result<()> {
@@ -175,19 +182,17 @@ fn append_update(
     editor: &mut Editor,
     ParamGrad { param, grad }: &ParamGrad,
     rate: &str,
+    rate_factor: Option<f64>,
+    decays: bool,
     optimizer: &Optimizer,
 ) {
     let ty = editor.ty(param);
     let wide = ty.with_dtype(ty.dtype.widened());
     let mut rate = editor.converted(rate, wide.dtype);
-    if let Some((_, factor)) = optimizer.lr_factors.iter().find(|(pattern, _)| matches(pattern, param)) {
-        rate = editor.apply(&format!("{param}.lr"), scale(&rate, *factor, 0.0));
+    if let Some(factor) = rate_factor {
+        rate = editor.apply(&format!("{param}.lr"), scale(&rate, factor, 0.0));
     }
-    let decay = if optimizer.no_decay.iter().any(|pattern| matches(pattern, param)) {
-        0.0
-    } else {
-        optimizer.weight_decay
-    };
+    let decay = if decays { optimizer.weight_decay } else { 0.0 };
     let mut grad = grad.clone();
     if decay != 0.0 && matches!(optimizer.kind, OptimizerKind::Sgd | OptimizerKind::Adam) {
         let pull = editor.apply(&format!("{param}.decay"), scale(param, decay, 0.0));

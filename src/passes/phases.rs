@@ -7,8 +7,8 @@
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
-use crate::ir::{Block, DType, GRAD, Op, Program, Role, TensorType, VarKind, grad_name};
-use crate::ops::{self, Form, Holds, Linear, is_collective};
+use crate::ir::{Block, DType, GRAD, Op, Program, Role, TensorType, Training, VarKind};
+use crate::ops::{self, Holds, Linear, is_collective};
 
 pub(super) struct Phases {
     /// The index of the update's first op.
@@ -26,12 +26,11 @@ pub(super) struct Handover {
 }
 
 /// Reorders main, without changing what it computes, so that the update comes last. Temporaries must be declared.
-pub(super) fn separate(program: &mut Program) -> Result<Phases> {
-    settle_roles(program);
+pub(super) fn separate(program: &mut Program, training: &Training) -> Result<Phases> {
     super::sparse::make_gradients_dense(&mut program.main);
     check_stated_gradients(&program.main)?;
     let graph = DefUse::of(&program.main);
-    let seed = find_seed(program);
+    let seed = seed_op(program, training);
     let (in_update, scaled) = assign(program, &graph, seed);
 
     let mut seen = HashSet::default();
@@ -89,54 +88,15 @@ fn check_stated_gradients(main: &Block) -> Result<()> {
     Ok(())
 }
 
-/// In a program with an optimizer, gives ops that were left at the default role the one that their slots show.
-fn settle_roles(program: &mut Program) {
-    let optimizes = |op: &Op| op.outputs.first("ParamOut").is_some();
-    let ops = &mut program.main.ops;
-    if !ops.iter().any(|op| op.role == Role::Optimize || optimizes(op)) {
-        return;
-    }
-    let usual_seed = program.loss.as_deref().map(grad_name);
-    // From the end, so that a constant is met after the gradient op that reads it.
-    let mut read_as_gradient: HashSet<&str> = usual_seed.iter().map(String::as_str).collect();
-    let mut roles = Vec::new();
-    for (index, op) in ops.iter().enumerate().rev() {
-        let gradients = || op.inputs.entries().filter(|(slot, _)| slot.ends_with(GRAD));
-        let is_seed = || is_constant(op) && op.outputs.names().any(|name| read_as_gradient.contains(name));
-        if op.role == Role::Forward && optimizes(op) {
-            roles.push((index, Role::Optimize));
-        } else if op.role == Role::Forward && (gradients().next().is_some() || is_seed()) {
-            roles.push((index, Role::Backward));
-        }
-        read_as_gradient.extend(gradients().map(|(_, name)| name));
-    }
-    roles.into_iter().for_each(|(index, role)| ops[index].role = role);
+/// The position of the op that writes the recorded seed. Zeros that are written there first start nothing.
+pub(super) fn seed_op(program: &Program, training: &Training) -> Option<usize> {
+    let seed = training.seed.as_deref()?;
+    let writes_seed = |op: &Op| op.role == Role::Backward && op.outputs.names().any(|name| name == seed);
+    let writers = program.main.ops.iter().enumerate().filter(|(_, op)| writes_seed(op));
+    writers.min_by_key(|(_, op)| fills_zero(op)).map(|(index, _)| index)
 }
 
-/// Whether the op's result has values that depend on no input.
-pub(super) fn is_constant(op: &Op) -> bool {
-    ops::form(&op.kind) == Form::Constant
-}
-
-/// The backward op that starts the loss's gradient: the constant with the usual name, else the first constant
-/// after the loss, else whichever op writes that name.
-pub(super) fn find_seed(program: &Program) -> Option<usize> {
-    let ops = &program.main.ops;
-    let writes = |op: &Op, name: &str| op.outputs.names().any(|output| output == name);
-    let fills = |op: &Op| op.role == Role::Backward && is_constant(op) && !fills_zero(op);
-    let loss = program.loss.as_deref().unwrap_or_default();
-    let usual_name = grad_name(loss);
-    let after_loss = ops.iter().rposition(|op| writes(op, loss)).unwrap_or(0);
-    ops.iter()
-        .position(|op| fills(op) && writes(op, &usual_name))
-        .or_else(|| (after_loss..ops.len()).find(|&index| fills(&ops[index])))
-        .or_else(|| {
-            let is_plain = |op: &Op| op.role == Role::Backward && op.blocks.is_empty();
-            ops.iter().position(|op| is_plain(op) && op.outputs.first("Out") == Some(&usual_name))
-        })
-}
-
-fn fills_zero(op: &Op) -> bool {
+pub(super) fn fills_zero(op: &Op) -> bool {
     ops::describe(op).is_some_and(|call| call.is_zero())
 }
 

@@ -2,9 +2,9 @@
 
 use super::edit::{Editor, binary, fill, scale, unary};
 use super::guard::make_conditional;
-use super::{Pass, amp, is_positive, parallel, phases, require};
+use super::{Pass, is_positive, parallel, phases, recover, require};
 use crate::error::{Error, Result};
-use crate::ir::{DType, Op, Program, Role, TensorType};
+use crate::ir::{Accumulation, DType, Op, Program, Role, TensorType};
 use crate::verify::declare_temporaries;
 
 /// The pass that prepares a training program's gradients for its optimizer.
@@ -54,14 +54,15 @@ impl Pass for UpdateRule {
             return Ok(());
         }
         declare_temporaries(program)?;
-        if amp::scales_or_keeps_masters(program) {
+        let mut training = recover::training_with_roles(program);
+        if training.update_is_rewritten() {
             let fix = "give clip-norm, accumulate and grad-divisor when rewriting the original";
             return Err(Error::program(format!(
                 "the program is already rewritten for mixed precision; {fix}"
             )));
         }
         parallel::unfuse(program)?;
-        let phases = phases::separate(program)?;
+        let phases = phases::separate(program, &training)?;
         let gradients: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
         if gradients.is_empty() {
             return Err(Error::setting(
@@ -87,18 +88,20 @@ impl Pass for UpdateRule {
             .filter(|&steps| steps > 1)
             .map(|steps| accumulate(&mut editor, &gradients, steps));
         if let Some(limit) = self.clip_norm {
-            clip(&mut editor, &gradients, limit);
+            training.grad_norm = Some(clip(&mut editor, &gradients, limit));
         }
         editor.program.main.ops.extend(update);
-        if let Some((start, condition)) = due {
-            make_conditional(&mut editor, start, &condition);
+        if let Some((start, accumulation)) = due {
+            make_conditional(&mut editor, start, &accumulation.due);
+            training.accumulation = Some(accumulation);
         }
+        program.set_record(training);
         Ok(())
     }
 }
 
-/// Returns where the ops start that run only when an update is due, and the bool that says so.
-fn accumulate(editor: &mut Editor, gradients: &[String], steps: u32) -> (usize, String) {
+/// Also returns where the ops start that run only when an update is due.
+fn accumulate(editor: &mut Editor, gradients: &[String], steps: u32) -> (usize, Accumulation) {
     let mut sums = Vec::new();
     for gradient in gradients {
         let ty = editor.ty(gradient);
@@ -124,11 +127,11 @@ fn accumulate(editor: &mut Editor, gradients: &[String], steps: u32) -> (usize, 
         editor.push(fill(&editor.ty(sum), 0.0).output("Out", sum));
     }
     editor.push(fill(&counter_type, 0.0).output("Out", &counter));
-    (start, due)
+    (start, Accumulation { sums, due, per_rank: false })
 }
 
-/// The squares are summed in fp64, where no finite fp32 gradient overflows.
-fn clip(editor: &mut Editor, gradients: &[String], limit: f64) {
+/// Returns the norm. The squares are summed in fp64, where no finite fp32 gradient overflows.
+fn clip(editor: &mut Editor, gradients: &[String], limit: f64) -> String {
     let number = TensorType::new(DType::Fp64, [1]);
     let mut total = Op::new("sum");
     for gradient in gradients {
@@ -148,4 +151,5 @@ fn clip(editor: &mut Editor, gradients: &[String], limit: f64) {
         let factor = if editor.ty(gradient).dtype == DType::Fp64 { &factor } else { &narrow };
         editor.push(unary("scale", gradient).input("ScaleTensor", factor).output("Out", gradient));
     }
+    norm
 }

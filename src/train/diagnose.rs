@@ -1,6 +1,6 @@
 //! Finds out why a step gave values that are not finite, by replaying its batch.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 
 use super::Session;
@@ -47,14 +47,14 @@ pub(crate) struct Examiner {
     plan: Plan,
     /// The value that each fetched flag speaks of.
     probed: Vec<ValueId>,
-    /// The checked gradients, as the op that checks them finds them.
+    /// Each checked gradient: the name that people know it by, and its value at the check.
     gradients: Vec<(String, ValueId)>,
     loss: Option<ValueId>,
 }
 
 impl Examiner {
     pub fn new(session: &mut Session, batch: &Batch) -> Result<Self> {
-        let mut replay = Replay::of(&session.program, session.landmarks.loss_scale.as_deref());
+        let mut replay = Replay::of(&session.program, session.training.loss_scale.as_deref());
         let mut names = std::mem::take(&mut replay.names);
         let graph = DefUse::of(&replay.original);
         let one = names.fresh("one");
@@ -77,8 +77,10 @@ impl Examiner {
             probed.push(value);
             flags.push(flag);
         }
-        let checked = session.landmarks.gradients.iter();
-        let gradients = checked.filter_map(|name| Some((name.clone(), graph.last_value(name)?))).collect();
+        let checked = session.training.gradients.iter();
+        let gradients = checked
+            .filter_map(|(name, original)| Some((original.clone(), graph.last_value(name)?)))
+            .collect();
         let loss = session.program.loss.as_deref().and_then(|name| graph.last_value(name));
         let feeds = with_scale(&replay, batch, 1.0)?.types();
         let plan =
@@ -95,19 +97,12 @@ impl Examiner {
         scale: f64,
     ) -> Result<Vec<String>> {
         let bad = self.bad_values(session, batch, step, scale)?;
-        let graph = DefUse::of(&self.replay.original);
-        // An all-reduce writes a gradient anew, so the cast that made it may be an earlier write.
-        let mut first_values = HashMap::new();
-        graph.values().for_each(|value| _ = first_values.entry(graph.name(value)).or_insert(value));
-        let named = |(name, value): &(String, ValueId)| {
-            let values = [first_values[name.as_str()], *value];
-            values
-                .into_iter()
-                .find_map(|value| self.before_widening(&graph, value))
-                .unwrap_or(name)
-                .to_owned()
-        };
-        Ok(self.gradients.iter().filter(|(_, value)| bad.contains(value)).map(named).collect())
+        Ok(self
+            .gradients
+            .iter()
+            .filter(|(_, value)| bad.contains(value))
+            .map(|(name, _)| name.clone())
+            .collect())
     }
 
     /// `None` if the loss and the gradients are finite.
@@ -168,24 +163,9 @@ impl Examiner {
 
     /// The bad values from which an unbroken chain of bad values leads to the loss or a gradient.
     fn behind_results(&self, graph: &DefUse, bad: &HashSet<ValueId>) -> HashSet<ValueId> {
-        let mut reached = HashSet::new();
-        let mut pending: Vec<ValueId> =
-            self.gradients.iter().map(|(_, value)| *value).chain(self.loss).collect();
-        while let Some(value) = pending.pop() {
-            if bad.contains(&value) && reached.insert(value) {
-                let reads = graph.writer(value).into_iter().flat_map(|write| graph.reads(write.op));
-                pending.extend(reads.map(|read| read.value));
-            }
-        }
-        reached
-    }
-
-    /// The half gradient that a master's gradient was cast from; that is the name people know.
-    fn before_widening<'a>(&self, graph: &DefUse<'a>, value: ValueId) -> Option<&'a str> {
-        let writer =
-            graph.writer(value).filter(|write| self.replay.original.ops[write.op.0].kind == "cast")?;
-        let source = graph.name(graph.reads(writer.op).first()?.value);
-        (source.len() < graph.name(value).len()).then_some(source)
+        let results = self.gradients.iter().map(|(_, value)| *value).chain(self.loss);
+        let starts = results.filter(|value| bad.contains(value));
+        graph.walk_back(starts, |_| true, |read| bad.contains(&read.value)).values.into_iter().collect()
     }
 
     fn site(&self, graph: &DefUse, op: OpId, value: ValueId) -> Site {

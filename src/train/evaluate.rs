@@ -7,9 +7,9 @@ use super::session::Purpose;
 use super::{Session, World};
 use crate::error::Result;
 use crate::ir::graph::DefUse;
-use crate::ir::{Block, Tensor};
+use crate::ir::{Block, Reduction, Tensor};
 use crate::ops::{self, Call, Labels, Usage};
-use crate::passes::{Reduction, has_collectives};
+use crate::passes::{append_loss_without, has_collectives};
 
 /// How a program does on a data set.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,6 +27,8 @@ pub struct Evaluation {
 #[derive(Debug, Clone)]
 pub(super) struct Metrics {
     loss: Option<(String, Reduction)>,
+    /// What is left of a mixed loss without its sums.
+    rest: Option<String>,
     classifier: Option<Classifier>,
 }
 
@@ -42,8 +44,10 @@ struct Classifier {
 /// The running totals of an evaluation.
 #[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct Tally {
-    loss: Option<f64>,
-    /// What the loss is divided by; 0 for a loss that is a sum.
+    /// The part of the loss that is a sum over the samples, if there is a loss.
+    sum: Option<f64>,
+    /// The other part, of each batch times its weight.
+    weighted: f64,
     weight: f64,
     correct: usize,
     counted: usize,
@@ -52,7 +56,8 @@ pub(crate) struct Tally {
 
 impl Tally {
     pub fn add(&mut self, other: Self) {
-        self.loss = other.loss.map(|loss| loss + self.loss.unwrap_or(0.0));
+        self.sum = other.sum.map(|sum| sum + self.sum.unwrap_or(0.0));
+        self.weighted += other.weighted;
         self.weight += other.weight;
         self.correct += other.correct;
         self.counted += other.counted;
@@ -60,16 +65,17 @@ impl Tally {
     }
 
     fn summed_over(self, world: &World) -> Result<Self> {
-        let (loss, has_loss) = (self.loss.unwrap_or(0.0), f64::from(self.loss.is_some()));
-        let own = [loss, has_loss, self.weight, self.correct as f64, self.counted as f64, self.rows as f64];
-        let [loss, has_loss, weight, counts @ ..] = world.sum(own)?;
+        let (sum, has_loss) = (self.sum.unwrap_or(0.0), f64::from(self.sum.is_some()));
+        let [correct, counted, rows] = [self.correct, self.counted, self.rows].map(|count| count as f64);
+        let own = [sum, has_loss, self.weighted, self.weight, correct, counted, rows];
+        let [sum, has_loss, weighted, weight, counts @ ..] = world.sum(own)?;
         let [correct, counted, rows] = counts.map(|count| count as usize);
-        Ok(Self { loss: (has_loss > 0.0).then_some(loss), weight, correct, counted, rows })
+        Ok(Self { sum: (has_loss > 0.0).then_some(sum), weighted, weight, correct, counted, rows })
     }
 
     pub fn evaluation(&self) -> Evaluation {
         Evaluation {
-            loss: self.loss.map(|total| total / self.weight.max(1.0)),
+            loss: self.sum.map(|sum| sum + self.weighted / self.weight.max(1.0)),
             accuracy: (self.counted > 0).then(|| self.correct as f64 / self.counted as f64),
             rows: self.rows,
         }
@@ -114,9 +120,10 @@ impl Session {
 
     /// Measures one batch, and also returns the variables called `fetch`.
     pub(crate) fn evaluate_batch(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
-        let Metrics { loss, classifier } = self.forward().metrics.clone();
+        let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
         let mut names = fetch.to_vec();
         names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));
+        names.extend(rest.clone());
         names.extend(loss.iter().map(|(name, _)| name.clone()));
         let plan = self.plan(Purpose::Evaluate, batch.types(), names)?;
         let mut fetched = self.run(&plan, self.step, batch)?;
@@ -126,34 +133,38 @@ impl Session {
         if let Some(classifier) = &classifier {
             (tally.correct, tally.counted) = classifier.score(&measured[0], &measured[1]);
         }
-        if let (Some((_, reduction)), Some(value)) = (loss, measured.last().map(super::session::mean)) {
-            tally.weight = match reduction {
-                Reduction::Sum => 0.0,
-                Reduction::MeanOfCounted if classifier.is_some() => tally.counted as f64,
-                Reduction::Mean | Reduction::MeanOfCounted => tally.rows as f64,
+        if let Some((_, reduction)) = loss {
+            let from_end = |place: usize| super::session::mean(&measured[measured.len() - place]);
+            let (sum, mean) = match reduction {
+                Reduction::Sum => (from_end(1), 0.0),
+                _ if rest.is_some() => (from_end(1) - from_end(2), from_end(2)),
+                _ => (0.0, from_end(1)),
             };
-            tally.loss = Some(match reduction {
-                Reduction::Sum => value,
-                // With no label counted, the batch's loss may be 0 / 0.
-                _ if tally.weight == 0.0 => 0.0,
-                _ => value * tally.weight,
-            });
+            let by_labels = reduction == Reduction::MeanOfCounted && classifier.is_some();
+            tally.weight = if by_labels { tally.counted } else { tally.rows } as f64;
+            // With no label counted, the batch's loss may be 0 / 0.
+            tally.weighted = if tally.weight == 0.0 { 0.0 } else { mean * tally.weight };
+            tally.sum = Some(sum);
         }
         Ok((tally, fetched))
     }
 }
 
 impl Metrics {
-    pub fn of(block: &Block, loss: Option<&str>) -> Self {
+    /// May add ops to `block` that only measure.
+    pub fn of(block: &mut Block, loss: Option<&str>, reduction: &Reduction) -> Self {
         let graph = DefUse::of(block);
         let Some((name, value)) = loss.and_then(|name| Some((name, graph.last_value(name)?))) else {
-            return Self { loss: None, classifier: None };
+            return Self { loss: None, rest: None, classifier: None };
         };
         let behind = graph.ops_behind([value]);
         let mut loss_ops = block.ops.iter().zip(behind).filter(|(_, behind)| *behind).rev();
         let classifier = loss_ops.find_map(|(op, _)| Classifier::of(Call { op, def: ops::find(&op.kind)? }));
-        let reduction = Reduction::of(block, loss);
-        Self { loss: Some((name.to_owned(), reduction)), classifier }
+        let rest = match reduction {
+            Reduction::Mixed(sums) => append_loss_without(block, name, sums),
+            _ => None,
+        };
+        Self { loss: Some((name.to_owned(), reduction.clone())), rest, classifier }
     }
 }
 

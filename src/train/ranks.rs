@@ -6,7 +6,6 @@ use super::{Session, StepReport, World};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{Program, Tensor, Var};
 use crate::ops::is_collective;
-use crate::passes::{Reduction, local_sums};
 
 /// Joins a variable's name and a rank in a checkpoint.
 pub(super) const RANK_MARK: &str = "@rank";
@@ -34,7 +33,7 @@ impl Session {
         if world.size == 1 && count.is_none() {
             return Ok(());
         }
-        let is_sum = self.reduction == Reduction::Sum;
+        let is_sum = self.training.reduction.has_sum();
         let weight = count.filter(|_| !is_sum).unwrap_or(1.0);
         let term = if weight == 0.0 { 0.0 } else { weight * report.loss.unwrap_or(0.0) };
         let [total, weight, skips] = world.sum([term, weight, f64::from(report.skipped)])?;
@@ -54,7 +53,7 @@ impl Session {
         if self.world().size == 1 {
             return Ok(());
         }
-        let own: HashSet<String> = local_sums(&self.program).into_iter().collect();
+        let own: HashSet<String> = self.training.per_rank_sums().iter().cloned().collect();
         self.copy_from_first_rank(|var| !own.contains(&var.name))
     }
 
@@ -69,7 +68,7 @@ impl Session {
     pub(crate) fn drifted(&mut self) -> Result<Vec<String>> {
         let updated = self.program.main.nested_ops().filter_map(|op| op.outputs.first("ParamOut"));
         let watched: HashSet<String> =
-            updated.chain(self.landmarks.loss_scale.as_deref()).map(str::to_owned).collect();
+            updated.chain(self.training.loss_scale.as_deref()).map(str::to_owned).collect();
         self.unequal(|var| watched.contains(&var.name))
     }
 
@@ -108,7 +107,8 @@ impl Session {
     /// For the first rank's checkpoint: what the others have accumulated since the last update.
     pub(super) fn sums_of_other_ranks(&mut self) -> Result<BTreeMap<String, Tensor>> {
         let (world, mut sums) = (self.world(), BTreeMap::new());
-        for name in local_sums(&self.program).iter().filter(|_| world.size > 1) {
+        let local = self.training.per_rank_sums().to_vec();
+        for name in local.iter().filter(|_| world.size > 1) {
             if world.any(self.engine.get(name)?.bytes().iter().any(|&byte| byte != 0))? {
                 for rank in 1..world.size {
                     let sum = self.value_on(rank, name)?;
@@ -121,7 +121,7 @@ impl Session {
 
     /// Leaves a checkpoint's tensors with this rank's sums. If the number of ranks has changed, the first takes all.
     pub(super) fn pick_own_sums(&self, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
-        let (world, local) = (self.world(), local_sums(&self.program));
+        let (world, local) = (self.world(), self.training.per_rank_sums());
         for name in Vec::from_iter(tensors.keys().filter(|name| !name.contains(RANK_MARK)).cloned()) {
             let mut parts = vec![tensors[&name].clone()];
             parts.extend((1..).map_while(|rank| tensors.remove(&format!("{name}{RANK_MARK}{rank}"))));

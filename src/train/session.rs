@@ -14,10 +14,10 @@ use super::ranks::require_same_program;
 use super::{DeviceChoice, Stream, World};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId};
-use crate::ir::{Block, Op, Program, Role, Slots, Tensor, Var, VarKind};
+use crate::ir::{Block, Dialect, Op, Program, Role, Slots, Tensor, Training, Var, VarKind};
 use crate::kernel::scalar::derive_key;
 use crate::ops::is_collective;
-use crate::passes::{Landmarks, RANK_COUNT, Reduction, forward_only};
+use crate::passes::{forward_only, training_of};
 use crate::plan::check_runnable;
 use crate::verify::declare_temporaries;
 
@@ -41,8 +41,7 @@ use crate::verify::declare_temporaries;
 pub struct Session {
     /// Has its temporaries declared, and no weights.
     pub(super) program: Program,
-    pub(super) landmarks: Landmarks,
-    pub(super) reduction: Reduction,
+    pub(super) training: Training,
     pub(super) engine: Engine,
     pub(super) options: SessionOptions,
     /// The data variables that the main program reads.
@@ -177,8 +176,8 @@ impl Session {
         check_runnable(&program.main)?;
         check_fetches(&program.main, &options.fetch)?;
         let weights = std::mem::take(&mut program.weights);
-        let landmarks = Landmarks::of(&program);
-        let clips = landmarks.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
+        let training = training_of(&program);
+        let clips = training.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
 
         require_same_program(&options.world, &program, format!("{:?}", options.device).to_lowercase())?;
         let (device, fallback) = options.device.open(options.threads, &options.world)?;
@@ -187,7 +186,6 @@ impl Session {
         let mut session = Self {
             engine: Engine::new(device, &program, engine_options)?,
             inputs: inputs_of(&program.main),
-            reduction: Reduction::of(&program.main, program.loss.as_deref()),
             step: 0,
 
             unrounded: BTreeMap::new(),
@@ -196,13 +194,13 @@ impl Session {
             spoiled: false,
 
             fallback,
-            step_fetches: step_fetches(&program, &landmarks, options.fetch.iter().chain(&clips)),
+            step_fetches: step_fetches(&program, &training, options.fetch.iter().chain(&clips)),
             clips,
             plans: HashMap::new(),
             forward: None,
             examiner: None,
             program,
-            landmarks,
+            training,
             options,
         };
         session.run_startup().map_err(|error| error.context("startup"))?;
@@ -272,27 +270,27 @@ impl Session {
     /// One step and nothing else.
     pub(crate) fn advance(&mut self, batch: &Batch) -> Result<StepReport> {
         let plan = self.step_plan(batch.types())?;
-        if let (None, Some(name)) = (self.scale, self.landmarks.loss_scale.clone()) {
+        if let (None, Some(name)) = (self.scale, self.training.loss_scale.clone()) {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
         let values = self.run(&plan, self.step, batch).inspect_err(|_| self.spoiled = true)?;
         let value = |name: &str| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
         let number = |name: &Option<String>| name.as_deref().and_then(value).map(mean);
         let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
-        let skipped = number(&self.landmarks.found_infinite).is_some_and(|flag| flag != 0.0);
+        let skipped = number(&self.training.found_infinite).is_some_and(|flag| flag != 0.0);
         let mut report = StepReport {
             step: self.step,
             loss: number(&self.program.loss),
-            loss_scale: number(&self.landmarks.loss_scale),
+            loss_scale: number(&self.training.loss_scale),
             skipped,
             non_finite: Vec::new(),
-            lr: number(&self.landmarks.learning_rate),
-            grad_norm: number(&self.landmarks.grad_norm)
+            lr: number(&self.training.learning_rate),
+            grad_norm: number(&self.training.grad_norm)
                 .filter(|_| !skipped && number(&self.clips) != Some(0.0)),
             fetched: fetched.collect(),
             scale_used: self.scale,
         };
-        self.pool(&mut report, value(RANK_COUNT).map(mean))?;
+        self.pool(&mut report, self.training.rank_count().and_then(|name| value(name)).map(mean))?;
         self.scale = report.loss_scale;
         self.step += 1;
         Ok(report)
@@ -335,8 +333,9 @@ impl Session {
 
     pub(super) fn forward(&mut self) -> &Forward {
         self.forward.get_or_insert_with(|| {
-            let block = forward_only(&self.program);
-            Forward { metrics: Metrics::of(&block, self.program.loss.as_deref()), block }
+            let mut block = forward_only(&self.program);
+            let metrics = Metrics::of(&mut block, self.program.loss.as_deref(), &self.training.reduction);
+            Forward { block, metrics }
         })
     }
 
@@ -392,7 +391,7 @@ pub(super) fn mean(tensor: &Tensor) -> f64 {
 }
 
 fn inputs_of(block: &Block) -> Vec<Input> {
-    let needs_full_batch = block.ops.iter().any(|op| op.node.is_some());
+    let needs_full_batch = block.ops.iter().any(|op| op.is_from(Dialect::Onnx));
     let mut domains = domains(block);
     let input = |var: &Var| {
         Some(Input {
@@ -414,14 +413,13 @@ fn condition_of(block: &Block, name: &str) -> Option<String> {
 
 fn step_fetches<'a>(
     program: &'a Program,
-    landmarks: &'a Landmarks,
+    training: &'a Training,
     asked: impl Iterator<Item = &'a String>,
 ) -> Vec<String> {
-    let Landmarks { learning_rate, loss_scale, found_infinite, grad_norm, .. } = landmarks;
+    let Training { learning_rate, loss_scale, found_infinite, grad_norm, .. } = training;
     let reported =
         [&program.loss, loss_scale, found_infinite, learning_rate, grad_norm].into_iter().flatten();
-    let count = program.main.var(RANK_COUNT).map(|var| &var.name);
-    reported.chain(count).chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    reported.chain(training.rank_count()).chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
 }
 
 fn check_fetches(block: &Block, names: &[String]) -> Result<()> {

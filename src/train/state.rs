@@ -25,7 +25,7 @@ impl Session {
     /// # Errors
     /// If a name is unknown or a tensor does not fit its variable. Nothing has changed then.
     pub fn load_weights(&mut self, weights: &BTreeMap<String, Tensor>) -> Result<()> {
-        let partners: HashMap<&str, &str> = (self.landmarks.masters.iter())
+        let partners: HashMap<&str, &str> = (self.training.masters.iter())
             .flat_map(|(param, master)| [(param.as_str(), master.as_str()), (master, param)])
             .collect();
         let mut loads = Vec::new();
@@ -77,7 +77,7 @@ impl Session {
     pub fn export(&mut self) -> Result<BTreeMap<String, Tensor>> {
         let read: HashSet<String> =
             self.forward().block.nested_ops().flat_map(|op| op.inputs.names()).map(str::to_owned).collect();
-        let masters: HashMap<String, String> = self.landmarks.masters.iter().cloned().collect();
+        let masters: HashMap<String, String> = self.training.masters.iter().cloned().collect();
         let copies: HashSet<&String> = masters.values().collect();
         let of_model =
             self.initialised().filter(|var| var.kind == VarKind::Param || read.contains(&var.name));

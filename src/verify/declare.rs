@@ -3,7 +3,7 @@
 use super::walk::Write;
 use crate::collections::HashMap;
 use crate::error::Result;
-use crate::ir::{Block, Names, Op, Program, TensorType, Var, VarKind};
+use crate::ir::{Block, Dialect, Names, Op, Program, TensorType, Var, VarKind};
 use crate::ops::{self, Call};
 
 /// Verifies the program, declares every temporary in the top block of its program, and spells out in-place updates.
@@ -40,7 +40,7 @@ fn update_state_in_place(main: &mut Block) {
             }
         }
     };
-    all.iter_mut().filter(|op| op.paddle.is_none()).for_each(|op| op.visit_mut(&mut complete));
+    all.iter_mut().filter(|op| !op.is_from(Dialect::Paddle)).for_each(|op| op.visit_mut(&mut complete));
     main.ops = all;
 }
 

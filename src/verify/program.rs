@@ -16,6 +16,11 @@ pub(super) fn check_declarations(program: &Program, faults: &mut Vec<Fault>, war
     }
     check_shared(program, faults, warnings);
     check_weights(program, faults);
+    if program.record.as_ref().is_some_and(|record| record.edited_in_file) {
+        let message = "the file was edited after this record was written, so it is ignored and the training \
+                       variables are found from the ops; remove the key";
+        warnings.push(fault("key `training`", message.to_owned()));
+    }
 }
 
 fn declaration_fault(var: &Var) -> Option<String> {

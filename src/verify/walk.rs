@@ -3,7 +3,7 @@
 use super::fault;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Fault, suggest};
-use crate::ir::{Block, Op, Program, TensorType, Var, VarKind};
+use crate::ir::{Block, Dialect, Op, Program, TensorType, Var, VarKind};
 use crate::ops::{self, Call, Holds, Infer};
 
 /// An inferred type of a variable that no block declares.
@@ -94,7 +94,7 @@ impl<'a, 'f> Walker<'a, 'f> {
             self.faults.extend(faults.into_iter().map(beside));
             self.warnings.extend(warnings.into_iter().map(beside));
             let outside = self.values_carry_over;
-            self.values_carry_over |= op.kind != "conditional_block" || op.paddle.is_some();
+            self.values_carry_over |= op.kind != "conditional_block" || op.is_from(Dialect::Paddle);
             for (number, inner) in op.blocks.iter().enumerate() {
                 self.block(&format!("{title} op {index} block {number}"), inner);
             }
@@ -113,7 +113,7 @@ impl<'a, 'f> Walker<'a, 'f> {
     fn op(&mut self, op: &'a Op) -> (Vec<String>, Vec<String>) {
         let mut faults = Vec::new();
         // Paddle lists variables in a control-flow op's slots that only its blocks declare or write.
-        let strict = op.blocks.is_empty() || op.paddle.is_none();
+        let strict = op.blocks.is_empty() || !op.is_from(Dialect::Paddle);
         for name in op.inputs.names().filter(|_| strict) {
             if let Some(message) = self.unreadable(name).filter(|_| self.reported.insert(name)) {
                 faults.push(message);
@@ -257,7 +257,7 @@ impl<'a, 'f> Walker<'a, 'f> {
 
 /// Ops from Paddle carry attributes that we have no use for; in any other, an unknown one is likely a slip.
 fn misspelt_attrs(call: Call) -> Vec<String> {
-    if call.op.paddle.is_some() || call.def.attrs.is_empty() && call.def.lowering.is_none() {
+    if call.op.is_from(Dialect::Paddle) || call.def.attrs.is_empty() && call.def.lowering.is_none() {
         return Vec::new();
     }
     let unknown = call.op.attrs.iter().filter(|(name, _)| call.def.default_attr(name).is_none());

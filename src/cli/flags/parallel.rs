@@ -5,8 +5,8 @@ use clap::Args;
 use super::{at_least_one, float_dtype, refuse};
 use crate::cli::console::Console;
 use crate::error::{Error, Result};
-use crate::ir::{DType, Program};
-use crate::passes::{Average, DataParallel, Pass, RANK_COUNT, RANK_SHARE, reduces_gradients};
+use crate::ir::{DType, Program, Ranks};
+use crate::passes::{Average, DataParallel, Pass, training_of};
 use crate::train::data::check_divides;
 use crate::train::{self, World};
 
@@ -57,20 +57,17 @@ impl ParallelFlags {
 
     /// Fits a program to the ranks that are about to run it.
     pub fn prepare(&self, program: &mut Program, has_divisor: bool, console: &Console) -> Result<()> {
-        let (ranks, reduces) = (console.world.size, reduces_gradients(program));
+        let (ranks, reduces) = (console.world.size, training_of(program).data_parallel);
         if !train::trains(program) {
             return refuse(
                 &self.tuning(),
                 "does nothing, since the program has no gradients; give --optimizer",
             );
         }
-        if reduces
-            && ranks == 1
-            && [RANK_SHARE, RANK_COUNT].iter().all(|name| program.main.var(name).is_none())
-        {
+        if ranks == 1 && reduces == Some(Ranks::default()) {
             console.note("the program has all-reduce ops, which change nothing in a single process");
         }
-        let is_parallel = self.world_size.is_some() || ranks > 1 || reduces;
+        let is_parallel = self.world_size.is_some() || ranks > 1 || reduces.is_some();
         self.apply_for(is_parallel.then_some(ranks), program, has_divisor)
     }
 
@@ -88,7 +85,7 @@ impl ParallelFlags {
         let Some(ranks) = ranks.or(matches!(average, Average::By(_)).then_some(1)) else {
             return refuse(&self.tuning(), "does nothing without --world-size");
         };
-        if reduces_gradients(program) {
+        if training_of(program).data_parallel.is_some() {
             refuse(&self.tuning(), "does nothing, since the program has its own all-reduce ops")?;
         }
         let usual = DataParallel::new(ranks);

@@ -1,9 +1,9 @@
 //! The native format: one JSON file with both programs.
 
 mod attr;
+mod layout;
 mod locate;
 mod read;
-mod v1;
 mod write;
 
 use std::path::Path;

@@ -7,17 +7,21 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::layout;
 use super::locate::{Problem, describe_error};
-use super::v1;
 use crate::collections::HashMap;
 use crate::error::suggest;
 use crate::formats::foreign;
 use crate::formats::limits::{self, Census, excerpt};
-use crate::ir::{Attr, Attrs, Block, DType, Op, Opaque, Program, Role, Slots, TensorType, Var, VarKind};
+use crate::ir::{
+    Attr, Attrs, Block, DType, Dialect, Op, Opaque, Origin, Program, Record, Role, Slots, TensorType, Var,
+    VarKind,
+};
 use crate::ops;
 
 const KINDS: [VarKind; 4] = [VarKind::Data, VarKind::Param, VarKind::State, VarKind::Temp];
 const ROLES: [Role; 4] = [Role::Forward, Role::Backward, Role::Optimize, Role::Lr];
+const DIALECTS: [Dialect; 3] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx];
 
 /// The program, and the name of its weights file if it has one.
 pub(in crate::formats) fn parse(text: &str) -> Result<(Program, Option<String>), String> {
@@ -30,10 +34,10 @@ pub(in crate::formats) fn parse(text: &str) -> Result<(Program, Option<String>),
     if let Some(header) = &header {
         header.check().map_err(|problem| problem.describe(text))?;
     }
-    let file = serde_json::from_str::<v1::File>(text).map_err(|error| {
+    let file = serde_json::from_str::<layout::File>(text).map_err(|error| {
         // Tracking the path is slow, so only a file that fails is read that way.
         let mut again = serde_json::Deserializer::from_str(text);
-        let tracked = serde_path_to_error::deserialize::<_, v1::File>(&mut again).err();
+        let tracked = serde_path_to_error::deserialize::<_, layout::File>(&mut again).err();
         describe_error(&error, &tracked.map_or_else(String::new, |error| error.path().to_string()), text)
     })?;
     if header.is_none() {
@@ -76,7 +80,7 @@ impl BlockSize {
 
 impl Header {
     fn check(&self) -> Result<(), Problem> {
-        let (format, version) = (v1::FORMAT, v1::VERSION);
+        let (format, version) = (layout::FORMAT, layout::VERSION);
         match &self.format {
             Some(given) if given.as_str().is_some_and(|given| given.eq_ignore_ascii_case(format)) => {}
             Some(given) => {
@@ -91,12 +95,12 @@ impl Header {
         match self.version.as_ref().map(Value::as_f64) {
             Some(Some(given)) if given > f64::from(version) && given.fract() == 0.0 => {
                 let message = format!(
-                    "the file has version {given}, and this halfpass reads version {version}; upgrade it"
+                    "the file has version {given}, and this halfpass reads up to version {version}; upgrade it"
                 );
                 return Err(Problem::at("version", message));
             }
-            Some(given) if given != Some(version.into()) => {
-                return Err(Problem::at("version", format!("the version must be the number {version}")));
+            Some(given) if !(1..=version).any(|known| given == Some(known.into())) => {
+                return Err(Problem::at("version", format!("the version must be the number 1 or {version}")));
             }
             _ => {}
         }
@@ -104,30 +108,44 @@ impl Header {
     }
 }
 
-fn program(file: v1::File) -> Result<(Program, Option<String>), Problem> {
+fn program(file: layout::File) -> Result<(Program, Option<String>), Problem> {
     if file.weights.as_ref().is_some_and(|weights| weights.is_empty() || Path::new(weights).has_root()) {
         return Err(Problem::at("weights", "give the weights file's path relative to this file"));
     }
-    let reader =
-        Reader { extras: file.paddle.0.into_iter().map(|(key, value)| (key, value.into())).collect() };
+    let extras = file.paddle.0.into_iter().map(|(key, value)| (key, value.into())).collect();
+    let reader = Reader { extras, version: file.version as u32 };
+    reader.needs_version_2("training", file.training.is_some())?;
+    reader.needs_version_2("checksum", file.checksum.is_some())?;
+    let checksum = file.checksum.unwrap_or_default();
     let startup = file.startup.map(|block| reader.block(block, 0)).transpose();
-    let program = Program {
+    let mut program = Program {
         main: reader.block(file.main, 0).map_err(|problem| problem.under("main"))?,
         startup: startup.map_err(|problem| problem.under("startup"))?.unwrap_or_default(),
         loss: file.loss,
         outputs: file.outputs,
-        paddle: reader.extras.get(v1::PROGRAM_EXTRAS).cloned(),
+        record: file.training.map(|training| Box::new(Record { training, checksum, edited_in_file: false })),
+        paddle: reader.extras.get(layout::PROGRAM_EXTRAS).cloned(),
         ..Program::default()
     };
+    let is_edited = program.recorded().is_none();
+    program.record.iter_mut().for_each(|record| record.edited_in_file = is_edited);
     Ok((program, file.weights))
 }
 
 struct Reader {
     extras: HashMap<String, Arc<Value>>,
+    version: u32,
 }
 
 impl Reader {
-    fn block(&self, given: v1::Block, depth: usize) -> Result<Block, Problem> {
+    fn needs_version_2(&self, key: &str, is_given: bool) -> Result<(), Problem> {
+        if is_given && self.version < 2 {
+            return Err(Problem::at(key, format!("version 1 has no key `{key}`; set `version` to 2")));
+        }
+        Ok(())
+    }
+
+    fn block(&self, given: layout::Block, depth: usize) -> Result<Block, Problem> {
         limits::NESTING.check(depth)?;
         let mut block = Block::default();
         block.paddle = self.extras(given.paddle)?;
@@ -141,12 +159,13 @@ impl Reader {
         }
         block.ops.reserve_exact(given.ops.len());
         for (index, op) in given.ops.into_iter().enumerate() {
-            block.ops.push(self.op(op, depth).map_err(|problem| problem.in_item("ops", index))?);
+            let op = self.op(op, &block, depth).map_err(|problem| problem.in_item("ops", index))?;
+            block.ops.push(op);
         }
         Ok(block)
     }
 
-    fn var(&self, given: v1::Var) -> Result<Var, Problem> {
+    fn var(&self, given: layout::Var) -> Result<Var, Problem> {
         let name = given.name;
         let kind = named("kind", given.kind, KINDS, VarKind::name)?.unwrap_or(VarKind::Temp);
         let ty = match (given.dtype, given.shape) {
@@ -178,7 +197,7 @@ impl Reader {
         Ok(Var { name, kind, ty, stop_gradient, paddle: self.extras(given.paddle)? })
     }
 
-    fn op(&self, given: v1::Op, depth: usize) -> Result<Op, Problem> {
+    fn op(&self, given: layout::Op, block: &Block, depth: usize) -> Result<Op, Problem> {
         limits::OP_FIELDS.check(given.inputs.0.len() + given.outputs.0.len() + given.attrs.0.len())?;
         let def = ops::find(&given.kind);
         let mut attrs = Vec::with_capacity(given.attrs.0.len());
@@ -192,7 +211,9 @@ impl Reader {
         let blocks = given.blocks.into_iter().enumerate().map(|(index, block)| {
             self.block(block, depth + 1).map_err(|problem| problem.in_item("blocks", index))
         });
-        Ok(Op {
+        self.needs_version_2("origin", given.origin.is_some())?;
+        let stated = named("origin", given.origin, DIALECTS, Dialect::name)?;
+        let mut op = Op {
             kind: given.kind,
             inputs: Slots(given.inputs.0),
             outputs: Slots(given.outputs.0),
@@ -201,8 +222,11 @@ impl Reader {
             blocks: blocks.collect::<Result<_, _>>()?,
             node: given.node,
             node_type: given.node_type,
+            origin: Origin::default(),
             paddle: self.extras(given.paddle)?,
-        })
+        };
+        op.origin.dialect = stated.unwrap_or_else(|| layout::implied_dialect(&op, block, self.version));
+        Ok(op)
     }
 
     fn extras(&self, key: Option<String>) -> Result<Opaque, Problem> {
@@ -225,10 +249,10 @@ fn check_blocks(attr: Attr, count: usize) -> Result<Attr, String> {
 }
 
 /// The one of `choices` that the value of `key` names.
-fn named<T: Copy>(
+fn named<T: Copy, const N: usize>(
     key: &str,
     given: Option<String>,
-    choices: [T; 4],
+    choices: [T; N],
     name: fn(T) -> &'static str,
 ) -> Result<Option<T>, Problem> {
     let Some(given) = given else { return Ok(None) };

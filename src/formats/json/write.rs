@@ -9,7 +9,7 @@ use serde_json::Value;
 use serde_json::ser::Formatter;
 
 use super::attr::Literal;
-use super::v1::{self, Entries};
+use super::layout::{self, Entries};
 use crate::collections::HashMap;
 use crate::formats::paddle;
 use crate::ir::{Block, Op, Opaque, Program, Role, Var, VarKind};
@@ -17,11 +17,22 @@ use crate::ops;
 
 /// `weights` is the name of the file that holds the program's weights.
 pub(in crate::formats) fn print(program: &Program, weights: Option<&str>) -> String {
-    let mut printer = Printer::default();
-    printer.text(&format!("{{\"format\": \"{}\", \"version\": {}", v1::FORMAT, v1::VERSION));
+    let record = program.recorded();
+    let fits_version_1 =
+        |block: &Block| block.ops.iter().all(|op| op.is_from(layout::implied_dialect(op, block, 1)));
+    let mut blocks = program.main.nested_blocks().chain(program.startup.nested_blocks());
+    // Earlier releases can read a file that needs nothing new.
+    let version = if record.is_none() && blocks.all(fits_version_1) { 1 } else { layout::VERSION };
+    let mut printer = Printer { version, ..Printer::default() };
+    printer.text(&format!("{{\"format\": \"{}\", \"version\": {version}", layout::FORMAT));
     printer.optional("loss", program.loss.as_ref());
     printer.optional("outputs", Some(&program.outputs).filter(|outputs| !outputs.is_empty()));
     printer.optional("weights", weights);
+    if let Some(record) = record {
+        printer.text(",\n \"training\": ");
+        printer.value(&record.training);
+        printer.optional("checksum", Some(&record.checksum));
+    }
     printer.text(",\n \"main\": ");
     printer.block(&program.main, 2);
     if program.startup != Block::default() {
@@ -35,6 +46,7 @@ pub(in crate::formats) fn print(program: &Program, weights: Option<&str>) -> Str
 
 #[derive(Default)]
 struct Printer {
+    version: u32,
     out: Vec<u8>,
     extras: BTreeMap<String, Arc<Value>>,
     /// The key of each of `extras`, by address, since most ops share theirs.
@@ -51,7 +63,7 @@ impl Printer {
             self.list("vars", block.vars(), indent, Self::var);
             self.text(",");
         }
-        self.list("ops", &block.ops, indent, |printer, op| printer.op(op, indent + 1));
+        self.list("ops", &block.ops, indent, |printer, op| printer.op(op, block, indent + 1));
         self.text("}");
     }
 
@@ -75,7 +87,7 @@ impl Printer {
     fn var(&mut self, var: &Var) {
         let is_param = var.kind == VarKind::Param;
         let extras = var.paddle.clone().or_else(|| var.ty.is_none().then(paddle::scope_extras));
-        let line = v1::Var {
+        let line = layout::Var {
             name: var.name.clone(),
             kind: Some(var.kind.name().to_owned()),
             dtype: var.dtype().map(|dtype| dtype.name().to_owned()),
@@ -87,13 +99,14 @@ impl Printer {
         self.value(&line);
     }
 
-    fn op(&mut self, op: &Op, indent: usize) {
+    fn op(&mut self, op: &Op, block: &Block, indent: usize) {
         let def = ops::find(&op.kind);
         let attrs = op.attrs.iter().map(|(name, value)| {
             let default = def.and_then(|def| def.default_attr(name));
             (name.to_owned(), Literal::of(name, value, default, op.paddle.is_some()))
         });
-        let line = v1::Op {
+        let is_implied = op.is_from(layout::implied_dialect(op, block, self.version));
+        let line = layout::Op {
             kind: op.kind.clone(),
             inputs: Entries(op.inputs.0.clone()),
             outputs: Entries(op.outputs.0.clone()),
@@ -101,6 +114,7 @@ impl Printer {
             role: (op.role != Role::Forward).then(|| op.role.name().to_owned()),
             node: op.node.clone(),
             node_type: op.node_type.clone(),
+            origin: (!is_implied).then(|| op.origin.dialect.name().to_owned()),
             paddle: self.key(&op.paddle),
             blocks: Vec::new(),
         };
@@ -137,7 +151,7 @@ impl Printer {
 
     fn extras_table(&mut self, of_program: &Opaque) {
         let mut table = std::mem::take(&mut self.extras);
-        table.extend(of_program.clone().map(|extras| (v1::PROGRAM_EXTRAS.to_owned(), extras)));
+        table.extend(of_program.clone().map(|extras| (layout::PROGRAM_EXTRAS.to_owned(), extras)));
         for (index, (key, extras)) in table.iter().enumerate() {
             self.text(if index == 0 { ",\n \"paddle\": {" } else { "," });
             self.text(&format!("\n  \"{key}\": "));

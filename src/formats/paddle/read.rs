@@ -11,7 +11,7 @@ use super::wire::{
 };
 use super::{op, slices, var};
 use crate::formats::limits::{self, Census};
-use crate::ir::{Attr, Block, Op, VarKind};
+use crate::ir::{Attr, Block, Dialect, Op, VarKind};
 
 pub(super) struct File {
     pub block: Block,
@@ -124,7 +124,9 @@ impl Reader {
         });
         let mut packed = packed.collect::<Vec<_>>().into_iter();
         for op in &mut top.ops {
-            op.visit_mut(&mut |op| op.paddle = packed.next().flatten());
+            op.visit_mut(&mut |op| {
+                (op.paddle, op.origin.dialect) = (packed.next().flatten(), Dialect::Paddle)
+            });
         }
     }
 

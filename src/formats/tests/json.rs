@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Folder, assert_fails, fixture, utf16};
 use crate::formats::limits;
-use crate::ir::{Attr, DType, Op, Program, Role, Tensor};
+use crate::ir::{Attr, DType, Dialect, Op, Program, Role, Tensor};
 use crate::{read_tensors, verify};
 
 fn sample(name: &str) -> String {
@@ -34,6 +34,33 @@ fn version_1_files_keep_their_meaning_and_their_text() {
 }
 
 #[test]
+fn a_version_2_file_keeps_its_record_its_origins_and_its_text() {
+    let program = Program::from_json(&sample("version2")).unwrap();
+    assert_eq!(verify(&program).unwrap(), []);
+    assert_eq!(program.to_json(), sample("version2"));
+    assert_eq!(program.recorded().unwrap().training.masters, [("w".to_owned(), "w.master".to_owned())]);
+    assert!(program.main.ops.iter().any(|op| op.kind == "matmul_v2_grad" && op.is_from(Dialect::Onnx)));
+}
+
+#[test]
+fn labels_and_origins_are_kept_apart_in_the_lowest_version_that_can() {
+    let mut program = Program::from_json(&sample("one")).unwrap();
+    crate::verify::declare_temporaries(&mut program).unwrap();
+    for (has_labels, dialect, version) in [
+        (true, Dialect::Onnx, 1),
+        (true, Dialect::Native, 2),
+        (false, Dialect::Onnx, 2),
+        (false, Dialect::Native, 1),
+    ] {
+        let (op, label) = (&mut program.main.ops[0], has_labels.then(|| "MatMul".to_owned()));
+        (op.node, op.node_type, op.origin.dialect) = (label.clone(), label, dialect);
+        let text = program.to_json();
+        assert!(text.contains(&format!("\"version\": {version}")), "{text}");
+        assert_eq!(Program::from_json(&text).unwrap(), program);
+    }
+}
+
+#[test]
 fn a_version_1_file_with_paddle_extras_still_gives_its_original() {
     let folder = Folder::new();
     let program = Program::load(fixture("formats/version1_linear.json")).unwrap();
@@ -58,7 +85,7 @@ fn encodings_and_spellings_do_not_matter() {
 
 #[test]
 fn errors_give_the_place_and_the_fix() {
-    let cases: [(&str, &str, &[&str]); 13] = [
+    let cases: [(&str, &str, &[&str]); 15] = [
         (
             r#""attrs": {"red"#,
             r#""atrs": {"red"#,
@@ -66,7 +93,13 @@ fn errors_give_the_place_and_the_fix() {
         ),
         (r#""format""#, r#""fromat""#, &["line 1", "did you mean `format`?"]),
         (r#""halfpass""#, r#""onnx""#, &["line 1", r#"the format is "onnx""#]),
-        (r#""version": 1"#, r#""novelty": 0, "version": 2"#, &["version 2", "upgrade"]),
+        (r#""version": 1"#, r#""novelty": 0, "version": 3"#, &["version 3", "upgrade"]),
+        (r#""loss": "loss""#, r#""training": {}"#, &["line 1", "`training`", "set `version` to 2"]),
+        (
+            r#""version": 1"#,
+            r#""version": 2, "training": {"sead": "x"}"#,
+            &["line 1", "did you mean `seed`?"],
+        ),
         (
             r#""X": ["y"]"#,
             r#""X": ["y"], "X": ["x"]"#,
@@ -187,7 +220,8 @@ fn the_schema_lists_the_keys_and_names_that_the_reader_takes() {
     let schema: Value = serde_json::from_str(&std::fs::read_to_string(path).unwrap()).unwrap();
     // The reader's refusal of a wrong word lists the right ones.
     let assert_lists = |pointer: &str, from: &str, to: &str, [open, close]: [&str; 2]| {
-        let message = Program::from_json(&sample("version1").replacen(from, to, 1)).unwrap_err().to_string();
+        let text = [sample("version1"), sample("version2")].into_iter().find(|text| text.contains(from));
+        let message = Program::from_json(&text.unwrap().replacen(from, to, 1)).unwrap_err().to_string();
         let list = message.split_once(open).expect(&message).1.split(close).next().unwrap();
         let listed: BTreeSet<&str> = match schema.pointer(pointer).unwrap() {
             Value::Object(keys) => keys.keys().map(String::as_str).collect(),
@@ -197,6 +231,8 @@ fn the_schema_lists_the_keys_and_names_that_the_reader_takes() {
     };
     let (keys, names) = (["are: ", ")"], ["use one of ", ";"]);
     assert_lists("/properties", "\"loss\"", "\"?\"", keys);
+    assert_lists("/$defs/training/properties", "\"reduction\"", "\"?\"", keys);
+    assert_lists("/$defs/op/properties/origin/enum", "\"onnx\"", "\"?\"", names);
     assert_lists("/$defs/block/properties", "\"vars\"", "\"?\"", keys);
     assert_lists("/$defs/var/properties", "\"kind\"", "\"?\"", keys);
     assert_lists("/$defs/op/properties", "\"node\"", "\"?\"", keys);

@@ -27,9 +27,9 @@ pub use steps::{
 };
 
 use super::edit::Editor;
-use super::{Landmarks, Pass, parallel, phases};
+use super::{Pass, parallel, phases, recover};
 use crate::error::{Error, Result};
-use crate::ir::{Names, Op, Program, Role, VarKind};
+use crate::ir::{Names, Program, Rewritten, Role, Training};
 use crate::verify::{declare_temporaries, verify};
 
 impl Amp {
@@ -40,9 +40,10 @@ impl Amp {
     pub fn apply(&self, program: &mut Program) -> Result<AmpReport> {
         let settings = self.settle(program)?;
         declare_temporaries(program)?;
-        refuse_rewritten(program)?;
+        let mut training = recover::training_with_roles(program);
+        refuse_rewritten(&training)?;
         parallel::unfuse(program)?;
-        let phases = phases::separate(program)?;
+        let phases = phases::separate(program, &training)?;
         let sparse = super::sparse::remaining_gradients(&program.main).next();
         if let Some((name, _)) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
             let fix = "build the model without `sparse=True`, or use --loss-scale none";
@@ -81,10 +82,11 @@ impl Amp {
         let update = editor.program.main.ops.split_off(phases.update_start);
         startup::rewrite(&mut editor, &storage);
         report.count_casts(&model);
-        update::assemble(&mut editor, model, update, &storage, &settings);
-        parallel::agree_on_skips(program);
+        update::assemble(&mut editor, model, update, &phases, &storage, &settings, &mut training);
+        parallel::agree_on_skips(program, &training);
+        report.finish(program, &storage, &training);
+        program.set_record(training);
         verify(program).map_err(|error| error.context("the rewrite went wrong; please report this"))?;
-        report.finish(program, &storage);
         Ok(report)
     }
 }
@@ -99,34 +101,10 @@ impl Pass for Amp {
     }
 }
 
-fn refuse_rewritten(program: &Program) -> Result<()> {
-    if scales_or_keeps_masters(program) || program.main.nested_ops().any(is_inserted_cast) {
-        return Err(Error::program(
-            "the program is already rewritten for mixed precision; start from the original",
-        ));
-    }
-    Ok(())
-}
-
-/// Whether the program has loss scaling, an overflow check or masters, from this pass or from Paddle's.
-pub(super) fn scales_or_keeps_masters(program: &Program) -> bool {
-    let writes_half_param = |op: &Op| {
-        let mut written = op.outputs.names().filter_map(|name| program.main.var(name));
-        written.any(|var| var.kind == VarKind::Param && var.dtype().is_some_and(|dtype| dtype.is_half()))
-    };
-    let telltale = |op: &Op| {
-        op.kind == "check_finite_and_unscale"
-            || op.inputs.first("MasterParam").is_some()
-            || op.kind == "cast" && op.role == Role::Optimize && writes_half_param(op)
-    };
-    program.main.nested_ops().any(telltale) || Landmarks::of(program).loss_scale.is_some()
-}
-
-/// Without scale or masters, only the names of its casts show that a program was rewritten.
-fn is_inserted_cast(op: &Op) -> bool {
-    let (Some(from), Some(to)) = (op.inputs.first("X"), op.outputs.first("Out")) else { return false };
-    let extends = |long: &str, short: &str| {
-        long.strip_prefix(short).is_some_and(|rest| [".cast_fp16", ".cast_bf16"].contains(&rest))
-    };
-    op.kind == "cast" && (extends(to, from) || extends(from, to))
+fn refuse_rewritten(training: &Training) -> Result<()> {
+    training.rewritten.map_or(Ok(()), |Rewritten { dtype, .. }| {
+        Err(Error::program(format!(
+            "the program is already rewritten for mixed precision ({dtype}); start from the original"
+        )))
+    })
 }

@@ -21,12 +21,13 @@ impl Amp {
     ) -> Result<AmpReport> {
         let settings = self.settle(program)?;
         declare_temporaries(program)?;
-        refuse_rewritten(program)?;
+        let training = crate::passes::training_of(program);
+        refuse_rewritten(&training)?;
         // Nothing is trained here, so every weight is protected as a constant is.
         for name in program.weights.keys() {
             program.main.var_mut(name).into_iter().for_each(|var| var.stop_gradient = true);
         }
-        let phases = phases::separate(program)?;
+        let phases = phases::separate(program, &training)?;
         let flow = Flow::new(program, &phases);
         let mut verdicts = rules::verdicts(&flow, self, &settings)?;
         let (nodes, takers) = (ops_by_node(&flow), takers(settings.dtype));

@@ -11,9 +11,8 @@ use super::flow::{ASSUMED_SIZE, Flow, Site};
 use super::options::Settings;
 use super::rules::Verdict;
 use super::storage::Storage;
-use crate::ir::{DType, Program, Role};
+use crate::ir::{DType, Program, Role, Training};
 use crate::ops::Infer;
-use crate::passes::Landmarks;
 
 /// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
 ///
@@ -216,9 +215,8 @@ impl AmpReport {
         (self.casts, self.cast_bytes) = (model.casts, model.cast_bytes);
     }
 
-    pub(super) fn finish(&mut self, program: &Program, storage: &Storage) {
-        let landmarks = Landmarks::of(program);
-        (self.learning_rate, self.loss_scale) = (landmarks.learning_rate, landmarks.loss_scale);
+    pub(super) fn finish(&mut self, program: &Program, storage: &Storage, training: &Training) {
+        (self.learning_rate, self.loss_scale) = (training.learning_rate.clone(), training.loss_scale.clone());
         self.masters = storage.masters.clone().into_iter().collect();
         self.state_bytes_after = state_bytes(program);
     }

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::DynamicScale;
-use crate::ir::{DType, Op, Role, TensorType};
+use crate::ir::{DType, Op, Role, TensorType, Training};
 use crate::passes::edit::{Editor, binary, scale, unary};
 use crate::passes::phases::Handover;
 
@@ -12,7 +12,7 @@ fn one(dtype: DType) -> TensorType {
 }
 
 /// Declares the scale, and multiplies what main's op `seed` writes by it. The loss itself keeps its value.
-pub(super) fn scale_seed(editor: &mut Editor, seed: usize, initial: f64) -> String {
+pub(super) fn scale_seed(editor: &mut Editor, seed: usize, initial: f64, training: &mut Training) -> String {
     let loss_scale = editor.state("loss_scaling_0", one(DType::Fp32), initial);
     let scaled = editor.program.main.ops[seed].outputs.first("Out").unwrap_or_default().to_owned();
     let plain = editor.temp(&format!("{scaled}.unscaled"), editor.ty(&scaled));
@@ -25,6 +25,7 @@ pub(super) fn scale_seed(editor: &mut Editor, seed: usize, initial: f64) -> Stri
             .output("Out", scaled)
             .with_role(Role::Backward),
     );
+    (training.seed, training.loss_scale) = (Some(plain), Some(loss_scale.clone()));
     loss_scale
 }
 
@@ -79,7 +80,14 @@ pub(super) fn check_and_divide(
 }
 
 /// Moves a dynamic scale. Paddle's op has no cap and backs off no further than 1, so plain ops redo that part.
-pub(super) fn move_scale(editor: &mut Editor, loss_scale: &str, found: &str, settings: &DynamicScale) {
+///
+/// Returns the counters of good and bad steps.
+pub(super) fn move_scale(
+    editor: &mut Editor,
+    loss_scale: &str,
+    found: &str,
+    settings: &DynamicScale,
+) -> Vec<String> {
     let good = editor.state("num_good_steps_0", one(DType::Int32), 0.0);
     let bad = editor.state("num_bad_steps_0", one(DType::Int32), 0.0);
     // The op zeroes its `X` on overflow. A spare tensor spares the gradients, which a diagnosis wants to see.
@@ -112,4 +120,5 @@ pub(super) fn move_scale(editor: &mut Editor, loss_scale: &str, found: &str, set
     editor.push(
         unary("clip", &moved).output("Out", loss_scale).attr("min", min as f32).attr("max", max as f32),
     );
+    vec![good, bad]
 }

@@ -1,12 +1,15 @@
 //! The master-weight steps on their own, for a program that is already in half precision.
 //! They go between [`crate::append_backward`] and the end of the program, around [`crate::append_optimizer`].
 
+use indexmap::IndexMap;
+
 use super::{scaler, startup};
+use crate::collections::HashSet;
 use crate::error::{Error, Result};
-use crate::ir::{Block, DType, Names, Program, Role, VarKind, grad_name};
+use crate::ir::{Block, DType, Names, Program, Rewritten, Role, VarKind, grad_name};
 use crate::passes::edit::{Editor, cast, retype, retype_attrs};
 use crate::passes::optimizer::check_pairs;
-use crate::passes::{ParamGrad, is_positive, phases, require};
+use crate::passes::{ParamGrad, is_positive, phases, require, training_of};
 use crate::verify::declare_temporaries;
 
 /// Appends a `cast` from one variable of `block` to another, with the dtypes that they are declared with.
@@ -36,8 +39,13 @@ pub fn append_cast_op(block: &mut Block, from: &str, to: &str, role: Role) -> Re
 /// # Errors
 /// Unless `param` is a half parameter.
 pub fn copy_to_master_param(program: &mut Program, param: &str) -> Result<String> {
-    let mut names = Names::of(program);
-    add_master(program, param, &mut names)
+    let (mut training, mut names) = (training_of(program), Names::of(program));
+    let master = add_master(program, param, &mut names)?;
+    if training.masters.iter().all(|(other, _)| other != param) {
+        training.masters.push((param.to_owned(), master.clone()));
+    }
+    program.set_record(training);
+    Ok(master)
 }
 
 fn add_master(program: &mut Program, param: &str, names: &mut Names) -> Result<String> {
@@ -76,17 +84,20 @@ pub fn create_master_params_grads(
     require(is_positive(loss_scale), "the loss scale", loss_scale, "a finite number above 0")?;
     declare_temporaries(program)?;
     check_pairs(program, pairs)?;
-    if super::scales_or_keeps_masters(program) {
+    let mut training = training_of(program);
+    if training.update_is_rewritten() {
         return Err(Error::program(
             "the program is already rewritten for mixed precision; start from the original",
         ));
     }
-    let seed = phases::find_seed(program)
+    let seed = phases::seed_op(program, &training)
         .ok_or_else(|| Error::program("the program has no backward pass; call append_backward first"))?;
     let mut editor = Editor::new(program, Role::Backward);
-    let scale = scaler::scale_seed(&mut editor, seed, loss_scale);
+    let scale = scaler::scale_seed(&mut editor, seed, loss_scale, &mut training);
     widen_seed(&mut editor, seed);
-    let mut masters = Vec::new();
+    // The master that the optimizer updates takes the place of an earlier copy.
+    let mut recorded: IndexMap<String, String> = training.masters.drain(..).collect();
+    let (mut masters, mut dtype) = (Vec::new(), DType::Fp32);
     for pair in pairs {
         let ty = editor.ty(&pair.param);
         let mut pair = pair.clone();
@@ -94,11 +105,15 @@ pub fn create_master_params_grads(
             let master = add_master(editor.program, &pair.param, &mut editor.names)?;
             let grad = editor.temp(&grad_name(&master), ty.with_dtype(DType::Fp32));
             editor.copy(&pair.grad, &grad);
-            pair = ParamGrad::new(master, grad);
+            recorded.insert(pair.param.clone(), master.clone());
+            (pair, dtype) = (ParamGrad::new(master, grad), ty.dtype);
         }
         scaler::divide(&mut editor, [pair.grad.as_str()], &scale);
         masters.push(pair);
     }
+    training.masters.extend(recorded);
+    training.rewritten = Some(Rewritten { dtype, update: true });
+    program.set_record(training);
     Ok(masters)
 }
 
@@ -127,9 +142,11 @@ pub fn master_param_to_train_param(
     masters: &[ParamGrad],
     pairs: &[ParamGrad],
 ) -> Result<()> {
+    let training = training_of(program);
+    let known: HashSet<(&String, &String)> =
+        training.masters.iter().map(|(param, master)| (param, master)).collect();
     let belongs = |(master, pair): (&ParamGrad, &ParamGrad)| {
-        master.param == pair.param
-            || master.param.strip_prefix(&pair.param).is_some_and(|rest| rest.starts_with(".master"))
+        master.param == pair.param || known.contains(&(&pair.param, &master.param))
     };
     if masters.len() != pairs.len() || !masters.iter().zip(pairs).all(belongs) {
         return Err(Error::program(
@@ -139,5 +156,7 @@ pub fn master_param_to_train_param(
     let mut synced = masters.iter().zip(pairs).filter(|(master, pair)| master.param != pair.param);
     synced.try_for_each(|(master, pair)| {
         append_cast_op(&mut program.main, &master.param, &pair.param, Role::Optimize)
-    })
+    })?;
+    program.set_record(training);
+    Ok(())
 }

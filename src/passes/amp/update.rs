@@ -5,18 +5,30 @@ use super::options::Settings;
 use super::storage::Storage;
 use super::{LossScale, scaler};
 use crate::collections::HashSet;
-use crate::ir::{DType, Op, Role, Var, VarKind};
+use crate::ir::{DType, Op, Rewritten, Role, Training, Var, VarKind};
 use crate::passes::edit::{Editor, cast, retype, retype_attrs, unary};
 use crate::passes::guard::{defer_state_writes, list_outer_variables, make_conditional};
+use crate::passes::phases::Phases;
 
 pub(super) fn assemble(
     editor: &mut Editor,
     model: Model,
     mut update: Vec<Op>,
+    phases: &Phases,
     storage: &Storage,
     settings: &Settings,
+    training: &mut Training,
 ) {
     let Model { ops, vars, seed, gradients, aliases, late_outputs, .. } = model;
+    if let Some(seed) = seed {
+        training.seed = ops[seed].outputs.names().next().map(str::to_owned);
+    }
+    for name in training.learning_rate.iter_mut().chain(&mut training.grad_norm) {
+        aliases.get(name).into_iter().for_each(|alias| name.clone_from(alias));
+    }
+    if storage.masters_last {
+        training.masters.extend(storage.masters.clone());
+    }
     editor.program.main.ops = ops;
     vars.into_iter().for_each(|var| editor.program.main.declare(var));
     for op in &mut update {
@@ -36,8 +48,12 @@ pub(super) fn assemble(
     let loss_scale = seed
         .zip(initial)
         .filter(|_| !gradients.is_empty())
-        .map(|(seed, initial)| scaler::scale_seed(editor, seed, initial));
-    if !settings.overflow_check || gradients.is_empty() {
+        .map(|(seed, initial)| scaler::scale_seed(editor, seed, initial, training));
+    let checks = settings.overflow_check && !gradients.is_empty();
+    let changes_update = checks || loss_scale.is_some() || !storage.masters.is_empty();
+    training.rewritten = (changes_update || settings.dtype.is_half())
+        .then_some(Rewritten { dtype: settings.dtype, update: changes_update });
+    if !checks {
         if let Some(loss_scale) = &loss_scale {
             scaler::divide(
                 editor,
@@ -59,8 +75,11 @@ pub(super) fn assemble(
     append_on_masters(editor, update, storage);
     make_conditional(editor, start, &clean);
     if let (LossScale::Dynamic(dynamic), Some(loss_scale)) = (&settings.loss_scale, &loss_scale) {
-        scaler::move_scale(editor, loss_scale, &found, dynamic);
+        training.scale_counters = scaler::move_scale(editor, loss_scale, &found, dynamic);
     }
+    training.found_infinite = Some(found);
+    let originals = phases.gradients.iter().map(|gradient| gradient.name.clone());
+    training.gradients = gradients.into_iter().map(|gradient| gradient.name).zip(originals).collect();
 }
 
 /// Nothing in the update stays half.

@@ -3,9 +3,9 @@
 use crate::collections::{HashMap, HashSet};
 
 use crate::error::{Error, Result};
-use crate::ir::{Op, Program, Role};
+use crate::ir::{Op, Program, Role, Training};
 use crate::ops;
-use crate::passes::{Landmarks, phases};
+use crate::passes::phases;
 
 pub(super) struct Gradients {
     /// Those that depend on the batch.
@@ -20,14 +20,17 @@ pub(super) struct Gradients {
 
 impl Gradients {
     /// May reorder main, without changing what it computes.
-    pub fn of(program: &mut Program) -> Result<Self> {
+    pub fn of(program: &mut Program, training: &Training) -> Result<Self> {
         let is_check = |op: &Op| op.kind == "check_finite_and_unscale";
         let (names, boundary) = match program.main.ops.iter().position(is_check) {
-            Some(first) => {
-                let checks = program.main.ops.iter().filter(|op| is_check(op));
-                (checks.flat_map(|op| op.inputs.get("X")).cloned().collect(), first)
+            Some(first) => (training.gradients.iter().map(|(name, _)| name.clone()).collect(), first),
+            None => {
+                let phases = phases::separate(program, training)?;
+                let names: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
+                let model = &mut program.main.ops[..phases.update_start];
+                let boundary = unscale_last(model, &names, training.loss_scale.as_deref());
+                (names, boundary)
             }
-            None => without_check(program)?,
         };
         let ops = &program.main.ops;
         let mut applied = program.main.nested_ops().filter_map(|op| op.inputs.first("Grad"));
@@ -37,7 +40,8 @@ impl Gradients {
                 "the gradient `{sparse}` is not a dense tensor, so ranks cannot sum it; make it dense"
             )));
         }
-        let seed = phases::find_seed(program).or_else(|| ops.iter().position(|op| op.role == Role::Backward));
+        let seed = phases::seed_op(program, training)
+            .or_else(|| ops.iter().position(|op| op.role == Role::Backward));
         if names.is_empty() {
             return Err(Error::setting(
                 "the program has no gradients for ranks to share; add an optimizer with --optimizer",
@@ -88,55 +92,15 @@ impl Gradients {
     }
 }
 
-/// The gradients that the update reads. Their divisions by the loss scale become the start of the update.
-fn without_check(program: &mut Program) -> Result<(Vec<String>, usize)> {
-    let phases = phases::separate(program)?;
-    let names: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
-    let (scale, handed_over) = (Landmarks::of(program).loss_scale, HashSet::<&String>::from_iter(&names));
+/// Makes the divisions of the gradients by the loss scale the end of `model`, and returns where they start.
+fn unscale_last(model: &mut [Op], gradients: &[String], loss_scale: Option<&str>) -> usize {
+    let gradients: HashSet<&String> = gradients.iter().collect();
     let unscales = |op: &Op| {
         op.kind == "elementwise_div"
-            && op.inputs.first("Y") == scale.as_deref()
+            && op.inputs.first("Y") == loss_scale
             && op.inputs.get("X") == op.outputs.get("Out")
-            && op.inputs.get("X").iter().all(|name| handed_over.contains(name))
+            && op.inputs.get("X").iter().all(|name| gradients.contains(name))
     };
-    let model = &mut program.main.ops[..phases.update_start];
     model.sort_by_key(unscales);
-    let boundary = model.partition_point(|op| !unscales(op));
-    Ok((names, boundary))
-}
-
-/// The state of a program that updates only every few steps.
-pub(super) struct Accumulation {
-    /// The persistables that each step adds its gradients to, and that the block which updates clears.
-    pub sums: Vec<String>,
-}
-
-impl Accumulation {
-    pub fn of(program: &Program) -> Option<Self> {
-        let is_state = |name: &&str| {
-            let var = program.main.var(name);
-            var.is_some_and(|var| var.is_persistable() && var.dtype().is_some_and(|dtype| dtype.is_float()))
-        };
-        let additions = program.main.nested_ops().filter(|op| op.kind == "elementwise_add");
-        let growing: HashSet<&str> = additions
-            .filter_map(|op| op.outputs.first("Out").filter(|sum| op.inputs.names().any(|name| name == *sum)))
-            .filter(is_state)
-            .collect();
-        program.main.nested_ops().find_map(|op| {
-            let sums: Vec<String> =
-                cleared(op).filter(|name| growing.contains(name)).map(str::to_owned).collect();
-            (!sums.is_empty()).then_some(Self { sums })
-        })
-    }
-
-    /// Whether `op` is the block that runs when an update is due.
-    pub fn is_due_block(&self, op: &Op) -> bool {
-        cleared(op).any(|name| name == self.sums[0])
-    }
-}
-
-/// What the body of a conditional block fills with a constant.
-fn cleared(op: &Op) -> impl Iterator<Item = &str> {
-    let body = op.blocks.iter().filter(|_| op.kind == "conditional_block").flat_map(|block| &block.ops);
-    body.filter(|inner| inner.kind == "fill_constant").filter_map(|inner| inner.outputs.first("Out"))
+    model.partition_point(|op| !unscales(op))
 }

@@ -9,19 +9,18 @@ mod reduce;
 
 use crate::collections::HashSet;
 
-pub(super) use existing::{agree_on_skips, unfuse};
-pub(crate) use existing::{has_collectives, local_sums, reduces_gradients};
+pub(crate) use existing::has_collectives;
+pub(super) use existing::{agree_on_skips, is_all_reduce, unfuse};
 
 use super::edit::unary;
-use super::{Pass, require};
+use super::{Pass, recover, require};
 use crate::error::Result;
 use crate::ir::{DType, Op, Program, VarKind};
 use crate::verify::declare_temporaries;
 
-/// The constant 1 / world size. A run on another number of ranks finds it by this name, and changes it.
-pub(crate) const RANK_SHARE: &str = "data_parallel.share";
-/// This rank's total of the variable in [`Average::By`].
-pub(crate) const RANK_COUNT: &str = "data_parallel.count";
+/// What the variables of [`crate::ir::Ranks`] are called.
+pub(super) const RANK_SHARE: &str = "data_parallel.share";
+pub(super) const RANK_COUNT: &str = "data_parallel.count";
 
 /// The pass that makes a training program fit to run on several ranks. Run it last, after [`super::Amp`].
 ///
@@ -82,13 +81,17 @@ impl Pass for DataParallel {
         require(dtype.is_half() || dtype == DType::Fp32, "reduce-dtype", dtype, "fp32, fp16 or bf16")?;
         declare_temporaries(program)?;
         unfuse(program)?;
-        if reduces_gradients(program) {
-            existing::resize(program, self.world_size)?;
+        let mut training = recover::training_of(program);
+        if let Some(ranks) = &training.data_parallel {
+            existing::resize(program, ranks, self.world_size)?;
         } else {
-            reduce::insert(program, self)?;
+            training = recover::training_with_roles(program);
+            training.data_parallel = Some(reduce::insert(program, &training, self)?);
+            training.accumulation.iter_mut().for_each(|accumulation| accumulation.per_rank = true);
         }
-        agree_on_skips(program);
+        agree_on_skips(program, &training);
         broadcast_state(program);
+        program.set_record(training);
         Ok(())
     }
 }

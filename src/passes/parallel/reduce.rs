@@ -2,11 +2,10 @@
 
 use crate::collections::HashMap;
 
-use super::gradients::{Accumulation, Gradients};
+use super::gradients::Gradients;
 use super::{Average, DataParallel, RANK_COUNT, RANK_SHARE, in_place};
 use crate::error::{Error, Result, suggest};
-use crate::ir::{Block, DType, Op, Program, Role, TensorType, Var, VarKind};
-use crate::passes::Reduction;
+use crate::ir::{Accumulation, Block, DType, Op, Program, Ranks, Role, TensorType, Training, Var, VarKind};
 use crate::passes::edit::{Editor, binary, scale, unary};
 use crate::passes::guard::list_outer_variables;
 
@@ -33,12 +32,11 @@ struct Reducer<'a> {
     settings: &'a DataParallel,
     /// Each op with the index of the original op after which it runs.
     placed: Vec<(usize, Op)>,
+    ranks: Ranks,
 }
 
-pub(super) fn insert(program: &mut Program, settings: &DataParallel) -> Result<()> {
-    let gradients = Gradients::of(program)?;
-    let accumulation = Accumulation::of(program);
-    let loss_is_sum = Reduction::of(&program.main, program.loss.as_deref()) == Reduction::Sum;
+pub(super) fn insert(program: &mut Program, training: &Training, settings: &DataParallel) -> Result<Ranks> {
+    let gradients = Gradients::of(program, training)?;
     let mut start = gradients.seed;
     if let Average::By(name) = &settings.average {
         start = start.max(counted_after(program, name, gradients.boundary)?);
@@ -48,17 +46,18 @@ pub(super) fn insert(program: &mut Program, settings: &DataParallel) -> Result<(
     let mut model = std::mem::take(&mut editor.program.main.ops);
     let mut update = model.split_off(gradients.boundary);
     let (places, last_uses) = gradients.places(&model);
-    let mut reducer = Reducer { editor, settings, placed: places.into_iter().zip(model).collect() };
-    let scaling = reducer.scaling(loss_is_sum, accumulation.is_some());
+    let placed = places.into_iter().zip(model).collect();
+    let mut reducer = Reducer { editor, settings, placed, ranks: Ranks::default() };
+    let scaling = reducer.scaling(training.reduction.has_sum(), training.accumulation.is_some());
     reducer.place(start);
-    match &accumulation {
+    match &training.accumulation {
         Some(accumulation) => reducer.once_an_update(&gradients, scaling, accumulation, &mut update),
         None => reducer.every_step(&gradients, &scaling, &last_uses, start),
     }
     reducer.place(gradients.boundary);
     reducer.placed.sort_by_key(|(place, _)| *place);
     reducer.editor.program.main.ops = reducer.placed.into_iter().map(|(_, op)| op).chain(update).collect();
-    Ok(())
+    Ok(reducer.ranks)
 }
 
 /// The op after which the variable to average by has its value.
@@ -85,10 +84,9 @@ impl Reducer<'_> {
     }
 
     fn share(&mut self) -> Factor {
-        if self.editor.program.main.var(RANK_SHARE).is_none() {
-            self.editor.constant(RANK_SHARE, one(DType::Fp32), 1.0 / self.settings.world_size as f64);
-        }
-        Factor::Variable(RANK_SHARE.to_owned())
+        let value = 1.0 / self.settings.world_size as f64;
+        let declare = || self.editor.constant(RANK_SHARE, one(DType::Fp32), value);
+        Factor::Variable(self.ranks.share.get_or_insert_with(declare).clone())
     }
 
     /// Accumulated sums are divided first, so that those of all ranks add up to the sums of a single process.
@@ -127,6 +125,7 @@ impl Reducer<'_> {
         let zero = editor.constant("data_parallel.zero", number, 0.0);
         let uncounted =
             editor.compute("data_parallel.uncounted", one(DType::Bool), binary("equal", &count, &zero));
+        self.ranks.count = Some(count);
         Scaling { before: Some(Factor::Variable(weight)), after: None, uncounted: Some(uncounted) }
     }
 
@@ -182,8 +181,8 @@ impl Reducer<'_> {
         let mut position = 0..;
         main.retain_vars(|_| position.next() < Some(declared));
         let mut prepend = |op: &mut Op| {
-            if found.is_due_block(op) {
-                let body = &mut op.blocks[0];
+            if let Some(body) = op.blocks.first_mut().filter(|_| op.inputs.first("Cond") == Some(&found.due))
+            {
                 temporaries.drain(..).for_each(|var| body.declare(var));
                 body.ops.splice(..0, ops.drain(..));
             }

@@ -28,13 +28,10 @@ pub(super) struct Identity {
 
 impl Identity {
     pub fn of(session: &Session) -> Self {
-        let program = &session.program;
-        let masters: BTreeMap<String, String> = session.landmarks.masters.iter().cloned().collect();
-        let counters = program.main.nested_ops().filter(|op| op.kind == "update_loss_scaling");
-        let counters =
-            counters.flat_map(|op| ["InGoodSteps", "InBadSteps"].map(|slot| op.inputs.first(slot)));
+        let Session { program, training, .. } = session;
+        let masters: BTreeMap<String, String> = training.masters.iter().cloned().collect();
         let scaler: BTreeSet<String> =
-            counters.chain([session.landmarks.loss_scale.as_deref()]).flatten().map(str::to_owned).collect();
+            training.scale_counters.iter().chain(&training.loss_scale).cloned().collect();
         let added: BTreeSet<&String> = masters.values().chain(&scaler).collect();
         let own = session.persistables().filter(|var| !added.contains(&var.name));
         let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
@@ -65,8 +62,11 @@ impl Identity {
             let now = now.shapes.get(name).filter(|now| *now != then)?;
             Some(format!("`{name}` has the shape {then:?} in the checkpoint but {now:?} in the program"))
         });
-        let lacking =
-            |one: &Self, other: &Self| one.shapes.keys().find(|it| !other.shapes.contains_key(*it)).cloned();
+        // An earlier release took the master of a frozen weight for a parameter of its own.
+        let has = |it: &Self, name: &String| {
+            it.shapes.contains_key(name) || it.masters.values().any(|it| it == name)
+        };
+        let lacking = |one: &Self, other: &Self| one.shapes.keys().find(|name| !has(other, name)).cloned();
         let only_then =
             lacking(self, now).map(|name| format!("the checkpoint has `{name}`, which the program lacks"));
         let only_now =

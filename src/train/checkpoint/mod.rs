@@ -156,11 +156,13 @@ impl Checkpoint {
                     tensors.insert(param.clone(), unrounded);
                 }
             }
-            notes.push(format!(
-                "the checkpoint is {} and this run is {}, so the weights were rebuilt from its most precise copies",
-                then.describe_precision(),
-                now.describe_precision()
-            ));
+            let change = match (then.describe_precision(), now.describe_precision()) {
+                (then, now) if then == now => {
+                    "this run keeps other weights in fp32 than the checkpoint".to_owned()
+                }
+                (then, now) => format!("the checkpoint is {then} and this run is {now}"),
+            };
+            notes.push(format!("{change}, so the weights were rebuilt from its most precise copies"));
         }
         if then.scaler != now.scaler {
             tensors.retain(|name, _| !then.scaler.contains(name));

@@ -8,9 +8,11 @@ mod dead_runs;
 mod hand_written;
 #[cfg(target_os = "linux")]
 mod limits;
+mod losses;
 mod ordinary_programs;
 mod paddle_cases;
 mod paddle_exports;
+mod released;
 mod training;
 mod usage;
 

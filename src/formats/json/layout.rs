@@ -1,4 +1,4 @@
-//! Version 1 of the file, as serde types. `schema/program.schema.json` describes the same.
+//! The file, as serde types. `schema/program.schema.json` describes the same.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -8,9 +8,11 @@ use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::attr::Literal;
+use crate::ir::{self, Dialect, Training};
 
 pub(super) const FORMAT: &str = "halfpass";
-pub(super) const VERSION: u32 = 1;
+/// The newest version. It adds the keys `training`, `checksum` and `origin` to version 1.
+pub(super) const VERSION: u32 = 2;
 
 /// In [`File::paddle`], the key of the whole program's extras.
 pub(super) const PROGRAM_EXTRAS: &str = "program";
@@ -23,12 +25,13 @@ pub(super) struct File {
     // These two are checked before the rest is read, since they say how to read it.
     #[serde(rename = "format")]
     _format: IgnoredAny,
-    #[serde(rename = "version")]
-    _version: IgnoredAny,
+    pub version: f64,
     pub loss: Option<String>,
     #[serde(default)]
     pub outputs: Vec<String>,
     pub weights: Option<String>,
+    pub training: Option<Training>,
+    pub checksum: Option<String>,
     pub main: Block,
     pub startup: Option<Block>,
     /// What Paddle stores beyond the IR. Many ops have the same extras, so they refer to them by key.
@@ -82,10 +85,28 @@ pub(super) struct Op {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub paddle: Option<String>,
     /// The writer lays these out itself, over several lines.
     #[serde(default, skip_serializing)]
     pub blocks: Vec<Block>,
+}
+
+/// Where an op of `block` comes from if it has no `origin` key.
+///
+/// Version 1 lacks that key. There, a translation from ONNX shows in both labels and in declared results.
+pub(super) fn implied_dialect(op: &ir::Op, block: &ir::Block, version: u32) -> Dialect {
+    let is_translated = || {
+        op.node.is_some()
+            && op.node_type.is_some()
+            && op.outputs.names().all(|name| block.var(name).is_some())
+    };
+    match op.paddle {
+        Some(_) => Dialect::Paddle,
+        None if version == 1 && is_translated() => Dialect::Onnx,
+        None => Dialect::Native,
+    }
 }
 
 /// A JSON object that keeps its order and refuses a repeated key.
