@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 
 use super::edit::{Editor, scale};
 use super::{ParamGrad, Schedule, require, training_of};
-use crate::collections::HashMap;
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Op, Program, Role, TensorType};
 use crate::verify::declare_temporaries;
@@ -154,6 +154,9 @@ pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &
         let decays = !optimizer.no_decay.iter().any(|pattern| matches(pattern, &pair.param));
         append_update(&mut editor, pair, &rate, factor.map(|(_, factor)| *factor), decays, optimizer);
     }
+    // A copy of a parameter that is itself updated would fall behind, and be exported in its place.
+    let updated: HashSet<&String> = pairs.iter().map(|pair| &pair.param).collect();
+    training.masters.retain(|(param, _)| !updated.contains(param));
     training.learning_rate.get_or_insert(rate);
     program.set_record(training);
     Ok(())

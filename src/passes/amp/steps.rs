@@ -41,7 +41,9 @@ pub fn append_cast_op(block: &mut Block, from: &str, to: &str, role: Role) -> Re
 pub fn copy_to_master_param(program: &mut Program, param: &str) -> Result<String> {
     let (mut training, mut names) = (training_of(program), Names::of(program));
     let master = add_master(program, param, &mut names)?;
-    if training.masters.iter().all(|(other, _)| other != param) {
+    // A copy of a parameter that is already being updated would fall behind.
+    let is_updated = program.main.nested_ops().any(|op| op.outputs.names().any(|name| name == param));
+    if !is_updated && training.masters.iter().all(|(other, _)| other != param) {
         training.masters.push((param.to_owned(), master.clone()));
     }
     program.set_record(training);

@@ -26,9 +26,7 @@ pub(super) fn assemble(
     for name in training.learning_rate.iter_mut().chain(&mut training.grad_norm) {
         aliases.get(name).into_iter().for_each(|alias| name.clone_from(alias));
     }
-    if storage.masters_last {
-        training.masters.extend(storage.masters.clone());
-    }
+    training.masters = storage.masters.clone().into_iter().filter(|_| storage.masters_last).collect();
     editor.program.main.ops = ops;
     vars.into_iter().for_each(|var| editor.program.main.declare(var));
     for op in &mut update {

@@ -1,5 +1,6 @@
 //! Tells a loss that is a mean from one that is a sum, by following the samples to it.
 
+use crate::collections::HashMap;
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{Block, Op, Program, Reduction, VarKind};
 use crate::ops::{self, Form, Holds, Linear};
@@ -44,10 +45,12 @@ pub(super) fn of_loss(program: &Program) -> Reduction {
         Part::Quotient => Reduction::MeanOfCounted,
         Part::Mixed(sums) => {
             // Evaluation finds the rest of the loss by zeroing these variables, so they must serve nothing else.
+            let mut versions: HashMap<&str, usize> = HashMap::default();
+            graph.values().for_each(|value| *versions.entry(graph.name(value)).or_default() += 1);
             let is_term = |sum: &ValueId| {
                 let readers = graph.readers(*sum).into_iter().filter(|read| behind[read.op.0]);
                 let mut results = readers.flat_map(|read| graph.writes(read.op));
-                graph.values().filter(|&value| graph.name(value) == graph.name(*sum)).count() == 1
+                versions[graph.name(*sum)] == 1
                     && results.all(|write| matches!(parts[write.value.0], Part::Sum | Part::Mixed(_)))
             };
             match sums.iter().all(is_term) {

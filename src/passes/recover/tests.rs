@@ -99,6 +99,21 @@ fn the_library_steps_keep_their_masters_across_an_edit() {
 }
 
 #[test]
+fn a_copy_that_no_optimizer_follows_is_no_master() {
+    let net = Builder::new();
+    let y = net.data("x", DType::Fp16, &[-1, 2]).matmul(net.param("w", DType::Fp16, &[2, 1], Init::Xavier));
+    net.loss(y.mse(net.data("y", DType::Fp32, &[-1, 1])));
+    let mut program = net.finish().unwrap();
+    copy_to_master_param(&mut program, "w").unwrap();
+    assert_eq!(training_of(&program).masters.len(), 1);
+    Minimize::new(Optimizer::new(OptimizerKind::Sgd, 0.1)).run(&mut program).unwrap();
+    assert_recoverable(&program, "copied before the optimizer");
+    copy_to_master_param(&mut program, "w").unwrap();
+    assert_recoverable(&program, "copied after the optimizer");
+    assert_eq!(training_of(&program).masters, []);
+}
+
+#[test]
 fn an_edit_outdates_the_record() {
     let mut original = tagger(&UpdateRule::default());
     Amp::new(DType::Fp16).apply(&mut original).unwrap();
