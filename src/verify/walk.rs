@@ -1,5 +1,7 @@
 //! Walks the ops in order, inferring each one's outputs from the types that its inputs have by then.
 
+use std::cell::LazyCell;
+
 use super::fault;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Fault, suggest};
@@ -89,7 +91,8 @@ impl<'a, 'f> Walker<'a, 'f> {
                 Some(node) => format!("{title} op {index} ({}, node {node})", op.kind),
                 None => format!("{title} op {index} ({})", op.kind),
             };
-            let beside = |message| Fault { place: place(), source: shortened(op.to_string()), message };
+            let source = LazyCell::new(|| shortened(op.to_string()));
+            let beside = |message| Fault { place: place(), source: source.clone(), message };
             let (faults, warnings) = self.op(op);
             self.faults.extend(faults.into_iter().map(beside));
             self.warnings.extend(warnings.into_iter().map(beside));
@@ -240,7 +243,7 @@ impl<'a, 'f> Walker<'a, 'f> {
         let Some(var) = self.declared(name) else {
             // Looking for a near miss is linear, so only the first faults get one.
             let declared = self.scopes.iter().flat_map(|block| block.vars()).map(|var| var.name.as_str());
-            let hint = if self.faults.len() < 20 {
+            let hint = if self.faults.len().max(self.reported.len()) < 20 {
                 suggest(name, declared.chain(self.written.keys().copied()))
             } else {
                 String::new()
