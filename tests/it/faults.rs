@@ -76,6 +76,11 @@ fn check(folder: &str) {
 }
 
 #[test]
+fn paddle() {
+    check("paddle");
+}
+
+#[test]
 fn training() {
     check("training");
 }

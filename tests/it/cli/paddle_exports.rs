@@ -92,6 +92,17 @@ fn jit_load_finds_inputs_outputs_and_weights_as_they_were_saved() {
     assert_eq!(pair["trained"], 3);
 }
 
+/// Without an info file, `jit.load` derives the backward pass at once.
+#[test]
+#[ignore = "needs Paddle"]
+fn jit_load_opens_the_rewrite_of_a_bare_export() {
+    let sandbox = Sandbox::with("faults/paddle");
+    sandbox.run("rewrite linear.pdmodel -o half.pdmodel").ok();
+    let script = "import paddle, sys; paddle.jit.load(sys.argv[1])";
+    let output = Command::new(python()).args(["-c", script]).arg(sandbox.path("half")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
 #[test]
 fn the_info_file_goes_with_its_weights() {
     let sandbox = Sandbox::with("faults/paddle");
