@@ -38,9 +38,9 @@ pub use onnx::OnnxModel;
 pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
     AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, Level, LossKind, LossScale,
-    Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Policy, Reason, Schedule, UpdateRule,
-    append_backward, append_cast_op, append_optimizer, copy_to_master_param, create_master_params_grads,
-    master_param_to_train_param,
+    Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Policy, Reason, Schedule, Target,
+    UpdateRule, append_backward, append_cast_op, append_optimizer, copy_to_master_param,
+    create_master_params_grads, master_param_to_train_param,
 };
 #[cfg(feature = "run")]
 pub use train::{DeviceChoice, Evaluation, Session, SessionOptions, StepReport};

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
-use crate::formats::onnx::{Dims, Model};
+use crate::error::Result;
+use crate::formats::onnx::{Dims, Model, Precisions};
 use crate::ir::{Program, Tensor};
-use crate::passes::{Amp, AmpReport, Level};
+use crate::passes::{Amp, AmpReport};
 
 /// An ONNX model as its file has it, for changes that keep it an ONNX model.
 ///
@@ -38,8 +38,8 @@ impl OnnxModel {
 
     /// Rewrites the graph to mixed precision, and says what was done and why.
     ///
-    /// Names, opset, symbolic axes, unknown nodes and the dtypes of inputs and outputs stay as they are.
-    /// The settings of the loss scale play no part.
+    /// Names, opset, symbolic axes and unknown nodes stay as they are, and so do the dtypes of the inputs and
+    /// outputs that [`Amp::half_io`] does not name. The target is ONNX, and the loss scale plays no part.
     ///
     /// # Errors
     /// As [`Amp::apply`], and if the model's opset lacks the dtype. The model is then unchanged.
@@ -77,19 +77,13 @@ impl OnnxModel {
 
     /// As [`Self::rewrite`], given the model's translation.
     pub(crate) fn rewrite_as(&mut self, mut program: Program, amp: &Amp) -> Result<AmpReport> {
-        let model = &mut self.model;
-        let mut report = amp.place_nodes(&mut program, |dtype| model.nodes_that_take(dtype))?;
-        if !model.has_dtype(report.dtype) {
-            let fix = "use --dtype fp16, or export the model again with opset 22 or later";
-            return Err(Error::program(format!(
-                "ONNX has bf16 only from opset 13, and this is older; {fix}"
-            )));
-        }
-        report.state_bytes_before = model.weight_bytes();
-        let retyped = model.retype(&program, &report.node_precisions(), amp.level != Level::O1)?;
-        report.follow_nodes(&retyped.precisions);
-        report.count_casts_of(&retyped.cast_values, &program);
-        report.state_bytes_after = model.weight_bytes();
+        let placement = amp.place_nodes(&mut program)?;
+        let (nodes, values, mut report) = (&placement.nodes, &placement.values, placement.report);
+        report.state_bytes_before = self.model.weight_bytes();
+        let casts =
+            self.model.retype(&Precisions { nodes, values, half_constants: placement.half_constants })?;
+        report.count_casts_of(&casts, &program);
+        report.state_bytes_after = self.model.weight_bytes();
         Ok(report)
     }
 }

@@ -15,7 +15,7 @@ use super::report::Report;
 use crate::error::Result;
 use crate::ir::{DType, Role};
 
-use crate::passes::{Amp, Policy, Reason};
+use crate::passes::{Amp, Policy, Reason, Target};
 use crate::train::cause::Cause;
 
 /// Mere caution keeps products in fp32 only while this share of the FLOPs stays in half precision.
@@ -52,10 +52,15 @@ struct Candidate {
 }
 
 impl Auditor {
-    /// Finds one policy under which all the reports' modes pass. `on_trial` is called after each measurement.
+    /// Finds one policy under which all the reports' modes pass, for their targets and for ours.
+    /// `on_trial` is called after each measurement.
     pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut()) -> Result<Search> {
+        let mut ours = Vec::new();
+        for report in reports.iter().filter(|report| report.amp.target != Target::Halfpass) {
+            ours.push(self.audit(&Amp { target: Target::Halfpass, ..report.amp.clone() }, &mut || ())?);
+        }
         let mut added: Vec<String> = Vec::new();
-        for report in reports {
+        for report in reports.iter().chain(&ours) {
             let cause = report.finding.as_ref().map(|finding| finding.cause);
             if let Some(cause) =
                 cause.filter(|&cause| cause.is_beyond_precision() || cause == Cause::UpdatesLost)
@@ -78,7 +83,7 @@ impl Auditor {
         let mut seen = HashSet::new();
         added.retain(|pattern| seen.insert(pattern.clone()));
         let (mut policy, mut measurements) = (Policy::default(), Vec::new());
-        for report in reports {
+        for report in reports.iter().chain(&ours) {
             let amp = with_patterns(&report.amp, added.iter());
             let measurement = self.measure(&amp, f64::INFINITY)?;
             if !measurement.passes() {
@@ -92,6 +97,7 @@ impl Auditor {
             policy.fp32.extend(amp.keep.fp32);
             policy.half.extend(amp.keep.half);
         }
+        measurements.truncate(reports.len());
         Ok(Search::Found(Cure { policy, added, measurements }))
     }
 }

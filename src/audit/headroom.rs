@@ -25,7 +25,7 @@ pub(super) struct Risks {
 }
 
 pub(super) fn is_product(node: &Node) -> bool {
-    ops::find(&node.op.kind).is_some_and(|def| def.flops.is_some())
+    matches!(ops::form(&node.op.kind), Form::Product | Form::Convolution)
 }
 
 impl Risks {
@@ -62,15 +62,8 @@ fn running_sums(model: &Model, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
         let op = &model.nodes[*op].op;
         op.role == Role::Forward && ops::form(&op.kind) == Form::Add
     };
-    let sums: Vec<usize> = (0..model.nodes.len()).filter(adds).collect();
-    let mut chains = UnionFind::new(model.nodes.len());
-    for &sum in &sums {
-        let writers = model.nodes[sum].operands.iter().filter_map(|&term| model.writer(term));
-        writers.filter(adds).for_each(|earlier| _ = chains.union(earlier, sum));
-    }
-    let mut is_wanted = vec![false; model.nodes.len()];
-    sums.iter().for_each(|&sum| is_wanted[chains.find(sum)] |= wanted(sum));
-    sums.into_iter().filter(|&sum| is_wanted[chains.find(sum)]).collect()
+    let is_in_chain = joined(model, adds, (0..model.nodes.len()).filter(|op| adds(op) && wanted(*op)));
+    (0..model.nodes.len()).filter(|&op| is_in_chain[op]).collect()
 }
 
 /// The product whose result becomes `value`, through ops of one operand such as reshapes.
@@ -85,15 +78,21 @@ fn product_behind(model: &Model, mut value: usize) -> Option<usize> {
     }
 }
 
-/// For each op, whether forward ops other than products join it to one of `pending`.
-fn between_products(model: &Model, mut pending: Vec<usize>) -> Vec<bool> {
-    let mut reached = vec![false; model.nodes.len()];
-    while let Some(op) = pending.pop() {
-        let node = &model.nodes[op];
-        if node.op.role == Role::Forward && !is_product(node) && !std::mem::replace(&mut reached[op], true) {
-            pending.extend(node.operands.iter().filter_map(|&value| model.writer(value)));
-            pending.extend(model.writes(op).into_iter().flat_map(|value| model.readers(value)));
-        }
+/// For each op, whether forward ops other than products join it to one of `starts`.
+fn between_products(model: &Model, starts: Vec<usize>) -> Vec<bool> {
+    let is_cheap = |op: &usize| model.nodes[*op].op.role == Role::Forward && !is_product(&model.nodes[*op]);
+    joined(model, is_cheap, starts.into_iter().filter(is_cheap))
+}
+
+/// For each op, whether a chain of ops that `is_link` accepts joins it, through their operands, to one of `starts`.
+fn joined(model: &Model, is_link: impl Fn(&usize) -> bool, starts: impl Iterator<Item = usize>) -> Vec<bool> {
+    let ops = 0..model.nodes.len();
+    let mut chains = UnionFind::new(ops.len());
+    for op in ops.clone().filter(&is_link) {
+        let writers = model.nodes[op].operands.iter().filter_map(|&value| model.writer(value));
+        writers.filter(&is_link).for_each(|earlier| _ = chains.union(earlier, op));
     }
-    reached
+    let mut is_started = vec![false; ops.len()];
+    starts.for_each(|op| is_started[chains.find(op)] = true);
+    ops.map(|op| is_started[chains.find(op)]).collect()
 }

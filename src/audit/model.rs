@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, Op, Program, Role, Var, VarKind, grad_name};
 use crate::ops::{self, Holds};
-use crate::passes::{Amp, AmpReport, Minimize, Optimizer, OptimizerKind, Pass, forward_only};
+use crate::passes::{Amp, AmpReport, Minimize, Optimizer, OptimizerKind, Pass, Target, forward_only};
 use crate::train;
 use crate::verify::declare_temporaries;
 
@@ -23,6 +23,8 @@ pub(crate) struct Subject {
     pub(super) own_outputs: HashSet<String>,
     /// What goes into each rewrite. It has no weights but those that decide a precision.
     source: Program,
+    /// The same of the translation from which an ONNX model is written.
+    shipped: Option<Program>,
 }
 
 /// A rewrite, with the position in it of each op of the model.
@@ -62,7 +64,8 @@ pub(crate) struct Value {
 }
 
 impl Subject {
-    pub fn new(mut source: Program) -> Result<Self> {
+    /// `shipped` is for the ONNX target: the translation with stand-in sizes.
+    pub fn new(mut source: Program, mut shipped: Option<Program>) -> Result<Self> {
         declare_temporaries(&mut source)?;
         let has_optimizer = train::updates_parameters(&source);
         let own_outputs =
@@ -85,26 +88,28 @@ impl Subject {
         for (position, op) in source.main.ops.iter_mut().enumerate() {
             op.origin.id = Some(position);
         }
-        let (Rewrite { program: reference, .. }, order) = rewrite(&source, &Amp::new(DType::Fp32))?;
+        let (Rewrite { program: reference, .. }, order) = rewrite(&source, None, &Amp::new(DType::Fp32))?;
         let model = Model::new(&source, &order);
         if model.results.is_empty() && model.gradients.is_empty() {
             return Err(Error::program(
                 "the program computes nothing to compare; give it `outputs` or a loss",
             ));
         }
-        drop_plain_weights(&mut source);
-        Ok(Self { reference, model, has_optimizer, no_backward, own_outputs, source })
+        std::iter::once(&mut source).chain(&mut shipped).for_each(drop_plain_weights);
+        Ok(Self { reference, model, has_optimizer, no_backward, own_outputs, source, shipped })
     }
 
     pub(super) fn rewrite(&self, amp: &Amp) -> Result<Rewrite> {
-        rewrite(&self.source, amp).map(|(rewrite, _)| rewrite)
+        rewrite(&self.source, self.shipped.as_ref(), amp).map(|(rewrite, _)| rewrite)
     }
 }
 
 /// Also returns the position in `source` of each op of the model.
-fn rewrite(source: &Program, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
+fn rewrite(source: &Program, shipped: Option<&Program>, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
     let mut program = source.clone();
-    let report = amp.apply(&mut program)?;
+    let shipped = shipped.filter(|_| amp.target == Target::Onnx);
+    let placement = shipped.map(|shipped| amp.place_nodes(&mut shipped.clone())).transpose()?;
+    let report = amp.apply_following(&mut program, placement.as_ref())?;
     declare_temporaries(&mut program)?;
     let numbered = |(position, op): (usize, &Op)| Some((position, op.origin.id?));
     let (positions, order) =
@@ -115,9 +120,10 @@ fn rewrite(source: &Program, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
 /// A rewrite converts every weight that the program holds, but looks only at constants of extreme size.
 fn drop_plain_weights(source: &mut Program) {
     let initialised: HashSet<&str> = source.startup.nested_ops().flat_map(|op| op.outputs.names()).collect();
+    let trains = train::trains(source);
     source.weights.retain(|name, tensor| {
         let largest = || tensor.values().map(f64::abs).filter(|size| size.is_finite()).fold(0.0, f64::max);
-        !source.main.var(name).is_some_and(Var::is_trainable)
+        !(trains && source.main.var(name).is_some_and(Var::is_trainable))
             && (initialised.contains(name.as_str()) || !(1e-4..1e4).contains(&largest()))
     });
 }

@@ -109,7 +109,7 @@ impl Bench {
         world.require_same(&[("numbers of modes", self.modes.len().to_string())])?;
         let began = Instant::now();
         let mut program =
-            self.program.load_to_run(&[], self.batch_size.map(|size| size / world.size), console)?;
+            self.program.open_to_run(&[], self.batch_size.map(|size| size / world.size), console)?.program;
         self.pipeline.apply(&mut program).map_err(|error| self.program.blame(error))?;
         self.tuning.check_against(&program)?;
         let loading = began.elapsed();
@@ -144,7 +144,7 @@ impl Bench {
     ) -> Result<Row> {
         let began = Instant::now().checked_sub(loading).unwrap_or_else(Instant::now);
         let mut program = source.clone();
-        amp.apply(&mut program)?;
+        amp.apply_in_place(&mut program)?;
         self.parallel.prepare(&mut program, self.pipeline.has_divisor(), console)?;
         crate::verify::declare_temporaries(&mut program)?;
         if !train::trains(&program) {

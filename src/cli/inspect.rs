@@ -56,9 +56,12 @@ pub(super) struct Convert {
 
 impl Check {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        let program = self.program.load_verified(self.program.dims(true), console)?;
-        if let Err(refusal) = check_runnable(&program.startup).and_then(|()| check_runnable(&program.main)) {
+        let program = self.program.open_verified(self.program.dims(true), console)?.program;
+        if let Err(refusal) = check_runnable(&program.main) {
             console.note(format_args!("it can be rewritten, but {refusal}"));
+        }
+        if let Err(refusal) = check_runnable(&program.startup) {
+            console.note(format_args!("it can be rewritten, but in startup {refusal}"));
         }
         let ops = text::count(program.main.nested_ops().count() as u64, "op");
         let params = text::count(program.params().count() as u64, "parameter");
@@ -97,7 +100,9 @@ impl Convert {
                 refuse(&[("--dim", has_dims)], "does nothing, since a copy keeps its symbolic axes")?;
                 self.program.load_onnx(path)?.save(path)
             }
-            None => self.output.write(&self.program.load_verified(self.program.dims(false), console)?),
+            None => {
+                self.output.write(&self.program.open_verified(self.program.dims(false), console)?.program)
+            }
         }
     }
 }

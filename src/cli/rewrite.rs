@@ -8,11 +8,13 @@ use serde::Serialize;
 use similar::{Algorithm, TextDiff};
 
 use super::console::Console;
-use super::flags::{AmpFlags, OutputFlags, ParallelFlags, ProgramFlags, refuse};
+use super::flags::{AmpFlags, OutputFlags, ParallelFlags, ProgramFlags, TargetFlag, refuse};
 use super::pipeline::Pipeline;
 use crate::error::{Error, Result};
+use crate::formats::Input;
 use crate::ir::Program;
-use crate::passes::{Amp, AmpReport};
+use crate::onnx::OnnxModel;
+use crate::passes::{Amp, AmpReport, Target};
 use crate::verify::declare_temporaries;
 
 /// After this long, the search for the shortest diff settles for a longer one.
@@ -52,6 +54,8 @@ pub(super) struct Rewrite {
     #[command(flatten)]
     amp: AmpFlags,
     #[command(flatten)]
+    target: TargetFlag,
+    #[command(flatten)]
     parallel: ParallelFlags,
 }
 
@@ -70,7 +74,7 @@ impl Rewrite {
         self.output.check()?;
         let outcome = match self.output.onnx()? {
             Some(path) => self.rewrite_onnx(&amp, path, console).map(|report| (report, None)),
-            None => self.rewrite_program(&amp, console),
+            None => self.rewrite_program(amp, console),
         };
         let (report, diff) = outcome?;
 
@@ -88,14 +92,19 @@ impl Rewrite {
     }
 
     /// The report, and the diff if that was asked for.
-    fn rewrite_program(&self, amp: &Amp, console: &Console) -> Result<(AmpReport, Option<String>)> {
+    fn rewrite_program(&self, mut amp: Amp, console: &Console) -> Result<(AmpReport, Option<String>)> {
         let dims = self.program.dims(self.output.output.is_none());
-        let mut program = self.program.load_verified(dims, console)?;
-        let mut rewrite = || {
+        let Input { mut program, format, onnx } = self.program.open_verified(dims, console)?;
+        let rewrite = || {
             self.pipeline.apply(&mut program)?;
             self.amp.tuning.check_against(&program)?;
+            self.target.aim(&mut amp, &program, format, self.output.format()?);
             let before = self.diff.then(|| listing(&program)).transpose()?;
-            let report = amp.apply(&mut program)?;
+            // The graph has its own count of casts and bytes, which is the one that `-o` would give.
+            let graph = onnx.filter(|_| amp.target == Target::Onnx && self.output.output.is_none());
+            let of_graph =
+                graph.map(|model| OnnxModel::new(model).rewrite_as(program.clone(), &amp)).transpose()?;
+            let report = of_graph.unwrap_or(amp.apply_in_place(&mut program)?);
             self.parallel.apply(&mut program, self.pipeline.has_divisor())?;
             let diff = before.map(|before| Ok(diff(&before, &listing(&program)?))).transpose()?;
             self.output.write(&program)?;
@@ -110,6 +119,8 @@ impl Rewrite {
     /// Edits the model's own graph, where other outputs are written from its translation.
     fn rewrite_onnx(&self, amp: &Amp, path: &Path, console: &Console) -> Result<AmpReport> {
         let mut model = self.program.load_onnx(path)?;
+        let is_other = self.target.target.is_some_and(|target| target != Target::Onnx);
+        refuse(&[("--target", is_other)], "must be onnx for an ONNX output; leave it out")?;
         self.pipeline.refuse_all(FORWARD_ONLY)?;
         self.parallel.refuse_all(FORWARD_ONLY)?;
         self.amp.tuning.refuse_scaling(FORWARD_ONLY)?;

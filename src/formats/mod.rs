@@ -182,17 +182,30 @@ impl<'a> Source<'a> {
 }
 
 pub(crate) fn load(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Result<Program> {
+    open(main, startup, dims).map(|input| input.program)
+}
+
+/// A program with what it was read from.
+pub(crate) struct Input {
+    pub program: Program,
+    pub format: Format,
+    pub onnx: Option<onnx::Model>,
+}
+
+pub(crate) fn open(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Result<Input> {
     let main = Source::open(main)?;
     if main.format != Format::Onnx && !dims.given.is_empty() {
         let message = "only an ONNX model has named axes; leave out --dim";
         return Err(Error::setting(message).context(main.path.display()));
     }
-    match (main.format, startup) {
+    let mut onnx = None;
+    let program = match (main.format, startup) {
         (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
         (_, Some(_)) => Err(no_startup_file(main.path, "--startup")),
         (Format::Json, None) => json::load(&main),
-        (Format::Onnx, None) => onnx::Model::of_source(&main)?.translate(&dims),
-    }
+        (Format::Onnx, None) => onnx.insert(onnx::Model::of_source(&main)?).translate(&dims),
+    }?;
+    Ok(Input { program, format: main.format, onnx })
 }
 
 fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {

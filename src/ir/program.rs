@@ -1,8 +1,9 @@
 //! A whole training program.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::{Block, Opaque, Record, Role, Tensor, Var, VarKind};
+use super::{Block, GraphLimits, Opaque, Record, Role, Tensor, Var, VarKind};
 use crate::collections::{HashMap, HashSet};
 
 /// A main program that runs once a step, and a startup program that initialises its state.
@@ -24,6 +25,8 @@ pub struct Program {
     /// Read it through [`crate::passes::training_of`], which knows whether it still fits.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) paddle: Opaque,
+    /// Set if the program was read from an ONNX file.
+    pub(crate) graph_limits: Option<Arc<GraphLimits>>,
 }
 
 impl Program {

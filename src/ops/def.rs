@@ -102,6 +102,8 @@ pub(crate) struct OpDef {
     pub extras: Vec<(&'static str, Option<Attr>)>,
     pub precision: Precision,
     pub traits: Traits,
+    /// It has no shape rule, and is not in the table that the verifier and plans go by.
+    pub is_outline: bool,
     pub shape_rule: ShapeRule,
     /// `None` for ops that only a planner or another runtime can run.
     pub lowering: Option<Lowering>,
@@ -128,6 +130,7 @@ impl OpDef {
             extras: Vec::new(),
             precision: Precision::Free,
             traits: Traits::default(),
+            is_outline: false,
             shape_rule: Arc::new(|cx| cx.input("X").map(|x| cx.set("Out", x.clone()))),
             lowering: None,
             gradient: None,

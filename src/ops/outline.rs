@@ -22,7 +22,7 @@ static OUTLINES: LazyLock<HashMap<String, OpDef>> = LazyLock::new(|| {
         for (def, kinds) in rows {
             let def = if prefix.is_empty() { def } else { with_node_slots(def) };
             for name in kinds.split_whitespace().map(|kind| format!("{prefix}{kind}")) {
-                outlines.insert(name.clone(), OpDef { name, ..def.clone() });
+                outlines.insert(name.clone(), OpDef { name, is_outline: true, ..def.clone() });
             }
         }
     }
@@ -46,6 +46,12 @@ fn fp32(form: Form) -> OpDef {
 
 fn layer(form: Form) -> OpDef {
     free(form).precision(Precision::Half).flops(weight_flops)
+}
+
+/// The keys count as one axis of unknown size.
+fn attention() -> OpDef {
+    layer(Form::Attention)
+        .flops(|cx, unknown| Ok(4.0 * cx.input(TIED[0])?.elements_given(unknown) as f64 * unknown as f64))
 }
 
 /// The traits, class and constants of an op that has a definition.
@@ -110,8 +116,7 @@ fn onnx() -> Vec<Row> {
     vec![
         (free(Form::Copy), "Identity Concat Transpose Flatten DepthToSpace SpaceToDepth Dropout"),
         (free(Form::Copy).exact(KEPT), "Reshape Squeeze Unsqueeze Expand Tile"),
-        (free(Form::Cast), "Cast"),
-        (free(Form::Copy), "CastLike"),
+        (free(Form::Cast), "Cast CastLike"),
         (free(Form::Select), "Where Trilu"),
         (free(Form::Select).exact(KEPT), "Slice Split Pad ScatterElements ScatterND Compress"),
         (free(Form::Lookup).exact(KEPT), "Gather GatherElements GatherND"),
@@ -151,7 +156,7 @@ fn onnx() -> Vec<Row> {
         (fp32(Form::Norm), "LpNormalization MeanVarianceNormalization"),
         (layer(Form::Convolution), "Conv ConvTranspose"),
         (layer(Form::Product), "MatMul Gemm Einsum LSTM GRU RNN"),
-        (layer(Form::Attention), "Attention"),
+        (attention(), "Attention"),
     ]
 }
 
@@ -166,7 +171,8 @@ fn onnxruntime() -> Vec<Row> {
         (free(Form::Lookup).exact(KEPT), "EmbedLayerNormalization"),
         (layer(Form::Convolution), "FusedConv NhwcConv"),
         (layer(Form::Product), "FusedMatMul FusedGemm GemmFastGelu MatMulNBits"),
-        (layer(Form::Attention), "Attention MultiHeadAttention GroupQueryAttention"),
+        (layer(Form::Attention), "Attention"),
+        (attention(), "MultiHeadAttention GroupQueryAttention"),
     ]
 }
 

@@ -207,6 +207,6 @@ pub(crate) fn linearity(op: &Op) -> Linear {
         return Linear::InGradients;
     }
     // A factor or a bias that comes from a variable may be anything.
-    let call = super::describe(op).filter(|call| call.def.lowering.is_none() || !call.is_dynamic());
+    let call = super::describe(op).filter(|call| call.def.is_outline || !call.is_dynamic());
     call.map_or(Linear::No, |call| (call.def.traits.linear)(&call))
 }

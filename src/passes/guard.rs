@@ -65,7 +65,10 @@ pub(super) fn defer_state_writes(editor: &mut Editor, ops: Vec<Op>) -> (Vec<Op>,
             if is_state && !copies.contains_key(name) {
                 let copy = editor.temp(&format!("{name}.pending"), editor.ty(name));
                 let role = if op.role == Role::Backward { Role::Backward } else { Role::Forward };
-                edited.push(unary("assign", name).output("Out", &copy).with_role(role));
+                // State that is only written may have no value yet. A sub-block may leave the old one.
+                if !op.blocks.is_empty() || op.inputs.names().any(|input| input == name) {
+                    edited.push(unary("assign", name).output("Out", &copy).with_role(role));
+                }
                 copies.insert(name.to_owned(), copy.clone());
                 deferred.push((name.to_owned(), copy));
             }

@@ -16,7 +16,7 @@ mod sparse;
 mod update;
 
 pub use amp::{
-    Amp, AmpReport, Decision, DynamicScale, Level, LossScale, Policy, Reason, append_cast_op,
+    Amp, AmpReport, Decision, DynamicScale, Level, LossScale, Policy, Reason, Target, append_cast_op,
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};

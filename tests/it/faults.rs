@@ -84,3 +84,13 @@ fn paddle() {
 fn training() {
     check("training");
 }
+
+#[test]
+fn precision() {
+    check("precision");
+}
+
+#[test]
+fn onnx() {
+    check("onnx");
+}

@@ -40,3 +40,5 @@ mod session;
 mod slow_reference;
 #[cfg(feature = "cli")]
 mod support;
+#[cfg(feature = "cli")]
+mod targets;

@@ -56,8 +56,7 @@ impl<'a> Docket<'a> {
         // onnxruntime's CPU provider has few bf16 kernels.
         let runs = !label.contains("bf16");
         let feed = CASES.contains(&model).then(|| format!("{model}.safetensors"));
-        let job =
-            json!({"original": format!("{model}.onnx"), "written": written, "runs": runs, "feed": feed});
+        let job = json!({"original": format!("{model}.onnx"), "written": written, "runs": runs, "feed": feed, "half_io": label.contains("--half-io")});
         self.entries.push((label.to_owned(), job, report));
     }
 
@@ -100,7 +99,9 @@ fn assert_true_of(report: &Value, verdict: &Value, label: &str) {
             _ => continue,
         };
         // A node without a name has one only in the report.
-        if let Some(types) = verdict["nodes"][decision["node"].as_str().unwrap()].as_str() {
+        let types = verdict["nodes"][decision["node"].as_str().unwrap()].as_str();
+        // ONNX's inference finds no types behind onnxruntime's own nodes.
+        if let Some(types) = types.filter(|types| !types.ends_with("-> -")) {
             assert!(types.split(' ').any(|it| it == dtype), "{label}: {decision}, but the node is {types}");
         }
     }
@@ -146,7 +147,7 @@ fn fine_tune(sandbox: &Sandbox, case: &str, extension: &str) {
 #[test]
 #[ignore = "needs ONNX"]
 fn the_table_of_type_constraints_agrees_with_the_schemas() {
-    let table = concat!(env!("CARGO_MANIFEST_DIR"), "/src/formats/onnx/write/signatures.txt");
+    let table = concat!(env!("CARGO_MANIFEST_DIR"), "/src/formats/onnx/signatures.txt");
     python(&Sandbox::new(), "check_signatures.py", &[table.to_owned()]);
 }
 
@@ -191,7 +192,7 @@ fn casts_agree_with_their_neighbours_and_fp32_inputs_stay_so() {
          power_11 --keep-half cube | cube | float16 float16 -> float16
          filled | half | -> float16
          filled | ones | int64 -> float16
-         filled --level o1 | ones | int64 -> float
+         filled --level o1 | half | -> float
          filled_11 | half | -> float16
          attention | masked | float16 float16 float16 bool -> float16
          attention | biased | float16 float16 float16 float16 -> float16
@@ -216,6 +217,48 @@ fn subgraphs_and_unknown_nodes_keep_their_dtypes_between_half_nodes() {
          custom | a | float16 float16 -> float16
          custom | y | float16 float16 -> float16",
     );
+}
+
+#[test]
+#[ignore = "needs ONNX"]
+fn nodes_that_cannot_run_here_are_converted() {
+    let sandbox = Sandbox::new();
+    python(&sandbox, "unrunnable_graphs.py", &[]);
+    let mut docket = Docket::new(&sandbox);
+    ["counted", "long", "fused", "fused_typed"].into_iter().for_each(|model| docket.rewrite(model));
+    for (model, _, report) in &docket.entries {
+        let report = report.as_ref().unwrap();
+        assert_eq!(report["half_flops"], 1.0, "{model}");
+        let is_wide = |it: &&Value| it["precision"] == "fp32" && it["op"].as_str().unwrap().contains('.');
+        let wide = report["decisions"].as_array().unwrap().iter().filter(is_wide);
+        let wide = Vec::from_iter(wide.map(|it| it["node"].as_str().unwrap()));
+        let expected: &[&str] = match model.as_str() {
+            "counted" => &["real", "column", "angle", "code"],
+            "long" => &[],
+            _ => &["foreign"],
+        };
+        assert_eq!(wide, expected, "{model}");
+    }
+    for (model, verdict) in docket.verdicts() {
+        let weights = verdict["weights"].as_object().unwrap();
+        let wide = Vec::from_iter(weights.iter().filter(|(_, it)| it[0] == "float").map(|(name, _)| name));
+        assert_eq!(wide, if model == "counted" { &["zero", "b1"][..] } else { &[] }, "{model}");
+    }
+}
+
+#[test]
+#[ignore = "needs ONNX"]
+fn half_inputs_and_outputs_are_declared_so() {
+    let verdicts = assert_rewrites(
+        &tricky_graphs(),
+        "fp32_only --half-io * | a | float16 float16 -> float16
+         shared --half-io e | e | float -> float
+         casts --half-io y | y | float16 -> float16",
+    );
+    assert_eq!(verdicts["fp32_only --half-io *"]["io"], json!({"x": "float16", "y": "float16"}));
+    assert_eq!(verdicts["fp32_only --half-io *"]["added"], 2);
+    assert_eq!(verdicts["shared --half-io e"]["io"]["e"], "float16");
+    assert_eq!(verdicts["shared --half-io e"]["io"]["x"], "float");
 }
 
 #[test]

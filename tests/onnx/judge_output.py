@@ -1,9 +1,11 @@
 """Has onnx and onnxruntime judge models that were written from others.
 
 Each argument is a JSON object: `original` and `written` are paths, `runs` says whether onnxruntime can run
-the latter, and `feed` may name its inputs. Prints a line of JSON for each.
+the latter, and `feed` may name its inputs. With `half_io`, the dtypes of inputs and outputs may differ.
+Prints a line of JSON for each.
 """
 
+import copy
 import json
 import sys
 from typing import Any
@@ -15,6 +17,7 @@ from onnx import helper, numpy_helper, shape_inference
 from safetensors.numpy import load_file
 
 BATCH_SIZES = [4, 7]
+LENGTHS = {"T": 1000}
 
 
 def require(holds: bool, what: str) -> None:
@@ -22,7 +25,11 @@ def require(holds: bool, what: str) -> None:
         raise ValueError(what)
 
 
-def check_survival(old: onnx.ModelProto, new: onnx.ModelProto) -> None:
+def check_survival(old: onnx.ModelProto, new: onnx.ModelProto, half_io: bool) -> None:
+    if half_io:
+        old = copy.deepcopy(old)
+        for before, after in zip([*old.graph.input, *old.graph.output], [*new.graph.input, *new.graph.output]):
+            before.type.tensor_type.elem_type = after.type.tensor_type.elem_type
     for field in ["ir_version", "opset_import", "metadata_props", "producer_name", "functions"]:
         require(getattr(old, field) == getattr(new, field), f"{field} changed")
     for field in ["name", "input", "output"]:
@@ -34,7 +41,7 @@ def check_survival(old: onnx.ModelProto, new: onnx.ModelProto) -> None:
     own = [node.name for node in old.graph.node]
     require([name for name in names if name in own] == own, "nodes were lost, renamed or moved")
     for node in old.graph.node:
-        if node.domain or node.op_type in ("If", "Loop"):
+        if node.op_type in ("If", "Loop") or (node.domain and node.op_type == "Trilu"):
             require(node in new.graph.node, f"{node.name} changed")
     added = [node for node in new.graph.node if node.name not in own]
     require(all(node.op_type == "Cast" for node in added), "a new node is no cast")
@@ -49,20 +56,21 @@ def inputs(model: onnx.ModelProto, feed: str | None, batch: int) -> dict[str, np
     made = {}
     for value in model.graph.input:
         ty = value.type.tensor_type
-        values = random.normal(size=[axis.dim_value or batch for axis in ty.shape.dim])
+        values = random.normal(size=[axis.dim_value or LENGTHS.get(axis.dim_param, batch) for axis in ty.shape.dim])
         dtype = helper.tensor_dtype_to_np_dtype(ty.elem_type)
         made[value.name] = np.asarray(values > 0 if dtype == np.bool_ else values, dtype)
     return made
 
 
-def compare(job: dict[str, Any], old: onnx.ModelProto) -> dict[str, Any]:
+def compare(job: dict[str, Any], old: onnx.ModelProto, new: onnx.ModelProto) -> dict[str, Any]:
     """The worst relative L2 error, and the written model's first output on the first batch."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     sessions = [onnxruntime.InferenceSession(job[key], options) for key in ("original", "written")]
     errors, firsts = [], []
     for batch in BATCH_SIZES:
-        before, after = (it.run(None, inputs(old, job.get("feed"), batch)) for it in sessions)
+        feeds = [inputs(model, job.get("feed"), batch) for model in (old, new)]
+        before, after = (it.run(None, feed) for it, feed in zip(sessions, feeds))
         firsts.append(after[0].ravel().tolist())
         for wanted, found in zip(before, after, strict=True):
             require(wanted.shape == found.shape and bool(np.isfinite(found).all()), "an output is bad")
@@ -87,15 +95,19 @@ def describe(model: onnx.ModelProto) -> dict[str, Any]:
     }
     arrays = {it.name: numpy_helper.to_array(it) for it in graph.initializer}
     weights = {name: [dtypes[name], float(array.flat[0])] for name, array in arrays.items() if array.size}
-    return {"nodes": nodes, "weights": weights, "weight_bytes": sum(it.nbytes for it in arrays.values())}
+    io = {it.name: dtypes[it.name] for it in [*graph.input, *graph.output]}
+    weight_bytes = sum(it.nbytes for it in arrays.values())
+    return {"nodes": nodes, "weights": weights, "io": io, "weight_bytes": weight_bytes}
 
 
 def judge(job: dict[str, Any]) -> dict[str, Any]:
-    onnx.checker.check_model(job["written"], full_check=True)
     old, new = onnx.load(job["original"]), onnx.load(job["written"])
-    check_survival(old, new)
+    # onnxruntime puts this node of its own in the standard domain, where ONNX's checker refuses it.
+    if all(node.op_type != "SimplifiedLayerNormalization" for node in old.graph.node):
+        onnx.checker.check_model(job["written"], full_check=True)
+    check_survival(old, new, job["half_io"])
     verdict = describe(new) | {"added": len(new.graph.node) - len(old.graph.node)}
-    return verdict | compare(job, old) if job["runs"] else verdict
+    return verdict | compare(job, old, new) if job["runs"] else verdict
 
 
 def main() -> None:

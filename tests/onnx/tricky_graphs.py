@@ -53,8 +53,8 @@ GRAPHS = {
     }""",
     "custom": """(float[N,16] x) => (float[N,16] y) {
         a = MatMul(x, w1)
-        gelu = com.microsoft.Gelu(a)
-        y = MatMul(gelu, w2)
+        upper = com.microsoft.Trilu(a)
+        y = MatMul(upper, w2)
     }""",
     "constants": """(float[N,16] x, bool[N,16] keep) => (float[N,16] big, float[N,16] ratio, float[N,16] p,
             float[N,16] huge)

@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::console::Console;
-use super::flags::{AmpTuning, DataFlags, DeviceFlags, Mode, ProgramFlags};
+use super::flags::{AmpTuning, DataFlags, DeviceFlags, Mode, ProgramFlags, TargetFlag};
 use super::flags::{at_least_one, check_distinct, float_dtype, note_fallback, refuse};
 use super::pipeline::Pipeline;
 use crate::audit::{self, Auditor, Report, Search, Subject};
 use crate::error::{Error, ErrorKind, Result};
-use crate::formats;
+use crate::formats::onnx::Dims;
+use crate::formats::{self, Input};
 use crate::ir::{DType, Program, Var};
-use crate::passes::{Amp, Level};
+use crate::passes::{Amp, Level, Target};
 use crate::train::checkpoint::Checkpoint;
 use crate::train::{Session, SessionOptions};
 
@@ -73,6 +74,8 @@ pub(super) struct Audit {
     #[command(flatten)]
     tuning: AmpTuning,
     #[command(flatten)]
+    target: TargetFlag,
+    #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
     device: DeviceFlags,
@@ -81,8 +84,8 @@ pub(super) struct Audit {
 impl Audit {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         self.check_flags()?;
-        let program = self.program.load_to_run(&self.data.data, self.data.batch_size, console)?;
-        self.audit(program, console).map_err(|error| self.program.blame(error))
+        let input = self.program.open_to_run(&self.data.data, self.data.batch_size, console)?;
+        self.audit(input, console).map_err(|error| self.program.blame(error))
     }
 
     fn check_flags(&self) -> Result<()> {
@@ -121,10 +124,15 @@ impl Audit {
         self.tuning.amps(&modes)
     }
 
-    fn audit(&self, mut program: Program, console: &mut Console) -> Result<()> {
-        let amps = self.amps(&program)?;
+    fn audit(&self, input: Input, console: &mut Console) -> Result<()> {
+        let Input { mut program, format, onnx } = input;
+        let mut amps = self.amps(&program)?;
         self.pipeline.apply(&mut program)?;
-        let subject = Subject::new(program)?;
+        amps.iter_mut().for_each(|amp| self.target.aim(amp, &program, format, None));
+        let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
+        let shipped =
+            onnx.map(|model| model.translate(&Dims { stand_ins: true, ..Dims::default() })).transpose()?;
+        let subject = Subject::new(program, shipped)?;
         self.tuning.check_against(&subject.reference)?;
         if let Some(reason) = &subject.no_backward {
             console.note(format_args!("only the forward pass is audited: {reason}"));

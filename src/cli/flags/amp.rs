@@ -8,9 +8,9 @@ use clap::Args;
 
 use super::refuse;
 use crate::error::Result;
-use crate::formats;
+use crate::formats::{self, Format};
 use crate::ir::{DType, Program};
-use crate::passes::{Amp, DynamicScale, Level, LossScale, Policy};
+use crate::passes::{Amp, DynamicScale, Level, LossScale, Policy, Target};
 use crate::train;
 
 /// For commands that make one rewrite.
@@ -61,6 +61,33 @@ pub(in crate::cli) struct AmpTuning {
     /// Such patterns in a file: {"version": 1, "fp32": [...], "half": [...]}; flags beat the file
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Make the inputs and outputs that match half too, such as a key cache; repeatable
+    #[arg(long, value_name = "GLOB")]
+    half_io: Vec<String>,
+}
+
+/// For commands whose rewrite another runtime may execute.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Mixed precision")]
+pub(in crate::cli) struct TargetFlag {
+    /// What will run the result: halfpass, paddle or onnx [default: by -o; else the input's format if the
+    /// program is forward-only, and halfpass if it trains]
+    #[arg(long)]
+    pub target: Option<Target>,
+}
+
+impl TargetFlag {
+    /// Sets the target for a program as it goes into the rewrite, to be written in `output` if that is given.
+    pub fn aim(&self, amp: &mut Amp, program: &Program, input: Format, output: Option<Format>) {
+        let of = |format| match format {
+            Format::Json => Target::Halfpass,
+            Format::Paddle => Target::Paddle,
+            Format::Onnx => Target::Onnx,
+        };
+        // What could not be written in the input's format is not what ships.
+        let ships = !train::trains(program) && of(input).check(program, amp.dtype).is_ok();
+        amp.target = self.target.or(output.or(ships.then_some(input)).map(of)).unwrap_or_default();
+    }
 }
 
 /// A dtype with a level, such as `bf16-o2`.
@@ -148,7 +175,8 @@ impl AmpTuning {
             None => Policy::default(),
         };
         let keep = Policy { fp32: self.keep_fp32.clone(), half: self.keep_half.clone() };
-        Ok(Amp { dtype, level, loss_scale, overflow_check: !self.no_overflow_check, policy, keep })
+        let (overflow_check, half_io) = (!self.no_overflow_check, self.half_io.clone());
+        Ok(Amp { dtype, level, loss_scale, overflow_check, policy, keep, half_io, ..Amp::default() })
     }
 
     fn is_dynamic(&self, dtype: DType) -> bool {
@@ -180,11 +208,12 @@ impl AmpTuning {
         ]
     }
 
-    fn placement_flags(&self) -> [(&'static str, bool); 3] {
+    fn placement_flags(&self) -> [(&'static str, bool); 4] {
         [
             ("--keep-fp32", !self.keep_fp32.is_empty()),
             ("--keep-half", !self.keep_half.is_empty()),
             ("--policy", self.policy.is_some()),
+            ("--half-io", !self.half_io.is_empty()),
         ]
     }
 }

@@ -8,7 +8,7 @@ use super::refuse;
 use crate::cli::console::Console;
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::onnx::{Dims, Model};
-use crate::formats::{self, Format};
+use crate::formats::{self, Format, Input};
 use crate::ir::Program;
 use crate::onnx::OnnxModel;
 use crate::plan::check_translated;
@@ -43,24 +43,24 @@ impl ProgramFlags {
         formats::load(&self.path, self.startup.as_deref(), dims)
     }
 
-    pub fn load_verified(&self, dims: Dims, console: &Console) -> Result<Program> {
-        let program = self.load(dims)?;
-        self.verify(&program, console)?;
-        Ok(program)
+    pub fn open_verified(&self, dims: Dims, console: &Console) -> Result<Input> {
+        let input = formats::open(&self.path, self.startup.as_deref(), dims)?;
+        self.verify(&input.program, console)?;
+        Ok(input)
     }
 
     /// For a command that runs the program on these files, given like `--data`, or else on synthetic data.
-    pub fn load_to_run(
+    pub fn open_to_run(
         &self,
         data: &[String],
         batch_size: Option<usize>,
         console: &Console,
-    ) -> Result<Program> {
+    ) -> Result<Input> {
         let batch = batch_size.or(Some(DEFAULT_BATCH_SIZE));
-        let program = self.load_verified(Dims { data: data.to_vec(), batch, ..self.dims(false) }, console)?;
+        let input = self.open_verified(Dims { data: data.to_vec(), batch, ..self.dims(false) }, console)?;
         // The passes would stumble over the first such node, and hide the others.
-        check_translated(&program.main).map_err(|error| self.blame(error))?;
-        Ok(program)
+        check_translated(&input.program.main).map_err(|error| self.blame(error))?;
+        Ok(input)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Path> {
@@ -109,6 +109,10 @@ impl OutputFlags {
     /// Finds out before any work whether the result could be written.
     pub fn check(&self) -> Result<()> {
         self.output.iter().chain(&self.startup_out).try_for_each(|path| formats::check_writable(path))
+    }
+
+    pub fn format(&self) -> Result<Option<Format>> {
+        self.output.as_deref().map(Format::of_output).transpose()
     }
 
     /// The output, if it is an ONNX model.

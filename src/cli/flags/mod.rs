@@ -9,7 +9,7 @@ mod parallel;
 mod state;
 mod update;
 
-pub(super) use amp::{AmpFlags, AmpTuning, Mode, float_dtype};
+pub(super) use amp::{AmpFlags, AmpTuning, Mode, TargetFlag, float_dtype};
 pub(super) use data::DataFlags;
 pub(super) use device::{DeviceFlags, DeviceName, note_fallback};
 pub(super) use files::{OutputFlags, ProgramFlags};

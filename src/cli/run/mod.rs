@@ -85,7 +85,7 @@ impl Run {
         world.on_first(|| self.check_outputs())?;
         self.state.load_original(&self.program)?;
         let data = if self.data.is_given() { &self.data.data } else { &self.schedule.eval };
-        let mut program = self.program.load_to_run(data, self.slice_size(world), console)?;
+        let mut program = self.program.open_to_run(data, self.slice_size(world), console)?.program;
         let outcome = self.prepare(&mut program, amp, console).and_then(|()| match train::trains(&program) {
             true => self.train(&program, console),
             false => self.evaluate(&program, console),
@@ -118,7 +118,7 @@ impl Run {
         self.amp.tuning.check_against(program)?;
         if let Some(amp) = amp {
             let unrounded = program.weights.clone();
-            amp.apply(program)?;
+            amp.apply_in_place(program)?;
             // The session rounds them itself, and so can export a frozen weight as it came.
             program.weights.extend(unrounded);
         }

@@ -1,7 +1,9 @@
 //! ONNX models.
 
+mod dtypes;
 mod import;
 mod model;
+mod signature;
 mod tensor;
 mod wire;
 mod write;
@@ -9,3 +11,4 @@ mod write;
 pub(crate) use import::Dims;
 pub(crate) use model::Model;
 pub(super) use wire::is_model;
+pub(crate) use write::Precisions;

@@ -7,4 +7,5 @@ mod hostile;
 mod manual;
 mod registry;
 mod results;
+mod scaling;
 mod table;

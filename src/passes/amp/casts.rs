@@ -1,7 +1,8 @@
 //! Rewrites the model's ops at their new precisions, casting each value at most once per dtype.
 
+use super::Target;
 use super::flow::{ASSUMED_SIZE, Flow, Need, Site};
-use super::placement::CAST_BYTES;
+use super::placement::{CAST_BYTES, Placement};
 use super::storage::Storage;
 use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::{Use, ValueId};
@@ -13,7 +14,7 @@ use crate::passes::phases::Handover;
 #[derive(Default)]
 pub(super) struct Model {
     pub ops: Vec<Op>,
-    /// New and changed declarations of temporaries.
+    /// New and changed declarations of data and temporaries.
     pub vars: Vec<Var>,
     /// The position of the op that seeds the loss's gradient.
     pub seed: Option<usize>,
@@ -28,16 +29,13 @@ pub(super) struct Model {
     pub cast_bytes: u64,
 }
 
-pub(super) fn rewrite(
-    flow: &Flow,
-    precisions: &[Option<DType>],
-    storage: &Storage,
-    names: &mut Names,
-) -> Model {
+pub(super) fn rewrite(placement: &Placement, target: Target, names: &mut Names) -> Model {
+    let Placement { flow, precisions, storage, .. } = placement;
     let mut writer = Writer {
         flow,
         precisions,
         storage,
+        target,
         names,
         owners: gradient_owners(flow),
         homes: HashMap::default(),
@@ -68,6 +66,7 @@ struct Writer<'a> {
     flow: &'a Flow<'a>,
     precisions: &'a [Option<DType>],
     storage: &'a Storage,
+    target: Target,
     names: &'a mut Names,
     owners: HashMap<&'a str, &'a str>,
     /// The dtype that each variable is declared with from now on, and whether all its values must be stored there.
@@ -108,9 +107,9 @@ impl<'a> Writer<'a> {
                 self.homes.entry(&gradient.name).and_modify(|home| *home = (DType::Fp32, true));
             }
         }
-        for var in flow.program.main.vars().filter(|var| var.kind == VarKind::Temp) {
-            if let Some(&(dtype, _)) =
-                self.homes.get(var.name.as_str()).filter(|(dtype, _)| var.dtype() != Some(*dtype))
+        for var in flow.program.main.vars().filter(|var| !var.is_persistable()) {
+            let home = self.homes.get(var.name.as_str()).map(|(dtype, _)| *dtype);
+            if let Some(dtype) = home.or(self.storage.pinned(&var.name)).filter(|&it| var.dtype() != Some(it))
             {
                 self.model
                     .vars
@@ -130,6 +129,9 @@ impl<'a> Writer<'a> {
         let mut op = site.op.clone();
         if let (Some(old), Some(new)) = (site.precision, self.precisions[index]) {
             retype_attrs(&mut op, |dtype| dtype == old, new);
+            if new.is_half() {
+                self.target.prepare_half(&mut op);
+            }
         }
         for ((_, name), read) in op.inputs.entries_mut().zip(&site.reads) {
             if let Some(dtype) = self.dtype(self.flow.read_need(read), read) {

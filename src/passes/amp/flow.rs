@@ -1,10 +1,13 @@
 //! The model as the rewrite sees it: which ops can change precision, which change together,
 //! and which dtype each use of a value needs.
 
+use indexmap::IndexMap;
+
+use super::Target;
 use crate::collections::HashMap;
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
-use crate::ir::{DType, Op, Program, Role, TensorType, Var};
-use crate::ops::{self, Call, Holds};
+use crate::ir::{DType, GraphLimits, NodeLimits, Op, Program, Role, TensorType, Var, VarKind};
+use crate::ops::{self, Call, Form, Holds, Makes};
 use crate::passes::phases::Phases;
 
 /// The size that an axis counts as when the data decides it.
@@ -28,16 +31,22 @@ pub(super) struct Flow<'a> {
     pub sites: Vec<Site<'a>>,
     /// The declaration of each value's variable.
     vars: Vec<Option<&'a Var>>,
+    /// The definition or outline of each op, those of the update included.
+    meanings: Vec<Option<Call<'a>>>,
+    /// Set for the ONNX target.
+    pub limits: Option<&'a GraphLimits>,
 }
 
 pub(super) struct Site<'a> {
     pub op: &'a Op,
-    /// `None` for an op that we cannot look into.
+    /// `None` for an op whose dtypes we cannot change.
     pub call: Option<Call<'a>>,
     /// The precision that the op came with, if it can be given another.
     pub precision: Option<DType>,
-    /// The op whose precision it shares: its forward op, or itself.
+    /// The op whose precision it shares: its forward op, the first op of its ONNX node, or itself.
     pub leader: usize,
+    /// Its gradient ops.
+    pub followers: Vec<OpId>,
     pub reads: Vec<Use<'a>>,
     pub writes: Vec<Use<'a>>,
 }
@@ -48,28 +57,127 @@ pub(super) fn is_movable(dtype: DType) -> bool {
 }
 
 impl<'a> Flow<'a> {
-    pub fn new(program: &'a Program, phases: &'a Phases) -> Self {
+    pub fn new(program: &'a Program, phases: &'a Phases, target: Target) -> Self {
         let graph = DefUse::of(&program.main);
         let vars = graph.values().map(|value| program.main.var(graph.name(value))).collect();
-        let mut flow = Self { program, phases, graph, sites: Vec::new(), vars };
+        let describe = |op: &'a Op| ops::describe(op).filter(|_| op.blocks.is_empty());
+        let meanings = program.main.ops.iter().map(describe).collect();
+        let limits = program.graph_limits.as_deref().filter(|_| target == Target::Onnx);
+        let mut flow = Self { program, phases, graph, sites: Vec::new(), vars, meanings, limits };
         for (index, op) in program.main.ops[..phases.update_start].iter().enumerate() {
-            let call = ops::find(&op.kind)
-                .map(|def| Call { op, def })
-                .filter(|call| op.blocks.is_empty() && !call.is_dynamic());
             let (reads, writes) = (flow.graph.reads(OpId(index)), flow.graph.writes(OpId(index)));
-            let mut site = Site { op, call, precision: None, leader: index, reads, writes };
+            let mut site =
+                Site { op, call: None, precision: None, leader: index, followers: Vec::new(), reads, writes };
             // An op on something that is no plain tensor, such as a sparse gradient, is as good as unknown.
-            let plain = site
-                .reads
-                .iter()
-                .chain(&site.writes)
-                .all(|used| flow.ty(used.value).is_some() || used.slot == "ReserveSpace");
-            site.call = call.filter(|_| plain);
+            let is_plain = |used: &Use| flow.ty(used.value).is_some() || used.slot == "ReserveSpace";
+            site.call = flow.meanings[index].filter(|call| match call.def.is_outline {
+                true => program
+                    .graph_limits
+                    .as_ref()
+                    .zip(op.node.as_ref())
+                    .is_some_and(|(limits, node)| limits.nodes.contains_key(node)),
+                false => !call.is_dynamic() && site.reads.iter().chain(&site.writes).all(is_plain),
+            });
             site.precision = flow.own_precision(&site).filter(|&dtype| is_movable(dtype));
             flow.sites.push(site);
         }
         flow.pair_gradients();
+        for index in 0..flow.sites.len() {
+            let leader = flow.sites[index].leader;
+            flow.sites[leader].followers.extend((leader != index).then_some(OpId(index)));
+        }
         flow
+    }
+
+    /// What the ONNX target allows the op's node; `None` if that must stay as it is.
+    pub fn node_limits(&self, op: &Op) -> Option<NodeLimits> {
+        self.limits?.nodes.get(op.node.as_deref()?).copied()
+    }
+
+    /// For the ONNX target: the ops of each node that have a precision to choose.
+    pub fn nodes(&self) -> Vec<Vec<usize>> {
+        let mut nodes: IndexMap<&str, Vec<usize>> = IndexMap::new();
+        let sites = self.sites.iter().enumerate().filter(|_| self.limits.is_some());
+        for (index, site) in
+            sites.filter(|(index, it)| it.precision.is_some() && !self.is_shared(OpId(*index)))
+        {
+            site.op.node.as_deref().into_iter().for_each(|node| nodes.entry(node).or_default().push(index));
+        }
+        nodes.into_values().collect()
+    }
+
+    /// Whether the op stands for a constant of an ONNX graph, which all nodes share.
+    pub fn is_shared(&self, op: OpId) -> bool {
+        self.limits.is_some() && self.form(op) == Form::Constant && self.sites[op.0].reads.is_empty()
+    }
+
+    pub fn meaning(&self, op: OpId) -> Option<Call<'a>> {
+        self.meanings[op.0]
+    }
+
+    pub fn form(&self, op: OpId) -> Form {
+        self.meaning(op).map_or(Form::Other, |call| call.form())
+    }
+
+    pub fn makes(&self, op: OpId) -> Option<Makes> {
+        self.meaning(op)?.makes()
+    }
+
+    /// What a cast of the model reads and writes.
+    pub fn cast_of(&self, op: OpId) -> Option<(ValueId, ValueId)> {
+        let site = self.sites.get(op.0).filter(|_| self.form(op) == Form::Cast)?;
+        Some((site.reads.first()?.value, site.writes.first()?.value))
+    }
+
+    pub fn is_forward(&self, op: OpId) -> bool {
+        self.sites.get(op.0).is_some_and(|site| site.op.role != Role::Backward)
+    }
+
+    pub fn forward_ops(&self) -> impl Iterator<Item = OpId> {
+        (0..self.sites.len()).map(OpId).filter(|&op| self.is_forward(op))
+    }
+
+    /// The values that a step is fed.
+    pub fn data(&self) -> impl Iterator<Item = ValueId> {
+        let is_data = |value: ValueId| self.var(value).is_some_and(|var| var.kind == VarKind::Data);
+        self.graph.values().filter(move |&value| is_data(value) && self.graph.writer(value).is_none())
+    }
+
+    /// Whether the op's result depends on the value's elements.
+    pub fn reads_elements(&self, read: Use) -> bool {
+        self.meaning(read.op).is_none_or(|call| call.reads_elements(read.slot))
+    }
+
+    pub fn reads_floats(&self, read: Use) -> bool {
+        self.is_float(read.value) && self.reads_elements(read)
+    }
+
+    /// Whether the op computes on the value, which is then no index, condition or setting.
+    pub fn is_data(&self, read: Use) -> bool {
+        let holds_data = |call: Call| call.holds(read.slot) == Holds::Data && call.reads_elements(read.slot);
+        self.meaning(read.op).is_none_or(holds_data)
+    }
+
+    pub fn is_operand(&self, read: Use) -> bool {
+        self.is_float(read.value) && self.is_data(read)
+    }
+
+    pub fn data_reads(&self, op: OpId) -> impl Iterator<Item = Use<'a>> {
+        let reads = self.sites.get(op.0).into_iter().flat_map(|site| &site.reads);
+        reads.copied().filter(|&read| self.is_data(read))
+    }
+
+    /// The floating data of an op of the model.
+    pub fn operands(&self, op: OpId) -> impl Iterator<Item = ValueId> {
+        self.data_reads(op).map(|read| read.value).filter(|&value| self.is_float(value))
+    }
+
+    pub fn dtype(&self, value: ValueId) -> Option<DType> {
+        self.ty(value).map(|ty| ty.dtype)
+    }
+
+    pub fn is_float(&self, value: ValueId) -> bool {
+        self.dtype(value).is_some_and(DType::is_float)
     }
 
     pub fn var(&self, value: ValueId) -> Option<&'a Var> {
@@ -82,7 +190,7 @@ impl<'a> Flow<'a> {
 
     /// The dtype that the value came with, if the rewrite may change it.
     pub fn movable_dtype(&self, value: ValueId) -> Option<DType> {
-        self.ty(value).map(|ty| ty.dtype).filter(|&dtype| is_movable(dtype))
+        self.dtype(value).filter(|&dtype| is_movable(dtype))
     }
 
     pub fn in_model(&self, op: OpId) -> bool {
@@ -100,7 +208,10 @@ impl<'a> Flow<'a> {
         };
         match site.call.and_then(|call| call.def.input_slot(read.slot)).map(|slot| slot.holds) {
             Some(Holds::Nothing) => Need::Any,
-            Some(_) if site.op.kind == "cast" => Need::Any,
+            Some(_) if self.form(read.op) == Form::Cast => Need::Any,
+            Some(Holds::Wide) if self.node_limits(site.op).is_some_and(|limits| limits.ties_inputs) => {
+                self.need(site, Some(Holds::Data), read.value)
+            }
             holds => self.need(site, holds, read.value),
         }
     }
@@ -128,13 +239,17 @@ impl<'a> Flow<'a> {
     /// That of the op's floating data; for a cast or a fill, that of its result.
     fn own_precision(&self, site: &Site) -> Option<DType> {
         let def = site.call?.def;
-        let floating = |used: &Use| self.ty(used.value).map(|ty| ty.dtype).filter(|dtype| dtype.is_float());
+        let floating = |used: &Use| self.dtype(used.value).filter(|dtype| dtype.is_float());
         let mut data = site
             .reads
             .iter()
             .filter(|read| def.input_slot(read.slot).is_some_and(|slot| slot.holds == Holds::Data));
-        match site.op.kind.as_str() {
-            "cast" | "fill_constant" => site.writes.first().and_then(floating),
+        let result = site.writes.first().and_then(floating);
+        match def.traits.form {
+            Form::Cast => result,
+            Form::Constant => result.or_else(|| data.find_map(floating)),
+            // A node such as `OneHot` may have its floats in outputs alone.
+            _ if def.is_outline => data.find_map(floating).or(result),
             _ => data.find_map(floating),
         }
     }

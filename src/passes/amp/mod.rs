@@ -1,13 +1,14 @@
 //! The mixed-precision rewrite. It decides first and edits afterwards:
 //!
-//! 1. `flow` describes what each op needs of each value, and `rules` which ops have no choice;
-//! 2. `placement` settles the rest with a minimum `cut`, and `storage` gives every variable its dtype;
-//! 3. `casts` edits the model, `startup` the initialisers, and `update` and `scaler` everything after the gradients.
+//! 1. `flow` describes what each op needs of each value, and `lineage` where the values come from;
+//! 2. `rules` finds the ops that have no choice, with `uses`, and `target` adds the limits of the runtime;
+//! 3. `placement` settles the rest with a minimum `cut`, and `storage` gives every variable its dtype;
+//! 4. `casts` edits the model, `startup` the initialisers, and `update` and `scaler` everything after the gradients.
 
 mod casts;
 mod cut;
 mod flow;
-mod nodes;
+mod lineage;
 mod options;
 mod placement;
 mod policy;
@@ -17,14 +18,18 @@ mod scaler;
 mod startup;
 mod steps;
 mod storage;
+mod target;
 mod update;
+mod uses;
 
 pub use options::{Amp, DynamicScale, Level, LossScale};
+use placement::{NodePlacement, Placement};
 pub use policy::Policy;
 pub use report::{AmpReport, Decision, Reason};
 pub use steps::{
     append_cast_op, copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
+pub use target::Target;
 
 use super::edit::Editor;
 use super::{Pass, parallel, phases, recover};
@@ -37,13 +42,43 @@ impl Amp {
     ///
     /// # Errors
     /// If a setting is bad, a pattern matches nothing, or the program is invalid or already rewritten.
+    /// The program is then unchanged.
     pub fn apply(&self, program: &mut Program) -> Result<AmpReport> {
-        let settings = self.settle(program)?;
+        let mut edited = program.clone();
+        let report = self.apply_in_place(&mut edited)?;
+        *program = edited;
+        Ok(report)
+    }
+
+    /// Decides as [`Self::apply`] does for the ONNX target, and inserts nothing.
+    pub(crate) fn place_nodes(&self, program: &mut Program) -> Result<NodePlacement> {
+        let amp = Self { target: Target::Onnx, ..self.clone() };
+        let (settings, phases, _) = amp.prepare(program)?;
+        Placement::new(program, &phases, &amp, &settings, None, &mut Names::default()).map(Placement::by_node)
+    }
+
+    fn prepare(&self, program: &mut Program) -> Result<(options::Settings, phases::Phases, Training)> {
         declare_temporaries(program)?;
-        let mut training = recover::training_with_roles(program);
+        let settings = self.settle(program)?;
+        let training = recover::training_with_roles(program);
         refuse_rewritten(&training)?;
         parallel::unfuse(program)?;
-        let phases = phases::separate(program, &training)?;
+        Ok((settings, phases::separate(program, &training)?, training))
+    }
+
+    /// As [`Self::apply`] without its copy, for a caller that has no use for the program after an error.
+    pub(crate) fn apply_in_place(&self, program: &mut Program) -> Result<AmpReport> {
+        self.apply_following(program, None)
+    }
+
+    /// As [`Self::apply_in_place`]. What is folded and what is cheapest depend on an ONNX model's sizes, so a
+    /// translation that is to stand for the written file follows the placement that the file gets.
+    pub(crate) fn apply_following(
+        &self,
+        program: &mut Program,
+        shipped: Option<&NodePlacement>,
+    ) -> Result<AmpReport> {
+        let (settings, phases, mut training) = self.prepare(program)?;
         let sparse = super::sparse::remaining_gradients(&program.main).next();
         if let Some((name, _)) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
             let fix = "build the model without `sparse=True`, or use --loss-scale none";
@@ -62,21 +97,18 @@ impl Amp {
         }
 
         let mut names = Names::of(program);
-        let flow = flow::Flow::new(program, &phases);
-        let verdicts = rules::verdicts(&flow, self, &settings)?;
-        let mut storage = storage::Storage::before_placement(&flow, &settings)?;
-        let precisions = placement::place(&flow, &verdicts, &storage, settings.dtype);
-        storage.settle_weights(&flow, &precisions, &settings, &mut names);
+        let placement = Placement::new(program, &phases, self, &settings, shipped, &mut names)?;
         let mut sparse = super::sparse::remaining_gradients(&program.main);
-        if let Some((name, param)) = sparse.find(|(_, param)| storage.masters.contains_key(*param)) {
+        if let Some((name, param)) = sparse.find(|(_, param)| placement.storage.masters.contains_key(*param))
+        {
             let fix = "build the model without `sparse=True`, or use --level o1";
             return Err(Error::program(format!(
                 "the gradient `{name}` is sparse, so it cannot be widened for a master of `{param}`; {fix}"
             )));
         }
         drop(sparse);
-        let mut report = AmpReport::begin(&flow, &verdicts, &precisions, &settings);
-        let model = casts::rewrite(&flow, &precisions, &storage, &mut names);
+        let model = casts::rewrite(&placement, settings.target, &mut names);
+        let Placement { storage, mut report, .. } = placement;
 
         let mut editor = Editor { program, names, role: Role::Backward };
         let update = editor.program.main.ops.split_off(phases.update_start);

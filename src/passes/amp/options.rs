@@ -3,9 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Policy;
-use crate::error::{Error, Result};
-use crate::ir::{DType, Program};
+use wildmatch::WildMatch;
+
+use super::{Policy, Target};
+use crate::collections::HashSet;
+use crate::error::{Error, Result, suggest};
+use crate::ir::{DType, Program, Var};
 use crate::passes::{is_positive, require};
 
 /// The pass that rewrites a program to mixed precision. Start from [`Amp::new`] and set fields.
@@ -24,6 +27,10 @@ pub struct Amp {
     pub policy: Policy,
     /// More such choices, which beat `policy`.
     pub keep: Policy,
+    /// What will run the result. Set [`Target::Paddle`] for a program that is to be saved as `.pdmodel`.
+    pub target: Target,
+    /// Patterns of the inputs and outputs that become half too, such as a key cache; `*` and `?` are wildcards.
+    pub half_io: Vec<String>,
 }
 
 /// How weights are kept.
@@ -118,12 +125,24 @@ pub(super) struct Settings {
     pub level: Level,
     pub loss_scale: LossScale,
     pub overflow_check: bool,
+    pub target: Target,
+    /// The inputs and outputs that the patterns match.
+    pub half_io: HashSet<String>,
 }
 
 impl Default for Amp {
     fn default() -> Self {
-        let (policy, keep) = Default::default();
-        Self { dtype: None, level: Level::O2, loss_scale: None, overflow_check: true, policy, keep }
+        let (policy, keep, target, half_io) = Default::default();
+        Self {
+            dtype: None,
+            level: Level::O2,
+            loss_scale: None,
+            overflow_check: true,
+            policy,
+            keep,
+            target,
+            half_io,
+        }
     }
 }
 
@@ -156,7 +175,30 @@ impl Amp {
             LossScale::Dynamic(dynamic) => dynamic.check()?,
         }
         let overflow_check = self.overflow_check && (dtype.is_half() || self.loss_scale.is_some());
-        Ok(Settings { dtype, level: self.level, loss_scale, overflow_check })
+        self.target.check(program, Some(dtype))?;
+        let half_io = self.matched_io(program)?;
+        Ok(Settings { dtype, level: self.level, loss_scale, overflow_check, target: self.target, half_io })
+    }
+
+    /// The program's temporaries must be declared.
+    fn matched_io(&self, program: &Program) -> Result<HashSet<String>> {
+        let outputs = program.outputs.iter().filter(|&name| Some(name) != program.loss.as_ref());
+        let is_open = |var: &&Var| !var.is_persistable() && var.dtype().is_some_and(super::flow::is_movable);
+        let io = program.data().chain(outputs.filter_map(|name| program.main.var(name))).filter(is_open);
+        let names: Vec<&str> = io.map(|var| var.name.as_str()).collect();
+        let mut matched = HashSet::default();
+        for pattern in &self.half_io {
+            let glob = WildMatch::new(pattern);
+            let found: Vec<&str> = names.iter().copied().filter(|name| glob.matches(name)).collect();
+            if found.is_empty() {
+                let hint = suggest(pattern, names);
+                return Err(Error::program(format!(
+                    "the half-io pattern `{pattern}` matches no fp32 or half input or output (`show` lists them){hint}"
+                )));
+            }
+            matched.extend(found.into_iter().map(str::to_owned));
+        }
+        Ok(matched)
     }
 }
 

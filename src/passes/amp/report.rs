@@ -5,13 +5,16 @@ use std::fmt::{self, Display, Formatter};
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 
-use super::Level;
 use super::casts::Model;
 use super::flow::{ASSUMED_SIZE, Flow, Site};
 use super::options::Settings;
+use super::placement::CAST_BYTES;
 use super::rules::Verdict;
 use super::storage::Storage;
-use crate::ir::{DType, Program, Role, Training};
+use super::{Level, Target};
+use crate::collections::{HashMap, HashSet};
+use crate::ir::graph::OpId;
+use crate::ir::{DType, Program, Role, Training, Var, VarKind};
 use crate::ops::Infer;
 
 /// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
@@ -26,6 +29,9 @@ pub struct AmpReport {
     /// How weights are kept.
     #[serde(serialize_with = "as_text")]
     pub level: Level,
+    /// What is to run the result.
+    #[serde(serialize_with = "as_text")]
+    pub target: Target,
     /// The variable that holds the loss, unscaled.
     pub loss: Option<String>,
     /// The variable that holds the learning rate.
@@ -39,7 +45,10 @@ pub struct AmpReport {
     /// The bytes that those casts read and write in a step.
     pub cast_bytes: u64,
     /// The share, from 0 to 1, of matmul and convolution FLOPs that run in half precision.
+    /// It counts ops that cannot run here too, where their FLOPs can be worked out.
     pub half_flops: f64,
+    /// The size of the weights that unknown ops read, and that therefore keep their dtypes.
+    pub unknown_weight_bytes: u64,
     /// The size of all parameters and state before the rewrite.
     pub state_bytes_before: u64,
     /// The same afterwards.
@@ -115,6 +124,25 @@ pub enum Reason {
     Untouched,
     /// Its ONNX node cannot be written in this dtype at the model's opset.
     Opset,
+    /// The target has no kernel for it in this dtype.
+    NoKernel,
+    /// It updates state from that state's old value, as a moving average does.
+    StateUpdate {
+        /// That state.
+        state: String,
+    },
+    /// It computes a probability whose logarithm is taken.
+    Probability,
+    /// It leads to an index, a length, a choice or a sampling coordinate.
+    Exact,
+    /// It computes on integers that were cast to floats, such as positions.
+    FromIntegers,
+    /// It lies between a square that is summed and its root.
+    Square,
+    /// It lies between the program's own cast to fp32 and a cast back.
+    OwnCast,
+    /// It normalises fp32 data, or leads that data to a norm.
+    DataIntoNorm,
 }
 
 impl Display for Reason {
@@ -137,6 +165,18 @@ impl Display for Reason {
             Self::ExistingCast => write!(f, "is the program's own cast"),
             Self::Unknown => write!(f, "is unknown or has a sub-block, so it keeps its dtypes"),
             Self::Opset => write!(f, "cannot be written in this half type at the model's ONNX opset"),
+            Self::NoKernel => write!(f, "has no kernel in this half type in Paddle's GPU build"),
+            Self::StateUpdate { state } => {
+                write!(f, "updates `{state}` from its old value, and small updates would vanish")
+            }
+            Self::Probability => {
+                write!(f, "leads a probability to a logarithm, and it would round to 0 or 1")
+            }
+            Self::Exact => write!(f, "leads to an index, length, choice or coordinate, which must be exact"),
+            Self::FromIntegers => write!(f, "computes on integers such as positions, which would collapse"),
+            Self::Square => write!(f, "lies between a summed square and its root, which would overflow"),
+            Self::OwnCast => write!(f, "lies between the program's own casts to fp32 and back"),
+            Self::DataIntoNorm => write!(f, "leads fp32 data into a norm, where close values cancel"),
             Self::Untouched => write!(f, "reads no fp32 or half data"),
         }
     }
@@ -163,18 +203,25 @@ impl AmpReport {
         settings: &Settings,
     ) -> Self {
         let (mut half_flops, mut all_flops, mut decisions) = (0.0, 0.0, Vec::new());
+        let leaders = flow.nodes().into_iter().map(|ops| ops[0]);
+        let leaders: HashMap<_, _> = leaders.map(|leader| (&flow.sites[leader].op.node, leader)).collect();
         for (index, site) in flow.sites.iter().enumerate() {
+            // A constant of an ONNX graph is listed with the first node that reads it, in the dtype that it is read in.
+            let reader = leaders
+                .get(&site.op.node)
+                .filter(|_| flow.is_shared(OpId(index)) && site.precision.is_some());
+            let (own, leader) = reader.map_or((index, site.leader), |&reader| (reader, reader));
             let floating = site
                 .writes
                 .iter()
                 .filter_map(|write| flow.ty(write.value))
                 .map(|ty| ty.dtype)
                 .find(|dtype| dtype.is_float());
-            let precision = precisions[index].or(floating);
-            let reason = if site.leader == index {
-                verdicts[index].reason.clone()
+            let precision = precisions[own].or(floating);
+            let reason = if leader == index || site.op.role != Role::Backward {
+                verdicts[leader].reason.clone()
             } else {
-                Reason::Forward { of: main_output(&flow.sites[site.leader]) }
+                Reason::Forward { of: main_output(&flow.sites[leader]) }
             };
             let op = site.op;
             decisions.push(Decision {
@@ -189,15 +236,22 @@ impl AmpReport {
             let types = |name: &str| flow.program.main.ty(name);
             let flops = site
                 .call
+                .or(flow.meaning(OpId(index)).filter(|call| call.def.is_outline))
                 .and_then(|call| (call.def.flops?)(&Infer::new(call, &types), ASSUMED_SIZE).ok())
                 .unwrap_or(0.0);
             all_flops += flops;
             half_flops += if precision.is_some_and(DType::is_half) { flops } else { 0.0 };
         }
         let state_bytes = state_bytes(flow.program);
+        let unknown = (0..flow.sites.len()).filter(|&op| verdicts[op].reason == Reason::Unknown);
+        let held: HashSet<_> = unknown.flat_map(|op| flow.operands(OpId(op))).collect();
+        let held =
+            held.into_iter().filter_map(|value| flow.var(value)).filter(|var| var.kind == VarKind::Param);
         Self {
             dtype: settings.dtype,
             level: settings.level,
+            target: settings.target,
+            unknown_weight_bytes: bytes(held),
             loss: flow.program.loss.clone(),
             learning_rate: None,
             loss_scale: None,
@@ -213,6 +267,14 @@ impl AmpReport {
 
     pub(super) fn count_casts(&mut self, model: &Model) {
         (self.casts, self.cast_bytes) = (model.casts, model.cast_bytes);
+    }
+
+    /// Counts one cast of each of `values`. Those that the program has folded into its ops are scalars.
+    pub(crate) fn count_casts_of(&mut self, values: &[String], program: &Program) {
+        let elements =
+            |value: &String| program.main.ty(value).map_or(1, |ty| ty.elements_given(ASSUMED_SIZE));
+        self.casts = values.len();
+        self.cast_bytes = values.iter().map(elements).fold(0, u64::saturating_add).saturating_mul(CAST_BYTES);
     }
 
     pub(super) fn finish(&mut self, program: &Program, storage: &Storage, training: &Training) {
@@ -231,8 +293,11 @@ fn main_output(site: &Site) -> String {
 }
 
 fn state_bytes(program: &Program) -> u64 {
-    let types = program.main.vars().filter(|var| var.is_persistable()).filter_map(|var| var.ty.as_ref());
-    types
+    bytes(program.main.vars().filter(|var| var.is_persistable()))
+}
+
+fn bytes<'a>(vars: impl Iterator<Item = &'a Var>) -> u64 {
+    vars.filter_map(|var| var.ty.as_ref())
         .map(|ty| ty.elements_given(ASSUMED_SIZE).saturating_mul(ty.dtype.size() as u64))
         .fold(0, u64::saturating_add)
 }
@@ -244,9 +309,11 @@ impl Display for AmpReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let half_ops =
             self.decisions.iter().filter(|decision| decision.precision.is_some_and(DType::is_half)).count();
+        let target =
+            if self.target == Target::Halfpass { String::new() } else { format!(" for {}", self.target) };
         writeln!(
             f,
-            "{} {}: {half_ops} of {} ops in half precision",
+            "{} {}{target}: {half_ops} of {} ops in half precision",
             self.dtype,
             self.level,
             self.decisions.len()
@@ -259,6 +326,13 @@ impl Display for AmpReport {
         };
         writeln!(f, "  casts          {}, moving {} a step{apart}", self.casts, Bytes(self.cast_bytes))?;
         writeln!(f, "  half FLOPs     {:.1}% of matmul and convolution", self.half_flops * 100.0)?;
+        if self.unknown_weight_bytes > 0 {
+            let held = Bytes(self.unknown_weight_bytes);
+            writeln!(
+                f,
+                "  unknown ops    hold {held} of weights, which keep their dtypes; not all their FLOPs may be counted"
+            )?;
+        }
         writeln!(
             f,
             "  state          {} before, {} after",

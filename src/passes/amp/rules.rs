@@ -1,13 +1,14 @@
 //! Decides which ops have no choice of precision, and why.
 
-use super::flow::{Flow, Need, Site};
+use super::flow::{Flow, Site};
+use super::lineage::Lineage;
 use super::options::Settings;
-use super::{Amp, Reason, policy};
-use crate::collections::HashMap;
+use super::{Amp, Reason, policy, uses};
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result, suggest};
-use crate::ir::graph::ValueId;
+use crate::ir::graph::{OpId, Use, ValueId};
 use crate::ir::{DType, Role, Tensor};
-use crate::ops::{self, Call, Precision};
+use crate::ops::{self, Call, Form, Makes, Precision};
 
 /// The precision class of an op once all rules have spoken.
 #[derive(Debug, Clone, PartialEq)]
@@ -16,8 +17,25 @@ pub(super) struct Verdict {
     pub reason: Reason,
 }
 
-/// One verdict for each op of the model. Only those of leaders count.
-pub(super) fn verdicts(flow: &Flow, amp: &Amp, settings: &Settings) -> Result<Vec<Verdict>> {
+impl Verdict {
+    /// An op that is fp32 already keeps its reason.
+    pub fn forbid_half(&mut self, reason: Reason) {
+        if self.class != Precision::Fp32 {
+            *self = Self { class: Precision::Fp32, reason };
+        }
+    }
+}
+
+pub(super) struct Verdicts<'a> {
+    /// One for each op of the model. Only those of leaders count.
+    pub ops: Vec<Verdict>,
+    /// Persistables that are updated from their own old values.
+    pub running: HashSet<&'a str>,
+    /// Untrained weights whose values the half type cannot hold.
+    pub unfit: HashSet<&'a str>,
+}
+
+pub(super) fn verdicts<'a>(flow: &Flow<'a>, amp: &Amp, settings: &Settings) -> Result<Verdicts<'a>> {
     let mut verdicts: Vec<Verdict> = flow.sites.iter().map(|site| by_class(flow, site)).collect();
     let policies = [&amp.policy, &amp.keep];
     for (patterns, class) in
@@ -34,12 +52,15 @@ pub(super) fn verdicts(flow: &Flow, amp: &Amp, settings: &Settings) -> Result<Ve
     }
     let classes: Vec<Precision> = flow.sites.iter().map(|site| verdicts[site.leader].class).collect();
     let mut rules = Rules { flow, classes, verdicts };
-    rules.protect_constants(settings.dtype);
-    rules.protect_squared_errors();
+    let unfit = rules.protect_from_unfit(settings.dtype);
+    let lineage = Lineage::of(flow);
+    rules.protect_constants(&unfit, &lineage, settings.dtype);
     rules.protect_loss();
-    rules.protect_angles();
+    let findings = uses::find(flow, &lineage, settings);
+    findings.ops.iter().for_each(|(reason, ops)| rules.protect_use(ops, reason));
     rules.protect_weight_gradients();
-    Ok(rules.verdicts)
+    let unfit = unfit.into_iter().map(|value| flow.graph.name(value)).collect();
+    Ok(Verdicts { ops: rules.verdicts, running: findings.running.into_iter().collect(), unfit })
 }
 
 fn by_class(flow: &Flow, site: &Site) -> Verdict {
@@ -50,11 +71,12 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
             if site.call.is_some() { Reason::Untouched } else { Reason::Unknown },
         );
     };
-    if site.op.kind == "cast" {
-        let from = site.reads.first().and_then(|read| flow.ty(read.value)).map(|ty| ty.dtype);
-        // A mask is exact in any dtype, and the gradient of a cast that changed nothing asks for nothing.
-        let indifferent =
-            from == Some(DType::Bool) || from == Some(precision) && site.op.role == Role::Backward;
+    if call.form() == Form::Cast {
+        let from = site.reads.first().and_then(|read| flow.dtype(read.value));
+        // A mask is exact in any dtype. A cast that changes nothing asks for nothing if no author wrote it:
+        // it is a gradient, or an exporter's.
+        let is_idle = from == Some(precision) && (site.op.role == Role::Backward || call.def.is_outline);
+        let indifferent = from == Some(DType::Bool) || is_idle;
         if !indifferent {
             return verdict(
                 if precision.is_half() { Precision::Half } else { Precision::Fp32 },
@@ -63,7 +85,7 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         }
     }
     match call.def.precision {
-        _ if ops::is_collective(&site.op.kind) => verdict(Precision::Fp32, Reason::Fp32Class),
+        _ if call.form() == Form::Collective => verdict(Precision::Fp32, Reason::Fp32Class),
         _ if site.op.role == Role::Backward && call.def.forward.is_none() => {
             verdict(Precision::Free, Reason::FewestBytes)
         }
@@ -71,11 +93,6 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         Precision::Fp32 => verdict(Precision::Fp32, Reason::Fp32Class),
         Precision::Free => verdict(Precision::Free, Reason::FewestBytes),
     }
-}
-
-/// Whether the op multiplies a value by itself.
-fn is_square(site: &Site) -> bool {
-    site.op.kind == "elementwise_mul" && matches!(&site.reads[..], [x, y] if x.value == y.value)
 }
 
 fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<usize>> {
@@ -100,6 +117,16 @@ fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<u
     Ok(chosen.map(|(_, site)| site.leader).collect())
 }
 
+/// A value that depends on a constant which half precision cannot hold.
+#[derive(Clone, Copy)]
+struct Trouble<'a> {
+    /// The variable where the constant enters, and whether that is in the backward pass.
+    source: &'a str,
+    backward: bool,
+    /// A square root has been taken since.
+    is_root: bool,
+}
+
 struct Rules<'a> {
     flow: &'a Flow<'a>,
     /// Each op's class before these rules narrow it.
@@ -108,147 +135,156 @@ struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    fn keep_fp32(&mut self, index: usize, reason: Reason) {
-        let verdict = &mut self.verdicts[self.flow.sites[index].leader];
+    /// Narrows the choice of a free op.
+    fn keep_fp32(&mut self, op: OpId, reason: Reason) {
+        let verdict = &mut self.verdicts[self.flow.sites[op.0].leader];
         if verdict.class == Precision::Free {
-            *verdict = Verdict { class: Precision::Fp32, reason };
+            verdict.forbid_half(reason);
         }
     }
 
-    /// Keeps a constant that half cannot hold in fp32, with all that it reaches before a half op.
-    fn protect_constants(&mut self, half: DType) {
+    /// Keeps even a matmul or convolution in fp32, unless the user chose otherwise.
+    fn insist_on_fp32(&mut self, op: OpId, reason: Reason) {
+        let verdict = &mut self.verdicts[self.flow.sites[op.0].leader];
+        if !matches!(verdict.reason, Reason::Policy { .. }) {
+            verdict.forbid_half(reason);
+        }
+    }
+
+    fn class(&self, op: OpId) -> Option<Precision> {
+        self.classes.get(op.0).copied()
+    }
+
+    /// Keeps `ops` in fp32, and with them the plain backward ops between their gradient ops.
+    fn protect_use(&mut self, ops: &[OpId], reason: &Reason) {
         let flow = self.flow;
-        // For each value: the variable where its trouble began, and whether that was in the backward pass.
-        let mut sources: Vec<Option<(&str, bool)>> = vec![None; flow.graph.values().len()];
-        for value in self.unfit_weights(half) {
-            sources[value.0] = Some((flow.graph.name(value), false));
+        ops.iter().for_each(|&op| self.insist_on_fp32(op, reason.clone()));
+        let gradient_ops = || ops.iter().flat_map(|op| &flow.sites[op.0].followers).copied();
+        if gradient_ops().next().is_none() {
+            return;
+        }
+        let is_plain = |used: Use| {
+            let is_own_leader = flow.sites.get(used.op.0).is_some_and(|site| site.leader == used.op.0);
+            is_own_leader && !flow.is_forward(used.op)
+        };
+        let after = flow.graph.walk_forward(gradient_ops(), is_plain, |_| true);
+        let between =
+            flow.graph.walk_back(gradient_ops(), |write| is_plain(write) && after.has(write.op), |_| true);
+        between.ops.into_iter().for_each(|op| self.keep_fp32(op, reason.clone()));
+    }
+
+    /// Keeps a matmul or convolution in fp32 if half precision cannot hold even the largest element of its weight.
+    ///
+    /// Returns the persistables that are so, of those that no update changes.
+    fn protect_from_unfit(&mut self, half: DType) -> Vec<ValueId> {
+        let (flow, fills) = (self.flow, startup_fills(self.flow));
+        let largest = |value: ValueId| match flow.graph.writer(value) {
+            Some(write) => largest_constant(flow.meaning(write.op).filter(|it| it.form() == Form::Constant)?),
+            None => {
+                let name = flow.graph.name(value);
+                let is_unchanged = flow.graph.last_value(name) == Some(value);
+                flow.var(value).filter(|var| var.is_persistable() && is_unchanged)?;
+                flow.program
+                    .weights
+                    .get(name)
+                    .map(Tensor::largest_finite)
+                    .or_else(|| fills.get(name).copied())
+            }
+        };
+        let floats = flow.graph.values().filter(|&value| flow.movable_dtype(value).is_some());
+        let unfit =
+            Vec::from_iter(floats.filter_map(|it| Some((it, largest(it).filter(|&it| half.loses(it))?))));
+        let mut taken = vec![false; flow.graph.values().len()];
+        for &(source, value) in &unfit {
+            let moves = |write: Use| flow.form(write.op).moves() && !taken[write.value.0];
+            let reached =
+                flow.graph.walk_forward([source], |it| flow.is_forward(it.op) && flow.is_operand(it), moves);
+            reached.values.iter().for_each(|value| taken[value.0] = true);
+            for op in reached.ops {
+                if self.class(op) == Some(Precision::Half) {
+                    self.insist_on_fp32(op, Reason::Constant { value });
+                }
+            }
+        }
+        unfit
+            .into_iter()
+            .map(|(value, _)| value)
+            .filter(|&value| flow.graph.writer(value).is_none())
+            .collect()
+    }
+
+    /// Keeps a constant that half cannot hold in fp32, with all that it reaches before a half op.
+    fn protect_constants(&mut self, unfit_weights: &[ValueId], lineage: &Lineage, half: DType) {
+        let flow = self.flow;
+        let mut sources: Vec<Option<Trouble>> = vec![None; flow.graph.values().len()];
+        for &value in unfit_weights {
+            sources[value.0] =
+                Some(Trouble { source: flow.graph.name(value), backward: false, is_root: false });
         }
         for (index, site) in
             flow.sites.iter().enumerate().filter(|(index, _)| flow.phases.seed != Some(*index))
         {
-            let backward = site.op.role == Role::Backward;
+            let (op, backward) = (OpId(index), site.op.role == Role::Backward);
             let own = site.call.filter(|_| site.leader == index).and_then(|call| {
                 (call.def.constants)(&call).into_iter().find(|&constant| half.loses(constant))
             });
-            let data = site.reads.iter().filter(|read| {
-                site.call
-                    .and_then(|call| call.def.input_slot(read.slot))
-                    .is_none_or(|slot| slot.holds == ops::Holds::Data)
-            });
-            let inherited = data
+            let inherited = flow
+                .data_reads(op)
                 .filter_map(|read| sources[read.value.0])
-                .find(|(_, began_backward)| *began_backward == backward);
+                .find(|trouble| trouble.backward == backward);
             let (source, reason) = match (own, inherited) {
-                _ if self.classes[index] == Precision::Half => continue,
                 (Some(value), _) => {
                     (site.op.outputs.names().next().unwrap_or_default(), Reason::Constant { value })
                 }
-                (None, Some((source, _))) => (source, Reason::AfterConstant { source: source.to_owned() }),
+                (None, Some(Trouble { source, .. })) => {
+                    (source, Reason::AfterConstant { source: source.to_owned() })
+                }
                 (None, None) => continue,
             };
-            self.keep_fp32(index, reason);
+            if self.classes[index] == Precision::Half {
+                // Attention adds its mask before any product ends the trouble.
+                if flow.form(op) == Form::Attention
+                    && masks_with(flow, op, |value| sources[value.0].is_some())
+                {
+                    self.insist_on_fp32(op, reason);
+                }
+                continue;
+            }
+            self.keep_fp32(op, reason);
+            // A norm's epsilon has done its work once the data is divided by the root.
+            let is_root = flow.makes(op) == Some(Makes::Root) || inherited.is_some_and(|it| it.is_root);
+            let is_data = |value: ValueId| sources[value.0].is_none() && lineage.varying.has(value);
+            if own.is_none() && is_root && flow.form(op) == Form::Arithmetic && flow.operands(op).any(is_data)
+            {
+                continue;
+            }
             for write in site.writes.iter().filter(|write| flow.movable_dtype(write.value).is_some()) {
-                sources[write.value.0] = Some((source, backward));
+                sources[write.value.0] = Some(Trouble { source, backward, is_root });
             }
         }
     }
 
-    /// `error * error` on the way to the loss needs the range of `square`, unless a half op follows.
-    fn protect_squared_errors(&mut self) {
-        let flow = self.flow;
-        let mut seen = vec![false; flow.sites.len()];
-        let mut pending =
-            Vec::from_iter(flow.program.loss.as_deref().and_then(|loss| flow.graph.last_value(loss)));
-        while let Some(value) = pending.pop() {
-            let Some(write) = flow.graph.writer(value).filter(|write| flow.in_model(write.op)) else {
-                continue;
-            };
-            let (index, site) = (write.op.0, &flow.sites[write.op.0]);
-            if self.classes[index] == Precision::Half || std::mem::replace(&mut seen[index], true) {
-                continue;
-            }
-            if is_square(site) {
-                self.keep_fp32(index, Reason::Fp32Class);
-                self.classes[index] = Precision::Fp32;
-            } else {
-                pending.extend(site.reads.iter().map(|read| read.value));
-            }
-        }
-    }
-
-    /// Weights and state that no update changes are constants too.
-    fn unfit_weights(&self, half: DType) -> Vec<ValueId> {
-        let (flow, fills) = (self.flow, startup_fills(self.flow));
-        let is_constant = |value: ValueId| {
-            let unchanged = flow.graph.writer(value).is_none()
-                && flow.graph.last_value(flow.graph.name(value)) == Some(value);
-            unchanged && flow.var(value).is_some_and(|var| var.is_persistable())
-        };
-        // Looking through a weight takes time, and a half op would not heed the answer.
-        let matters = |value: ValueId| {
-            flow.graph
-                .readers(value)
-                .iter()
-                .any(|read| self.classes.get(read.op.0).is_some_and(|&class| class != Precision::Half))
-        };
-        let is_unfit = |value: ValueId| {
-            let name = flow.graph.name(value);
-            let largest = flow
-                .program
-                .weights
-                .get(name)
-                .map(Tensor::largest_finite)
-                .or_else(|| fills.get(name).copied());
-            largest.is_some_and(|largest| half.loses(largest))
-        };
-        flow.graph.values().filter(|&value| is_constant(value) && matters(value) && is_unfit(value)).collect()
-    }
-
-    /// Keeps the free ops between the last fp32-class op and the loss in fp32.
+    /// Keeps in fp32 a square on the way to the loss, and the free ops between the last fp32 op and the loss.
     fn protect_loss(&mut self) {
         let flow = self.flow;
-        let mut reaches_loss = vec![false; flow.sites.len()];
-        let writer = |value: ValueId| {
-            flow.graph.writer(value).map(|write| write.op.0).filter(|&op| op < flow.sites.len())
-        };
-        let mut pending = Vec::from_iter(
-            flow.program.loss.as_deref().and_then(|loss| writer(flow.graph.last_value(loss)?)),
-        );
-        while let Some(index) = pending.pop() {
-            if self.classes[index] == Precision::Free && !std::mem::replace(&mut reaches_loss[index], true) {
-                pending.extend(flow.sites[index].reads.iter().filter_map(|read| writer(read.value)));
+        let loss = flow.program.loss.as_deref().and_then(|loss| flow.graph.last_value(loss));
+        let is_free = |this: &Self, op: OpId| this.class(op) == Some(Precision::Free);
+        let is_square = |this: &Self, op: OpId| is_free(this, op) && flow.makes(op) == Some(Makes::Square);
+        let is_no_product = |write: Use| self.class(write.op).is_some_and(|class| class != Precision::Half);
+        for op in flow.graph.walk_back(loss, is_no_product, |read| !is_square(self, read.op)).ops {
+            if is_square(self, op) {
+                self.keep_fp32(op, Reason::Fp32Class);
+                self.classes[op.0] = Precision::Fp32;
             }
         }
-        let mut wide: Vec<bool> = (0..flow.sites.len())
-            .map(|index| self.classes[index] == Precision::Fp32 && flow.sites[index].precision.is_some())
-            .collect();
-        for index in (0..flow.sites.len()).filter(|&index| reaches_loss[index]) {
-            let floating =
-                flow.sites[index].reads.iter().filter(|read| flow.movable_dtype(read.value).is_some());
-            wide[index] = floating.filter_map(|read| writer(read.value)).any(|op| wide[op]);
-            if wide[index] {
-                self.keep_fp32(index, Reason::LossPath);
-            }
-        }
-    }
-
-    /// Position encodings take sines of thousands of radians, where half precision's steps are whole radians.
-    fn protect_angles(&mut self) {
-        let flow = self.flow;
-        let is_periodic = |index: &usize| matches!(flow.sites[*index].op.kind.as_str(), "sin" | "cos");
-        let mut pending: Vec<usize> = (0..flow.sites.len()).filter(is_periodic).collect();
-        let mut seen = vec![false; flow.sites.len()];
-        while let Some(index) = pending.pop() {
-            if self.classes[index] == Precision::Half || std::mem::replace(&mut seen[index], true) {
-                continue;
-            }
-            self.keep_fp32(index, Reason::Angle);
-            let floating = flow.sites[index]
-                .reads
-                .iter()
-                .filter(|read| flow.movable_dtype(read.value).is_some() && flow.read_need(read) != Need::Any);
-            let writers = floating.filter_map(|read| flow.graph.writer(read.value));
-            pending.extend(writers.filter(|write| flow.in_model(write.op)).map(|write| write.op.0));
+        let tail = flow.graph.walk_back(loss, |write| is_free(self, write.op), |_| true);
+        let is_wide =
+            |op: &OpId| self.classes[op.0] == Precision::Fp32 && flow.sites[op.0].precision.is_some();
+        let enters = |read: Use| tail.has(read.op) && flow.movable_dtype(read.value).is_some();
+        for op in
+            flow.graph.walk_forward((0..flow.sites.len()).map(OpId).filter(is_wide), enters, |_| true).ops
+        {
+            self.keep_fp32(op, Reason::LossPath);
         }
     }
 
@@ -256,39 +292,34 @@ impl Rules<'_> {
     fn protect_weight_gradients(&mut self) {
         let flow = self.flow;
         let handed_over = flow.update_ops().flat_map(|op| flow.graph.reads(op)).map(|read| read.value);
-        let mut pending: Vec<ValueId> = handed_over.collect();
-        let mut seen = vec![false; flow.sites.len()];
-        while let Some(value) = pending.pop() {
-            let Some(index) =
-                flow.graph.writer(value).map(|write| write.op).filter(|&op| flow.in_model(op)).map(|op| op.0)
-            else {
-                continue;
-            };
-            let site = &flow.sites[index];
-            if site.op.role != Role::Backward || std::mem::replace(&mut seen[index], true) {
-                continue;
-            }
-            let is_grad_op = site.call.is_some_and(|call| call.def.forward.is_some());
-            let data: Vec<ValueId> =
-                site.reads.iter().filter(|read| read.slot != "XShape").map(|read| read.value).collect();
-            let adds = matches!(site.op.kind.as_str(), "sum" | "elementwise_add" | "grad_add");
-            if !is_grad_op {
-                self.keep_fp32(index, Reason::WeightGradient);
-            }
-            // Follow only what still has the weight's own elements: sums, and ops such as a reshape's gradient.
-            if adds || data.len() == 1 {
-                pending.extend(data);
+        // Follow only what still has the weight's own elements: sums, and ops such as a reshape's gradient.
+        let follows = |read: Use| {
+            let mut data = flow.sites[read.op.0].reads.iter().filter(|read| flow.reads_elements(**read));
+            flow.reads_elements(read) && (flow.form(read.op) == Form::Add || data.nth(1).is_none())
+        };
+        let is_backward = |write: Use| flow.in_model(write.op) && !flow.is_forward(write.op);
+        for op in flow.graph.walk_back(handed_over, is_backward, follows).ops {
+            if flow.sites[op.0].call.is_none_or(|call| call.def.forward.is_none()) {
+                self.keep_fp32(op, Reason::WeightGradient);
             }
         }
     }
+}
+
+/// Whether an attention's mask is among the values that `wanted` accepts. It comes after queries, keys and values.
+fn masks_with(flow: &Flow, op: OpId, wanted: impl Fn(ValueId) -> bool) -> bool {
+    flow.operands(op).skip(3).any(wanted)
+}
+
+fn largest_constant(call: Call) -> Option<f64> {
+    (call.def.constants)(&call).into_iter().filter(|value| value.is_finite()).map(f64::abs).reduce(f64::max)
 }
 
 /// The largest constant in each variable's initialiser.
 fn startup_fills<'a>(flow: &Flow<'a>) -> HashMap<&'a str, f64> {
     let largest = |op| {
         let call = Call { op, def: ops::find(&op.kind).filter(|def| !def.random)? };
-        let constants = (call.def.constants)(&call).into_iter().filter(|value| value.is_finite());
-        Some((op.outputs.first("Out")?, constants.map(f64::abs).reduce(f64::max)?))
+        Some((op.outputs.first("Out")?, largest_constant(call)?))
     };
     flow.program
         .startup

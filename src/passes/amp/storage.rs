@@ -5,10 +5,12 @@ use indexmap::IndexMap;
 use super::Level;
 use super::flow::{Flow, Need, is_movable};
 use super::options::Settings;
+use super::rules::Verdicts;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
-use crate::ir::graph::ValueId;
-use crate::ir::{DType, Names, Var, VarKind};
+use crate::ir::graph::{OpId, ValueId};
+use crate::ir::{DType, Names, Role, Var, VarKind};
+use crate::ops::Precision;
 
 pub(super) struct Storage {
     /// Variables that have this dtype whatever the ops around them compute in.
@@ -25,8 +27,8 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    pub fn before_placement(flow: &Flow, settings: &Settings) -> Result<Self> {
-        let uses = Uses::of(flow);
+    pub fn before_placement(flow: &Flow, verdicts: &Verdicts, settings: &Settings) -> Result<Self> {
+        let uses = Uses::of(flow, verdicts);
         let mut storage = Self {
             pinned: HashMap::default(),
             undecided: HashSet::default(),
@@ -49,7 +51,20 @@ impl Storage {
                         "`{name}` is half state that a sub-block and the optimizer share; {fix}"
                     )));
                 }
+                _ if uses.bound.contains(name) && settings.half_io.contains(name) => {
+                    return Err(Error::program(format!(
+                        "`{name}` cannot be made half, since a sub-block or an unknown op depends on its dtype; \
+                         use a half-io pattern that leaves it out"
+                    )));
+                }
                 _ if uses.bound.contains(name) => dtype,
+                _ if settings.half_io.contains(name) => settings.dtype,
+                // A parameter that an optimizer moves keeps its master.
+                _ if verdicts.running.contains(name)
+                    && !(var.is_trainable() && uses.optimized.contains(name)) =>
+                {
+                    DType::Fp32
+                }
                 VarKind::Temp if is_loss => DType::Fp32,
                 VarKind::Temp if !outputs.contains(name) => continue,
                 VarKind::State
@@ -81,6 +96,8 @@ impl Storage {
         } else if dtype.is_half() {
             self.undecided.insert(name.to_owned());
             Some(settings.dtype)
+        } else if uses.unrounded.contains(name) && !uses.updated.contains(name) {
+            Some(DType::Fp32)
         } else {
             self.undecided.insert(name.to_owned());
             None
@@ -123,6 +140,10 @@ impl Storage {
         self.pinned.get(name).copied()
     }
 
+    pub fn into_pinned(self) -> HashMap<String, DType> {
+        self.pinned
+    }
+
     pub fn is_undecided(&self, name: &str) -> bool {
         self.undecided.contains(name)
     }
@@ -142,17 +163,30 @@ struct Uses<'a> {
     unknown: HashSet<&'a str>,
     /// A norm slot reads it, or the model writes it.
     wide: HashSet<&'a str>,
+    /// Half precision cannot hold it, or an op that must be fp32 reads it: without a master, it must be fp32 too.
+    unrounded: HashSet<&'a str>,
     in_model: HashSet<&'a str>,
     in_update: HashSet<&'a str>,
     updated: HashSet<&'a str>,
+    /// An op of the optimizer's role writes it.
+    optimized: HashSet<&'a str>,
 }
 
 impl<'a> Uses<'a> {
-    fn of(flow: &Flow<'a>) -> Self {
-        let mut uses = Self::default();
+    fn of(flow: &Flow<'a>, verdicts: &Verdicts<'a>) -> Self {
+        let mut uses = Self { unrounded: verdicts.unfit.clone(), ..Self::default() };
         let name = |value: ValueId| flow.graph.name(value);
         let persistable = |value: ValueId| flow.var(value).is_some_and(Var::is_persistable);
-        for site in &flow.sites {
+        // The graph casts a computed value back for a subgraph, but cannot do so for one that it is given.
+        let is_given = |name: &&str| flow.program.main.var(name).is_some_and(|var| var.kind != VarKind::Temp);
+        let kept = flow.limits.iter().flat_map(|limits| &limits.kept).map(String::as_str);
+        uses.bound
+            .extend(kept.filter(|name| is_given(name) || flow.program.outputs.iter().any(|it| it == name)));
+        for (index, site) in flow.sites.iter().enumerate() {
+            if verdicts.ops[site.leader].class == Precision::Fp32 {
+                uses.unrounded
+                    .extend(flow.operands(OpId(index)).filter(|&value| persistable(value)).map(name));
+            }
             let touched = || site.reads.iter().chain(&site.writes).map(|used| used.value);
             uses.in_model.extend(touched().filter(|&value| persistable(value)).map(name));
             uses.wide.extend(
@@ -179,6 +213,8 @@ impl<'a> Uses<'a> {
             }
         }
         for op in flow.update_ops() {
+            let optimizers = flow.program.main.ops[op.0].nested().filter(|op| op.role == Role::Optimize);
+            uses.optimized.extend(optimizers.flat_map(|op| op.outputs.names()));
             uses.in_update.extend(flow.graph.reads(op).iter().map(|read| name(read.value)));
             uses.updated.extend(
                 flow.graph

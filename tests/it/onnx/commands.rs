@@ -18,7 +18,11 @@ fn all_foreign_nodes_are_refused_at_once_and_the_rest_is_rewritten() {
     sandbox.run("check model.onnx").exits(0, &nodes);
     sandbox.run("rewrite model.onnx -o half.json").ok();
     let half = halfpass::Program::load(sandbox.path("half.json")).unwrap();
-    let products = half.main.ops.iter().filter(|op| op.kind == "matmul_v2");
+    let products = half
+        .main
+        .ops
+        .iter()
+        .filter(|op| op.node_type.as_deref() == Some("MatMul") && op.kind != "assign_value");
     let dtypes = products.map(|op| half.main.var(op.inputs.first("X").unwrap()).unwrap().dtype().unwrap());
     assert_eq!(Vec::from_iter(dtypes), [halfpass::DType::Fp16; 2]);
 }

@@ -5,6 +5,7 @@ mod masters;
 mod ranges;
 mod scaling;
 mod updates;
+mod uses;
 
 use std::collections::BTreeMap;
 

@@ -1,12 +1,14 @@
 //! Translates a model to a program, each node exactly or not at all.
 //!
 //! Shapes are followed as linear functions of the batch size, so that shape arithmetic folds away while the batch
-//! axis stays open. A node that cannot be translated becomes an unknown op that says why.
+//! axis stays open. A node that cannot be translated becomes an unknown op that says why. Its results keep their
+//! dtypes even where their sizes are lost, so the nodes behind it can still be given a precision.
 
 mod arithmetic;
 mod axes;
 mod graph;
 mod layout;
+mod limits;
 mod nodes;
 pub(super) mod order;
 mod size;
@@ -16,10 +18,13 @@ mod weights;
 
 pub(crate) use axes::Dims;
 
+use std::sync::Arc;
+
 use self::axes::Symbols;
 use self::size::Size;
 use self::walk::Translation;
 use super::Model;
+use super::dtypes::Dtypes;
 use super::wire::damaged;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
@@ -51,12 +56,13 @@ impl Model {
         if !other_axes.is_empty() && !dims.stand_ins {
             return Err(self.needs_sizes("only the batch axis of its inputs can stay open", &other_axes));
         }
+        let dtypes = Dtypes::of(self);
         let attempt = |batch: Size, other: usize| {
             let given = dims.given.iter().map(|(name, &size)| (name.clone(), fixed(size)));
             let rest = open
                 .iter()
                 .map(|(name, &is_batch)| (name.clone(), if is_batch { batch } else { fixed(other) }));
-            Translation::of(self, &order, &Symbols::from_iter(given.chain(rest)))
+            Translation::of(self, &dtypes, &order, &Symbols::from_iter(given.chain(rest)))
         };
         let mut stand_in = STAND_INS[0];
         let mut best = attempt(Size::BATCH, stand_in)?;
@@ -78,6 +84,7 @@ impl Model {
             }
         }
         self.note_node_types(&mut best.program);
+        best.program.graph_limits = Some(Arc::new(limits::of(self, &dtypes, &best.program, best.counts)));
         Ok(best.program)
     }
 

@@ -16,7 +16,11 @@ pub(super) fn given(graph: &GraphProto) -> impl Iterator<Item = &str> {
 
 /// What a node reads: its inputs, then what its subgraphs take from the graph around them.
 pub(super) fn reads(node: &NodeProto) -> Vec<&str> {
-    let mut names = Vec::from_iter(node.input.iter().map(String::as_str).filter(|name| !name.is_empty()));
+    node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(captured(node)).collect()
+}
+
+pub(super) fn captured(node: &NodeProto) -> Vec<&str> {
+    let mut names = Vec::new();
     for graph in node.subgraphs() {
         let written = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
         let mut seen: HashSet<&str> = given(graph).chain(written).collect();

@@ -1,38 +1,32 @@
 //! One pass over the nodes, with a size for every symbolic axis.
 
-use std::collections::{HashMap, HashSet};
-
 use super::axes::{Symbols, axes, declared_type, sized};
 use super::graph::Graph;
 use super::nodes::{self, Node, Translate};
 use super::size::Size;
 use super::value::{Contents, Value, wrap_axis};
 use super::{Outcome, order, weights};
+use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::formats::limits::{self, excerpt};
 use crate::formats::onnx::Model;
-use crate::formats::onnx::tensor::dtype_of;
+use crate::formats::onnx::dtypes::Dtypes;
+use crate::formats::onnx::signature::{Signature, Slot, measures};
 use crate::formats::onnx::wire::{NodeProto, ValueInfoProto};
 use crate::ir::{DType, Op, Program, TensorType, Var, VarKind};
-use crate::ops::UNTRANSLATED;
-
-/// Nodes that in practice only read floating tensors.
-const READ_FLOATS: &str =
-    "Add BatchNormalization Conv Gelu Gemm LayerNormalization MatMul Mul Relu Sigmoid Softmax Tanh";
-/// The standard nodes whose first output need not have the dtype of a floating first input.
-const CHANGE_DTYPE: &str = "ArgMax ArgMin Bernoulli BitCast Cast CastLike DynamicQuantizeLinear Equal EyeLike \
-    Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Multinomial NonMaxSuppression NonZero OneHot Optional \
-    OptionalHasElement QuantizeLinear RandomNormalLike RandomUniformLike Scan SequenceConstruct Shape Size \
-    SplitToSequence";
+use crate::ops::{KEPT, MEASURED, TIED, UNTRANSLATED};
 
 pub(super) struct Translation {
     pub program: Program,
     /// How many nodes became unknown ops.
     pub refused: usize,
+    /// The floats that were folded from integers.
+    pub counts: HashSet<String>,
 }
 
 struct Walk<'a> {
     symbols: &'a Symbols,
+    dtypes: &'a Dtypes<'a>,
     graph: Graph,
     /// The tensors whose type is known, by name.
     values: HashMap<String, Value>,
@@ -40,20 +34,22 @@ struct Walk<'a> {
     declared: HashMap<&'a str, &'a ValueInfoProto>,
     /// What any node reads, and the graph's outputs.
     used: HashSet<&'a str>,
-    read_as_floats: HashSet<&'a str>,
-    /// Results of untranslated nodes whose type is missing or assumed, and all that follows from them.
+    counts: HashSet<String>,
+    /// Results of untranslated nodes whose sizes are unknown, and all that follows from them.
     doubtful: HashSet<&'a str>,
+    /// Likely types for those. Nodes are tried on them, only so that all that cannot be translated is reported at once.
+    guesses: HashMap<String, Value>,
     refused: usize,
 }
 
 impl Translation {
-    pub fn of(model: &Model, order: &[usize], symbols: &Symbols) -> Result<Self> {
+    pub fn of(model: &Model, dtypes: &Dtypes, order: &[usize], symbols: &Symbols) -> Result<Self> {
         let failed = |message: String| Error::file(&model.path, message);
-        let mut walk = Walk::new(model, symbols);
+        let mut walk = Walk::new(model, dtypes, symbols);
         let initial = weights::declare(model, &mut walk.graph)?;
         model.fed_inputs().try_for_each(|input| walk.feed(input)).map_err(failed)?;
         walk.values.extend(initial.into_iter().map(|value| (value.name.clone(), value)));
-        let mut writers = HashMap::new();
+        let mut writers = HashMap::default();
         for &index in order {
             let (name, node) = (model.node_names[index].as_str(), &model.graph.node[index]);
             writers.extend(node.output.iter().map(|output| (output.as_str(), name)));
@@ -72,12 +68,12 @@ impl Translation {
             walk.graph.program.outputs.push(output.to_owned());
         }
         weights::drop_unread(&mut walk.graph);
-        Ok(Self { program: walk.graph.program, refused: walk.refused })
+        Ok(Self { program: walk.graph.program, refused: walk.refused, counts: walk.counts })
     }
 }
 
 impl<'a> Walk<'a> {
-    fn new(model: &'a Model, symbols: &'a Symbols) -> Self {
+    fn new(model: &'a Model, dtypes: &'a Dtypes, symbols: &'a Symbols) -> Self {
         let source = &model.graph;
         let mut graph = Graph::default();
         let written = source.node.iter().flat_map(|node| &node.output).map(String::as_str);
@@ -88,16 +84,17 @@ impl<'a> Walk<'a> {
             source.node.iter().filter(|node| node.is_one_of("Constant")).flat_map(|node| &node.output);
         graph.stored = order::given(source).map(str::to_owned).chain(constants.cloned()).collect();
         let outputs = source.output.iter().map(|output| output.name());
-        let float_readers = source.node.iter().filter(|node| node.is_one_of(READ_FLOATS));
         Self {
             symbols,
+            dtypes,
             graph,
-            values: HashMap::new(),
-            sequences: HashMap::new(),
+            values: HashMap::default(),
+            sequences: HashMap::default(),
             declared: source.value_info.iter().chain(&source.output).map(|it| (it.name(), it)).collect(),
             used: source.node.iter().flat_map(order::reads).chain(outputs).collect(),
-            read_as_floats: float_readers.flat_map(|node| &node.input).map(String::as_str).collect(),
-            doubtful: HashSet::new(),
+            counts: HashSet::default(),
+            doubtful: HashSet::default(),
+            guesses: HashMap::default(),
             refused: 0,
         }
     }
@@ -106,7 +103,11 @@ impl<'a> Walk<'a> {
         let sizes = sized(&axes(input).unwrap_or_default(), self.symbols);
         limits::check_shape(&Vec::from_iter(sizes.iter().flatten().map(|size| size.declared())))
             .map_err(|message| format!("input `{}`: {message}", excerpt(input.name())))?;
-        self.declare(input.name(), VarKind::Data, declared_type(input, self.symbols));
+        self.declare(
+            input.name(),
+            VarKind::Data,
+            declared_type(input, self.symbols).or(self.sizeless(input.name())),
+        );
         if let Some(value) = self.declared_value(input) {
             if value.shape.first() == Some(&Size::BATCH) && !value.shape.contains(&Size::ZERO) {
                 self.graph.batched_input.get_or_insert_with(|| value.clone());
@@ -125,14 +126,14 @@ impl<'a> Walk<'a> {
     fn declared_value(&self, info: &ValueInfoProto) -> Option<Value> {
         let dtype = declared_type(info, self.symbols)?.dtype;
         let shape = sized(&axes(info)?, self.symbols).into_iter().collect::<Option<_>>()?;
-        Some(Value { name: info.name().to_owned(), dtype, shape, contents: Contents::Computed })
+        Some(computed(info.name(), dtype, shape))
     }
 
     /// Makes sure that an op can read the value of this name.
     fn place(&mut self, name: &str) -> Outcome<()> {
         match self.values.get(name) {
             Some(value) => self.graph.place(value)?,
-            None if !self.graph.has_variable(name) => self.declare(name, VarKind::Temp, None),
+            None if !self.graph.has_variable(name) => self.declare(name, VarKind::Temp, self.sizeless(name)),
             None => {}
         }
         Ok(())
@@ -149,7 +150,7 @@ impl<'a> Walk<'a> {
             self.graph.begin(stem);
             // A node is not to blame for the types that an earlier one hides.
             let is_blameless = is_doubtful && !reason.starts_with(nodes::LIMITATION);
-            let op = self.carry(proto, if is_blameless { String::new() } else { excerpt(reason) })?;
+            let op = self.carry(model, proto, if is_blameless { String::new() } else { excerpt(reason) })?;
             self.graph.commit(Some(name));
             self.graph.program.main.ops.push(Op { node: Some(name.to_owned()), ..op });
             self.refused += 1;
@@ -162,15 +163,18 @@ impl<'a> Walk<'a> {
         let translate = nodes::find(proto)?;
         let sequence = proto.input.first().and_then(|name| self.sequences.get(name.as_str()));
         let sequence = sequence.filter(|_| matches!(translate, Translate::FromSequence));
-        let input = |(position, name): (usize, &String)| match self.values.get(name) {
-            _ if name.is_empty() || position == 0 && sequence.is_some() => Ok(None),
-            None => Err(format!("`{name}` is no tensor of a known shape and a dtype that halfpass has")),
-            value => Ok(value.cloned()),
-        };
+        let input =
+            |(position, name): (usize, &String)| match self.values.get(name).or(self.guesses.get(name)) {
+                _ if name.is_empty() || position == 0 && sequence.is_some() => Ok(None),
+                None => Err(format!("`{name}` is no tensor of a known shape and a dtype that halfpass has")),
+                value => Ok(value.cloned()),
+            };
         let inputs = proto.input.iter().enumerate().map(input).collect::<Outcome<_>>()?;
         let node =
             Node { model, proto, inputs, captured: nodes::captured(proto, |name| self.values.get(name)) };
+        let is_trial = proto.input.iter().any(|name| self.guesses.contains_key(name));
         let results = match translate {
+            Translate::ToSequence(_) if is_trial => return Err(String::new()),
             Translate::One(rule) => vec![rule(&mut self.graph, &node)?],
             Translate::Many(rule) => rule(&mut self.graph, &node)?,
             Translate::ToSequence(rule) => {
@@ -190,55 +194,85 @@ impl<'a> Walk<'a> {
         if let Some(name) = missing.find(|name| self.used.contains(name.as_str())) {
             return Err(format!("halfpass does not compute its output `{name}`"));
         }
+        if is_trial {
+            let guess =
+                |(name, value): (&String, Value)| (name.clone(), computed(name, value.dtype, value.shape));
+            self.guesses.extend(proto.output.iter().zip(results).map(guess));
+            return Err(String::new());
+        }
         let results = self.graph.name_outputs(results, &proto.output)?;
+        if self.computes_on_integers(proto) {
+            let folded = results.iter().filter(|value| value.is_known() && value.dtype.is_float());
+            self.counts.extend(folded.map(|value| value.name.clone()));
+        }
         self.values.extend(results.into_iter().map(|value| (value.name.clone(), value)));
         Ok(())
     }
 
-    /// The unknown op that stands for a node. Its outputs have the types that the model declares.
-    fn carry(&mut self, proto: &'a NodeProto, reason: String) -> Outcome<Op> {
-        let domain = if proto.is_standard() { "onnx" } else { proto.domain() };
-        let mut op = Op::new(format!("{domain}.{}", proto.op_type())).attr(UNTRANSLATED, reason);
-        let inputs = order::reads(proto);
-        inputs.iter().try_for_each(|name| self.place(name))?;
-        op.inputs.set("X", inputs);
-        let outputs = Vec::from_iter(proto.output.iter().filter(|name| !name.is_empty()));
-        for &name in &outputs {
-            let info = self.declared.get(name.as_str()).copied();
-            let mut ty = info.and_then(|info| declared_type(info, self.symbols));
-            let mut value = info.and_then(|info| self.declared_value(info));
-            if value.is_none() {
-                self.doubtful.insert(name);
-                value = self.assumed_value(proto, name, ty.as_ref());
-                ty = value.as_ref().map(Value::ty).or(ty);
-            }
-            self.declare(name, VarKind::Temp, ty);
-            self.values.extend(value.map(|value| (name.clone(), value)));
-        }
-        op.outputs.set("Out", outputs);
-        Ok(op)
+    fn computes_on_integers(&self, proto: &NodeProto) -> bool {
+        let first = proto.input.first().and_then(|name| self.dtypes.get(name));
+        proto.is_one_of("Range")
+            || proto.is_one_of("Cast CastLike") && matches!(first, Some(DType::Int32 | DType::Int64))
+            || proto
+                .input
+                .iter()
+                .enumerate()
+                .any(|(at, name)| !measures(proto, at) && self.counts.contains(name))
     }
 
-    /// A type for a result that the model does not fully declare, so that the nodes behind it can be rewritten.
-    /// The dtype must be sure. Missing sizes are taken from the first input; the program cannot run anyway.
-    fn assumed_value(&self, proto: &NodeProto, name: &str, declared: Option<&TensorType>) -> Option<Value> {
-        let first = self.values.get(proto.input.first()?)?;
-        let (dtype, shape) = if let Some(ty) = declared {
-            let size = |(axis, &size): (usize, &i64)| match size {
-                0.. => size.into(),
-                _ => first.shape.get(axis).copied().unwrap_or(Size::ONE),
-            };
-            (ty.dtype, ty.shape.iter().enumerate().map(size).collect())
-        } else {
-            let keeps_dtype = first.dtype.is_float()
-                && proto.output[0] == name
-                && (proto.is_standard() || self.read_as_floats.contains(name))
-                && !proto.is_one_of(CHANGE_DTYPE);
-            let stated = self.declared.get(name).and_then(|info| info.tensor_type());
-            let dtype = stated.map_or(keeps_dtype.then_some(first.dtype), |ty| dtype_of(ty.elem_type()))?;
-            (dtype, first.shape.clone())
-        };
-        let value = Value { name: name.to_owned(), dtype, shape, contents: Contents::Computed };
-        limits::check_shape(&value.ty().shape).is_ok().then_some(value)
+    /// The type of a value of which only the dtype is known. One open axis stands for its shape.
+    fn sizeless(&self, name: &str) -> Option<TensorType> {
+        self.dtypes.get(name).map(|dtype| TensorType::new(dtype, [-1]))
     }
+
+    /// Notes that a result's sizes are unknown. They are most likely those of its node's first input.
+    fn doubt(&mut self, name: &'a str, proto: &NodeProto) {
+        self.doubtful.insert(name);
+        let first = proto.input.first().and_then(|first| self.values.get(first).or(self.guesses.get(first)));
+        if let Some((first, dtype)) = first.zip(self.dtypes.get(name)) {
+            let guess = computed(name, dtype, first.shape.clone());
+            self.guesses.entry(name.to_owned()).or_insert(guess);
+        }
+    }
+
+    /// The unknown op that stands for a node. Its slots say which of its values change precision together.
+    fn carry(&mut self, model: &Model, proto: &'a NodeProto, reason: String) -> Outcome<Op> {
+        let domain = if proto.is_standard() { "onnx" } else { proto.domain() };
+        let mut op = Op::new(format!("{domain}.{}", proto.op_type())).attr(UNTRANSLATED, reason);
+        if let Some(filled) = proto.is_one_of("ConstantOfShape").then(|| model.held_by(proto).ok()?).flatten()
+        {
+            op.attrs.set("value", filled.values().next().unwrap_or(0.0) as f32);
+        }
+        let signature = Signature::of(proto, model.opset);
+        let is_kept = |slot: Option<Slot>| matches!(slot, Some(Slot::Kept | Slot::Always(_)));
+        let inputs = proto.input.iter().map(String::as_str).chain(order::captured(proto));
+        for (position, name) in inputs.enumerate().filter(|(_, name)| !name.is_empty()) {
+            self.place(name)?;
+            let slot = match signature.map(|signature| signature.input(position)) {
+                _ if measures(proto, position) => MEASURED,
+                slot if is_kept(slot) => KEPT,
+                _ => TIED[0],
+            };
+            op = op.input(slot, name);
+        }
+        for (position, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            let info = self.declared.get(name.as_str()).copied();
+            let ty = info.and_then(|info| declared_type(info, self.symbols)).or(self.sizeless(name));
+            self.declare(name, VarKind::Temp, ty);
+            match info.and_then(|info| self.declared_value(info)) {
+                Some(value) => {
+                    self.guesses.remove(name);
+                    self.values.insert(name.clone(), value);
+                }
+                None => self.doubt(name, proto),
+            }
+            let is_kept = is_kept(signature.map(|signature| signature.output(position)));
+            op = op.output(if is_kept { KEPT } else { TIED[1] }, name);
+        }
+        Ok(op)
+    }
+}
+
+fn computed(name: &str, dtype: DType, shape: Vec<Size>) -> Value {
+    Value { name: name.to_owned(), dtype, shape, contents: Contents::Computed }
 }

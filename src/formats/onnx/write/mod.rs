@@ -1,13 +1,14 @@
 //! Changes a model's own graph and writes it, so that all that halfpass does not understand survives.
 //!
-//! `plan` gives each value its new dtype within what `signature` allows, `retype` edits the graph to match,
+//! `plan` spells the rewrite's decisions out for each value, `retype` edits the graph to match,
 //! `weights` replaces stored values, and `file` writes the result.
 
 mod file;
 mod plan;
 mod retype;
-mod signature;
 mod weights;
+
+pub(crate) use plan::Precisions;
 
 use super::wire::{GraphProto, NodeProto};
 

@@ -1,13 +1,23 @@
-//! Turns the precisions of nodes into a dtype for each value and each use of it.
+//! Spells the rewrite's decisions out as a dtype for each value and each use of it. It makes none of its own.
 
-use super::signature::{Signature, Slot};
 use super::{nested_graphs, value_names};
-use crate::collections::{HashMap, HashSet};
+use crate::collections::HashMap;
 use crate::error::Result;
 use crate::formats::onnx::Model;
-use crate::formats::onnx::tensor::dtype_of;
+use crate::formats::onnx::dtypes::Dtypes;
+use crate::formats::onnx::signature::{Signature, Slot};
 use crate::formats::onnx::wire::NodeProto;
-use crate::ir::{DType, Program, Tensor};
+use crate::ir::{DType, Tensor};
+
+/// What the rewrite has decided.
+pub(crate) struct Precisions<'a> {
+    /// What each node computes in. The others stay as they are.
+    pub nodes: &'a HashMap<String, DType>,
+    /// The dtype of each weight, input and output.
+    pub values: &'a HashMap<String, DType>,
+    /// Whether a constant may be stored in half precision, in place of a cast.
+    pub half_constants: bool,
+}
 
 /// The dtype that a node reads a value in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,43 +31,44 @@ pub(super) enum Need {
 
 pub(super) struct Plan<'a> {
     model: &'a Model,
-    /// The dtype that each fp32 or half value came with.
-    pub old: HashMap<&'a str, DType>,
+    old: Dtypes<'a>,
     /// The values that are now stored or written in another dtype.
     pub new: HashMap<&'a str, DType>,
     /// The initializers and constants among those, converted.
     pub tensors: HashMap<&'a str, Tensor>,
-    /// Values that keep their name and dtype: the model's inputs and outputs, and what opaque nodes read.
-    pub bound: HashSet<&'a str>,
-    /// What each node computes in, if that is fp32 or half.
+    /// Values whose name must hold this dtype: the model's inputs and outputs, and what opaque nodes read.
+    pub bound: HashMap<&'a str, DType>,
+    /// What each node computes in, if the rewrite has said.
     pub precisions: Vec<Option<DType>>,
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(
-        model: &'a Model,
-        program: &'a Program,
-        chosen: &HashMap<&str, DType>,
-        half_weights: bool,
-    ) -> Result<Self> {
-        let (old, bound) = (declared_dtypes(model, program), bound_values(model));
-        let (new, tensors, precisions) = Default::default();
-        let mut plan = Self { model, old, new, tensors, bound, precisions };
+    pub fn new(model: &'a Model, decided: &Precisions) -> Result<Self> {
+        let (new, tensors, bound, precisions) = Default::default();
+        let mut plan = Self { model, old: Dtypes::of(model), new, tensors, bound, precisions };
+        plan.bound = opaque_reads(model).filter_map(|value| Some((value, plan.old_dtype(value)?))).collect();
+        for value in model.graph.input.iter().chain(&model.graph.output).map(|value| value.name()) {
+            let dtype = decided.values.get(value).copied().or(plan.old_dtype(value));
+            plan.bound.extend(dtype.map(|dtype| (value, dtype)));
+        }
+        let inputs = model.graph.input.iter().map(|input| input.name());
+        plan.new.extend(inputs.filter_map(|input| Some((input, *plan.bound.get(input)?))));
         for (name, node) in model.nodes() {
-            let precision = plan.settle(node, chosen.get(name).copied());
+            let precision = decided.nodes.get(name).map(|&precision| plan.apply(node, precision));
             plan.precisions.push(precision);
         }
-        plan.convert_constants(half_weights)?;
-        for (node, precision) in model.graph.node.iter().zip(&mut plan.precisions) {
-            let held = node.output.first().and_then(|value| plan.tensors.get(value.as_str()));
-            *precision = held.map(Tensor::dtype).or(*precision);
-        }
+        plan.convert_constants(decided)?;
         Ok(plan)
+    }
+
+    /// The dtype that a value came with, if that is fp32 or half.
+    fn old_dtype(&self, value: &str) -> Option<DType> {
+        self.old.get(value).filter(|dtype| dtype.is_half() || *dtype == DType::Fp32)
     }
 
     /// The dtype that a value is stored or written in from now on.
     pub fn dtype(&self, value: &str) -> Option<DType> {
-        self.new.get(value).or_else(|| self.old.get(value)).copied()
+        self.new.get(value).copied().or_else(|| self.old_dtype(value))
     }
 
     /// The inputs of the node at `index`, each with its need.
@@ -66,59 +77,53 @@ impl<'a> Plan<'a> {
         let (signature, precision) = (Signature::of(node, self.model.opset), self.precisions[index]);
         node.input.iter().enumerate().map(move |(position, value)| {
             let slot = signature.map_or(Slot::Kept, |signature| signature.input(position));
-            let need = match (self.old.get(value.as_str()), slot, precision) {
+            let need = match (self.old_dtype(value), slot, precision) {
                 (None, ..) | (_, Slot::AnyFloat, _) => Need::Any,
-                (_, Slot::Tied, Some(dtype)) if node.op_type() == "CastLike" => Need::Like(dtype),
+                (Some(own), Slot::Tied, _) if node.op_type() == "CastLike" => {
+                    Need::Like(precision.unwrap_or(own))
+                }
                 (_, Slot::Tied | Slot::TiedIfFloat, Some(dtype)) => Need::Exactly(dtype),
-                (Some(&dtype), ..) => Need::Exactly(dtype),
+                (Some(dtype), ..) => Need::Exactly(dtype),
             };
             (value.as_str(), need)
         })
     }
 
-    /// Gives a node its precision, and its results their dtypes.
-    fn settle(&mut self, node: &'a NodeProto, chosen: Option<DType>) -> Option<DType> {
-        let opset = self.model.opset;
-        let signature = Signature::of(node, opset)?;
-        let tied = || signature.tied_inputs(node).chain(signature.tied_outputs(node));
-        let own = tied().find_map(|value| self.old.get(value).copied())?;
-        // A few ops let these differ. Such a node is left as it is.
-        if tied().any(|value| self.old.get(value).is_some_and(|&dtype| dtype != own)) {
-            return None;
+    /// Gives a node's results their dtype, and returns that.
+    fn apply(&mut self, node: &'a NodeProto, mut precision: DType) -> DType {
+        // A cast that would change nothing stands in for the one that must follow it.
+        if let ("Cast", [input], [output]) = (node.op_type(), &node.input[..], &node.output[..])
+            && self.dtype(input) == Some(precision)
+        {
+            precision = self.bound.get(output.as_str()).copied().unwrap_or(precision);
         }
-        self.old.extend(tied().map(|value| (value, own)));
-        // A constant's dtype follows from its readers.
-        if matches!(node.op_type(), "Constant" | "ConstantOfShape") {
-            return Some(own);
+        // What a constant holds is converted with the weights.
+        let signature =
+            Signature::of(node, self.model.opset).filter(|_| !node.is_one_of("Constant ConstantOfShape"));
+        for value in signature.iter().flat_map(|signature| signature.tied_outputs(node)) {
+            self.new.extend(self.old_dtype(value).map(|_| (value, precision)));
         }
-        // A cast to another dtype would only have to be cast back.
-        if node.op_type() == "Cast" && node.output.iter().any(|value| self.bound.contains(value.as_str())) {
-            return Some(own);
-        }
-        let precision = chosen.filter(|&dtype| signature.allows(dtype, opset)).unwrap_or(own);
-        if precision != own {
-            self.new.extend(signature.tied_outputs(node).map(|value| (value, precision)));
-        }
-        Some(precision)
+        precision
     }
 
-    /// Stores each initializer and constant in the one dtype that all its readers need, if that can hold it.
-    fn convert_constants(&mut self, half_weights: bool) -> Result<()> {
+    /// Converts the weights. A constant that the rewrite has folded into its ops is converted in place of a cast,
+    /// if every reader would cast it alike.
+    fn convert_constants(&mut self, decided: &Precisions) -> Result<()> {
         let (model, needs) = (self.model, self.unanimous_needs());
-        let target = |value: &str| {
-            let dtype = needs.get(value).copied().flatten()?;
-            let may_change = !self.bound.contains(value) && (half_weights || !dtype.is_half());
-            (may_change && self.old.get(value) != Some(&dtype)).then_some(dtype)
+        let target = |value: &str, precision: Option<DType>| {
+            let agreed = || needs.get(value).copied()?.filter(|it| decided.half_constants || !it.is_half());
+            let dtype = precision.or(decided.values.get(value).copied()).or_else(agreed)?;
+            (!self.bound.contains_key(value) && self.old_dtype(value)? != dtype).then_some(dtype)
         };
         let mut candidates = Vec::new();
         for proto in &model.graph.initializer {
-            if let Some(dtype) = target(proto.name()) {
+            if let Some(dtype) = target(proto.name(), None) {
                 candidates.push((proto.name(), model.tensor(proto)?, dtype));
             }
         }
-        for node in &model.graph.node {
+        for (node, &precision) in model.graph.node.iter().zip(&self.precisions) {
             if let ([value], Some(signature)) = (&node.output[..], Signature::of(node, model.opset))
-                && let Some(dtype) = target(value).filter(|&dtype| signature.allows(dtype, model.opset))
+                && let Some(dtype) = target(value, precision).filter(|&it| signature.allows(it, model.opset))
                 && let Some(tensor) = model.held_by(node)?
             {
                 candidates.push((value, tensor, dtype));
@@ -157,39 +162,11 @@ fn fits(tensor: &Tensor, dtype: DType) -> bool {
     !dtype.loses(tensor.largest_finite())
 }
 
-/// The fp32 and half values whose dtype the model states or its translation has inferred.
-fn declared_dtypes<'a>(model: &'a Model, program: &'a Program) -> HashMap<&'a str, DType> {
-    let graph = &model.graph;
-    let inferred = program.main.vars().map(|var| (var.name.as_str(), var.dtype()));
-    let infos = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
-    let stated = infos.filter_map(|info| Some((info.name(), dtype_of(info.tensor_type()?.elem_type?))));
-    let stored = graph.initializer.iter().map(|tensor| (tensor.name(), dtype_of(tensor.data_type())));
-    let made =
-        graph.node.iter().filter_map(|node| Some((node.output.first()?.as_str(), Some(made_dtype(node)?))));
-    let all = inferred.chain(stated).chain(stored).chain(made);
-    let is_movable = |dtype: &DType| dtype.is_half() || *dtype == DType::Fp32;
-    all.filter_map(|(value, dtype)| Some((value, dtype.filter(is_movable)?))).collect()
-}
-
-/// The dtype of a result that a node's attribute decides.
-fn made_dtype(node: &NodeProto) -> Option<DType> {
-    match (node.op_type(), node.attribute.first()) {
-        _ if !node.is_standard() => None,
-        ("Cast", _) => dtype_of(node.attr("to")?.i().try_into().ok()?),
-        ("ConstantOfShape", None) => Some(DType::Fp32),
-        ("Constant", Some(attr)) if attr.name().starts_with("value_float") => Some(DType::Fp32),
-        ("Constant" | "ConstantOfShape", Some(attr)) => dtype_of(attr.t.as_ref()?.data_type()),
-        _ => None,
-    }
-}
-
-fn bound_values(model: &Model) -> HashSet<&str> {
-    let graph = &model.graph;
-    let mut bound: HashSet<&str> =
-        graph.input.iter().chain(&graph.output).map(|value| value.name()).collect();
-    for node in graph.node.iter().filter(|node| Signature::of(node, model.opset).is_none()) {
-        bound.extend(node.input.iter().map(String::as_str));
-        bound.extend(nested_graphs(node).into_iter().flat_map(value_names));
-    }
-    bound
+/// What the nodes that we know nothing of read, in their bodies too.
+fn opaque_reads(model: &Model) -> impl Iterator<Item = &str> {
+    let opaque = model.graph.node.iter().filter(|node| Signature::of(node, model.opset).is_none());
+    opaque.flat_map(|node| {
+        let inner = nested_graphs(node).into_iter().flat_map(value_names);
+        node.input.iter().map(String::as_str).chain(inner)
+    })
 }

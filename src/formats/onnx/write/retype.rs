@@ -1,50 +1,22 @@
 //! Edits a graph to its plan, casting each value at most once per dtype.
 
-use super::plan::{Need, Plan};
-use super::signature::Signature;
+use super::plan::{Need, Plan, Precisions};
 use super::{nested_graphs, value_names};
-use crate::collections::{HashMap, HashSet};
+use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::formats::onnx::Model;
 use crate::formats::onnx::import::order;
 use crate::formats::onnx::tensor::code_of;
 use crate::formats::onnx::wire::{AttributeProto, GraphProto, NodeProto, damaged};
-use crate::ir::{DType, Names, Program};
+use crate::ir::{DType, Names};
 
 /// ONNX's number for an integer attribute.
 const INT: i32 = 2;
 
-/// What [`Model::retype`] did.
-pub(crate) struct Retyped {
-    /// What each of the original nodes now computes in, if that is fp32 or half.
-    pub precisions: HashMap<String, DType>,
-    /// The value that each new cast converts.
-    pub cast_values: Vec<String>,
-}
-
 impl Model {
-    /// The nodes that ONNX lets compute in `dtype` at the model's opset.
-    pub fn nodes_that_take(&self, dtype: DType) -> HashSet<&str> {
-        let takes = |node| Signature::of(node, self.opset).is_some_and(|row| row.allows(dtype, self.opset));
-        self.nodes().filter(|(_, node)| takes(node)).map(|(name, _)| name).collect()
-    }
-
-    /// Whether a `Cast` can make this dtype at the model's opset.
-    pub fn has_dtype(&self, dtype: DType) -> bool {
-        Signature::of(&cast("", "", dtype), self.opset).is_some_and(|row| row.allows(dtype, self.opset))
-    }
-
-    /// Makes the named nodes compute in the given dtypes.
-    ///
-    /// `program` is the model's translation with its temporaries declared. Unless `half_weights` is set,
-    /// initializers and constants are cast where they are used.
-    pub fn retype(
-        &mut self,
-        program: &Program,
-        chosen: &HashMap<&str, DType>,
-        half_weights: bool,
-    ) -> Result<Retyped> {
-        let plan = Plan::new(self, program, chosen, half_weights)?;
+    /// Edits the graph to the rewrite's decisions, and returns the value that each new cast converts.
+    pub fn retype(&mut self, decided: &Precisions) -> Result<Vec<String>> {
+        let plan = Plan::new(self, decided)?;
         let mut editor = Editor::new(self, &plan);
         for index in order::sorted(self).map_err(|message| Error::file(&self.path, damaged(message)))? {
             editor.node(index, &self.node_names[index], self.graph.node[index].clone());
@@ -55,20 +27,24 @@ impl Model {
                 proto.hold(tensor);
             }
         }
-        let mut value_info = self.graph.value_info.clone();
-        for info in &mut value_info {
-            if let Some(&dtype) = plan.new.get(info.name()).filter(|_| !plan.bound.contains(info.name()))
-                && let Some(ty) = info.ty.as_mut().and_then(|ty| ty.tensor_type.as_mut())
-            {
-                ty.elem_type = Some(code_of(dtype));
+        let graph = &self.graph;
+        let [value_info, input, output] = [&graph.value_info, &graph.input, &graph.output].map(|infos| {
+            let mut infos = infos.clone();
+            for info in &mut infos {
+                if let Some(&dtype) = plan.bound.get(info.name()).or(plan.new.get(info.name()))
+                    && let Some(ty) = info.ty.as_mut().and_then(|ty| ty.tensor_type.as_mut())
+                {
+                    ty.elem_type = Some(code_of(dtype));
+                }
             }
-        }
-        let settled = self.node_names.iter().zip(&plan.precisions);
-        let precisions = settled.filter_map(|(name, &dtype)| Some((name.clone(), dtype?))).collect();
+            infos
+        });
         let Editor { nodes, cast_values, .. } = editor;
         (self.node_names, self.graph.node) = nodes.into_iter().unzip();
-        (self.graph.initializer, self.graph.value_info) = (initializer, value_info);
-        Ok(Retyped { precisions, cast_values })
+        let graph = &mut self.graph;
+        (graph.initializer, graph.value_info, graph.input, graph.output) =
+            (initializer, value_info, input, output);
+        Ok(cast_values)
     }
 }
 
@@ -94,9 +70,11 @@ impl<'a> Editor<'a> {
         let node_names = given.chain(model.nodes().map(|(name, _)| name)).collect();
         let (mut moved, mut copies) = (HashMap::default(), HashMap::default());
         for value in model.graph.node.iter().flat_map(|node| &node.output).map(String::as_str) {
-            if let Some(dtype) = plan.new.get(value).filter(|_| plan.bound.contains(value)) {
+            if let (Some(dtype), Some(&bound)) = (plan.dtype(value), plan.bound.get(value))
+                && dtype != bound
+            {
                 moved.insert(value, taken.fresh(&format!("{value}.cast_{dtype}")));
-                copies.insert((value, plan.old[value]), value.to_owned());
+                copies.insert((value, bound), value.to_owned());
             }
         }
         Self {
@@ -147,7 +125,7 @@ impl<'a> Editor<'a> {
         self.nodes.push((name.to_owned(), node));
         for value in outputs {
             if self.moved.contains_key(value.as_str()) {
-                self.add_cast(&value, &value, plan.old[value.as_str()]);
+                self.add_cast(&value, &value, plan.bound[value.as_str()]);
             }
         }
     }

@@ -48,7 +48,7 @@ impl Model {
     }
 
     /// The value of a `Constant`, or the one that a `ConstantOfShape` repeats.
-    pub(super) fn held_by(&self, node: &NodeProto) -> Result<Option<Tensor>> {
+    pub(in crate::formats::onnx) fn held_by(&self, node: &NodeProto) -> Result<Option<Tensor>> {
         match (node.op_type(), node.attr("value")) {
             ("ConstantOfShape", Some(attr)) => attr.t.as_deref().map(|proto| self.tensor(proto)).transpose(),
             ("ConstantOfShape", None) => Tensor::from_f32(&[1], &[0.0]).map(Some),

@@ -1,0 +1,42 @@
+//! Tells the rewrite what the model's own graph allows, so that the writer has nothing left to decide.
+
+use super::order;
+use crate::collections::HashSet;
+use crate::formats::onnx::Model;
+use crate::formats::onnx::dtypes::Dtypes;
+use crate::formats::onnx::signature::{Signature, measures};
+use crate::formats::onnx::wire::NodeProto;
+use crate::ir::{DType, GraphLimits, NodeLimits, Program};
+
+pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: HashSet<String>) -> GraphLimits {
+    let limits = |node: &NodeProto| {
+        let signature =
+            Signature::of(node, model.opset).filter(|&it| it.may_change && dtypes.agree(node, it))?;
+        let takes_bf16 = signature.allows(DType::Bf16, model.opset);
+        Some(NodeLimits { takes_bf16, ties_inputs: signature.ties_all_inputs() })
+    };
+    GraphLimits {
+        has_bf16: Signature::of_kind("Cast", model.opset)
+            .is_some_and(|it| it.allows(DType::Bf16, model.opset)),
+        nodes: model.nodes().filter_map(|(name, node)| Some((name.to_owned(), limits(node)?))).collect(),
+        kept: kept(model, program),
+        counts,
+    }
+}
+
+fn kept(model: &Model, program: &Program) -> HashSet<String> {
+    let graph = &model.graph;
+    let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
+    let io = graph.input.iter().chain(&graph.output).map(|value| value.name());
+    let mut kept: HashSet<&str> = io.filter(|name| stored.contains(name)).collect();
+    let translated: HashSet<&str> = program.main.ops.iter().filter_map(|op| op.node.as_deref()).collect();
+    for (name, node) in model.nodes() {
+        kept.extend(order::captured(node));
+        // The rewrite does not see that a folded node reads a weight.
+        if !translated.contains(name) {
+            let read = node.input.iter().enumerate().filter(|(position, _)| !measures(node, *position));
+            kept.extend(read.map(|(_, input)| input.as_str()).filter(|&it| program.weights.contains_key(it)));
+        }
+    }
+    kept.into_iter().map(str::to_owned).collect()
+}
