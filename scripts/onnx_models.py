@@ -1,4 +1,4 @@
-"""Hold halfpass against onnxruntime on four pretrained models, and fine-tune two of them in bf16.
+"""Hold halfpass against onnxruntime on four pretrained models, fine-tune two of them in bf16, and convert a fifth.
 
     python scripts/onnx_models.py FOLDER [--halfpass BINARY] [--only NAME]... [--export-only]
 
@@ -98,13 +98,27 @@ def minilm(path: Path) -> Feed:
     return tokens("sentence-transformers/all-MiniLM-L6-v2")
 
 
+def piper(path: Path) -> Feed:
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", voice), path)
+    phonemes = np.random.default_rng(0).integers(1, 100, (1, 60))
+    # The two noise scales are 0, so that runs repeat.
+    return {"input": phonemes, "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}
+
+
 MODELS: dict[str, Callable[[Path], Feed]] = {
     "resnet18": resnet18,
     "distilgpt2": distilgpt2,
     "t5": t5,
     "minilm": minilm,
+    "piper": piper,
 }
 FINE_TUNED = ("resnet18", "distilgpt2")
+# Its sizes depend on its data, so halfpass cannot run it.
+ONLY_CONVERTED = ("piper",)
+LARGEST_SHARE = 0.6
 
 
 def halfpass(binary: str, *arguments: object) -> list[Any]:
@@ -127,8 +141,8 @@ def relative_error(value: Any, truth: NDArray[Any]) -> float:
     return float(np.linalg.norm(difference) / np.linalg.norm(truth.astype(np.float64)))
 
 
-def check(name: str, folder: Path, binary: str) -> bool:
-    model, half, data = folder / "model.onnx", folder / "half.onnx", folder / "feed.safetensors"
+def runs(name: str, folder: Path, binary: str) -> bool:
+    model, data = folder / "model.onnx", folder / "feed.safetensors"
     feed = load_file(data)
     batch = ["--data", data, "--batch-size", len(next(iter(feed.values())))]
     output, truth = in_onnxruntime(model, feed)
@@ -144,10 +158,17 @@ def check(name: str, folder: Path, binary: str) -> bool:
         ]
         print(f"{name}: 8 steps in bf16 take the loss from {losses[0]:.3f} to {losses[-1]:.3f}", flush=True)
         passed &= losses[-1] < losses[0]
-    halfpass(binary, "rewrite", model, "-o", half)
-    error = relative_error(in_onnxruntime(half, feed)[1], truth)
-    print(f"{name}: its fp16 conversion, in onnxruntime, differs by {error:.1e}", flush=True)
     return passed
+
+
+def converts(name: str, folder: Path, binary: str) -> bool:
+    model, half, feed = folder / "model.onnx", folder / "half.onnx", load_file(folder / "feed.safetensors")
+    halfpass(binary, "rewrite", model, "-o", half)
+    error = relative_error(in_onnxruntime(half, feed)[1], in_onnxruntime(model, feed)[1])
+    before, after = (sum(file.stat().st_size for file in folder.glob(f"{it.name}*")) for it in (model, half))
+    print(f"{name}: its fp16 conversion has {after / before:.1%} of the size", end=", ")
+    print(f"and in onnxruntime differs by {error:.1e}", flush=True)
+    return after / before < LARGEST_SHARE and bool(np.isfinite(error))
 
 
 def main() -> int:
@@ -165,7 +186,10 @@ def main() -> int:
         if not (folder / "feed.safetensors").exists():
             folder.mkdir(parents=True, exist_ok=True)
             save_file(MODELS[name](folder / "model.onnx"), folder / "feed.safetensors")
-        if not arguments.export_only and not check(name, folder, arguments.halfpass):
+        checks = [converts] if name in ONLY_CONVERTED else [runs, converts]
+        if not arguments.export_only and not all(
+            [check(name, folder, arguments.halfpass) for check in checks]
+        ):
             failed.append(name)
     if failed:
         print("failed:", ", ".join(failed), file=sys.stderr)

@@ -69,7 +69,9 @@ def main() -> None:
             for op in ops:
                 for opset in range(int(first), defs.onnx_opset_version() + 1):
                     rows[op, opset] = (bf16, inputs, outputs)
-    found = [f"{op} at opset {opset}: {it}" for (op, opset), row in rows.items() for it in faults(op, opset, *row)]
+    found = [
+        f"{op} at opset {opset}: {it}" for (op, opset), row in rows.items() for it in faults(op, opset, *row)
+    ]
     if found or not rows:
         sys.exit("\n".join(found))
 

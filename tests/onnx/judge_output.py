@@ -28,7 +28,9 @@ def require(holds: bool, what: str) -> None:
 def check_survival(old: onnx.ModelProto, new: onnx.ModelProto, half_io: bool) -> None:
     if half_io:
         old = copy.deepcopy(old)
-        for before, after in zip([*old.graph.input, *old.graph.output], [*new.graph.input, *new.graph.output]):
+        for before, after in zip(
+            [*old.graph.input, *old.graph.output], [*new.graph.input, *new.graph.output]
+        ):
             before.type.tensor_type.elem_type = after.type.tensor_type.elem_type
     for field in ["ir_version", "opset_import", "metadata_props", "producer_name", "functions"]:
         require(getattr(old, field) == getattr(new, field), f"{field} changed")
@@ -56,7 +58,9 @@ def inputs(model: onnx.ModelProto, feed: str | None, batch: int) -> dict[str, np
     made = {}
     for value in model.graph.input:
         ty = value.type.tensor_type
-        values = random.normal(size=[axis.dim_value or LENGTHS.get(axis.dim_param, batch) for axis in ty.shape.dim])
+        values = random.normal(
+            size=[axis.dim_value or LENGTHS.get(axis.dim_param, batch) for axis in ty.shape.dim]
+        )
         dtype = helper.tensor_dtype_to_np_dtype(ty.elem_type)
         made[value.name] = np.asarray(values > 0 if dtype == np.bool_ else values, dtype)
     return made
