@@ -1,4 +1,4 @@
-"""Hold halfpass against onnxruntime on four pretrained models, fine-tune two of them in bf16, and convert a fifth.
+"""Hold halfpass against onnxruntime on pretrained models: run them, convert them, and fine-tune two in bf16.
 
     python scripts/onnx_models.py FOLDER [--halfpass BINARY] [--only NAME]... [--export-only]
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, parser
 
-# A node is named after its first output. `w*` are random 16 x 16 weights, `qkv` is 16 x 48, and `b*` are vectors.
+# A node is named after its first output. The names in SHAPES are random weights.
 GRAPHS = {
     "counted": """(float[N,16] x) => (float[M,16] y) <float zero = {0}, int64 first = {0}> {
         a = MatMul(x, w1)
