@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use halfpass::Program;
+use halfpass::{Amp, Program, Target};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +15,12 @@ pub fn case_folder(case: &str) -> PathBuf {
 pub fn load_case(case: &str) -> Program {
     let folder = case_folder(case);
     Program::load_with_startup(folder.join("main.pdmodel"), folder.join("startup.pdmodel")).unwrap()
+}
+
+/// The same rewrite, within the limits of Paddle's GPU build, which the judge holds every program to.
+pub fn for_paddle(mut amp: Amp) -> Amp {
+    amp.target = Target::Paddle;
+    amp
 }
 
 /// A Python that has Paddle.

@@ -6,7 +6,7 @@ use halfpass::{
 };
 use serde_json::{Value, json};
 
-use crate::judge::{Docket, case_folder, load_case};
+use crate::judge::{Docket, case_folder, for_paddle, load_case};
 
 const RUNNABLE: [&str; 5] = ["linear", "mlp", "convbn", "seedlm", "encoder"];
 const OTHERS: [&str; 5] = ["half_convbn", "control_flow", "exotic", "resnet50", "encoder12"];
@@ -110,7 +110,7 @@ fn paddle_accepts_every_case_at_every_level() {
     let mut docket = Docket::new();
     for case in OTHERS {
         for (mode, amp) in every_mode().chain([("straight".to_owned(), straight_line())]) {
-            docket.add(format!("{case} {mode}"), &rewritten(case, &amp), &[]);
+            docket.add(format!("{case} {mode}"), &rewritten(case, &for_paddle(amp)), &[]);
         }
     }
     docket.add("widened", &rewritten("half_convbn", &Amp::new(DType::Fp32)), &[]);
@@ -126,7 +126,7 @@ fn paddle_trains_our_output_close_to_fp32() {
             let flags = ["--run", &case_folder(case).display().to_string(), "--emulate"].map(str::to_owned);
             docket.add(
                 format!("{case} {mode}"),
-                &rewritten(case, &amp),
+                &rewritten(case, &for_paddle(amp)),
                 &flags.each_ref().map(String::as_str),
             );
         }
@@ -184,7 +184,7 @@ fn paddle_skips_an_overflowing_step_exactly() {
     update.run(&mut program).unwrap();
     let mut scale = DynamicScale::default();
     (scale.init, scale.min) = (Some(1.0), Some(0.25));
-    let mut amp = Amp::new(DType::Fp16);
+    let mut amp = for_paddle(Amp::new(DType::Fp16));
     amp.loss_scale = Some(LossScale::Dynamic(scale));
     let loss_scale = amp.apply(&mut program).unwrap().loss_scale.unwrap();
 

@@ -9,6 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gpu_check
 import judge
 import numpy as np
 import paddle
@@ -109,6 +110,7 @@ def load(path):
     return {
         "outputs": [output.numpy().ravel().tolist() for output in outputs],
         "keys": sorted(paddle.load(prefix)),
+        "without_gpu_kernel": sorted(set(gpu_check.missing(path))),
         "trained": len(trained),
         "without_gradient": [weight.name for weight in trained if f"{weight.name}@GRAD" not in gradients],
     }

@@ -6,8 +6,8 @@ use std::process::Command;
 use halfpass::Program;
 use serde_json::{Value, json};
 
-use crate::judge::python;
-use crate::support::{Sandbox, number};
+use crate::judge::{Docket, python};
+use crate::support::{Sandbox, assert_close, number};
 
 /// Runs `tests/paddle/exports.py` in the sandbox, and returns the lines of JSON that it prints.
 fn exports(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
@@ -63,6 +63,7 @@ fn round_trip(sandbox: &Sandbox, names: &[&str], flag_sets: &[&str]) -> Vec<Valu
         let outputs = report["outputs"].as_array().unwrap().iter();
         let outputs = outputs.map(|output| output.as_array().unwrap().iter().map(number).collect());
         assert_like_paddle(sandbox, name, &Vec::from_iter(outputs), 3e-2);
+        assert_eq!(report["without_gpu_kernel"], json!([]), "{file}");
         assert_eq!(report["without_gradient"], json!([]), "{file}");
     }
     reports
@@ -86,7 +87,7 @@ fn vision_models_convert_load_and_fine_tune() {
 #[test]
 #[ignore = "needs Paddle"]
 fn jit_load_finds_inputs_outputs_and_weights_as_they_were_saved() {
-    let flags = ["", "--level o1", "--keep-half scale"];
+    let flags = ["", "--level o1", "--keep-half scale", "--dtype bf16"];
     let pair = &round_trip(&Sandbox::new(), &["pair", "cropper", "encoder"], &flags)[0];
     assert_eq!(pair["keys"], json!(["first.bias", "first.weight", "second.bias", "second.weight"]));
     assert_eq!(pair["trained"], 3);
@@ -101,6 +102,29 @@ fn jit_load_opens_the_rewrite_of_a_bare_export() {
     let script = "import paddle, sys; paddle.jit.load(sys.argv[1])";
     let output = Command::new(python()).args(["-c", script]).arg(sandbox.path("half")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+#[ignore = "needs Paddle"]
+fn paddle_trains_the_rewrites_of_a_detached_weight_and_a_frozen_batch_norm() {
+    let (mut docket, mut kept) = (Docket::new(), Vec::new());
+    // Paddle's own losses at the third step, in fp32.
+    for (name, loss) in [("detach", 0.8656323), ("frozen_bn", 2.1614573)] {
+        let sandbox = Sandbox::with("faults/paddle");
+        let mut data = sandbox.read_tensors("data.safetensors");
+        data.remove("label");
+        halfpass::write_tensors(sandbox.path("feed.safetensors"), &data).unwrap();
+        sandbox.write("init.safetensors", sandbox.read("frozen_bn.safetensors"));
+        sandbox.write("expected.json", r#"{"loss": "mean_0.tmp_0", "batch": 4, "steps": 3}"#);
+        let flags = "--target paddle --loss-scale 128 -o half.json";
+        sandbox.run(&format!("rewrite {name}.pdmodel --startup {name}_startup.pdmodel {flags}")).ok();
+        let program = Program::load(sandbox.path("half.json")).unwrap();
+        docket.add(name, &program, &["--run", sandbox.path("").to_str().unwrap(), "--emulate"]);
+        kept.push((sandbox, loss));
+    }
+    for ((name, report), (_, loss)) in docket.accepted().iter().zip(&kept) {
+        assert_close(&[number(&report["losses"][2])], &[*loss], 2e-3, name);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use halfpass::{
 };
 
 use super::{CASE, ONE, with_rows};
-use crate::judge::{Docket, load_case};
+use crate::judge::{Docket, for_paddle, load_case};
 use crate::support::{Sandbox, assert_close, fixture};
 
 fn parallel(case: &str, accumulate: Option<u32>, amp: Option<Amp>, adjust: fn(&mut DataParallel)) -> Program {
@@ -99,10 +99,10 @@ fn paddle_accepts_what_the_pass_writes() {
     let mut docket = Docket::new();
     for (index, adjust) in adjustments.into_iter().enumerate() {
         docket.add(format!("fp32 {index}"), &parallel("mlp", None, None, adjust), &[]);
-        docket.add(format!("unchecked {index}"), &parallel("convbn", None, unchecked(), adjust), &[]);
-        docket.add(format!("accumulating {index}"), &parallel("mlp", Some(3), fp16(), adjust), &[]);
+        docket.add(format!("unchecked {index}"), &parallel("convbn", None, unchecked().map(for_paddle), adjust), &[]);
+        docket.add(format!("accumulating {index}"), &parallel("mlp", Some(3), fp16().map(for_paddle), adjust), &[]);
     }
-    docket.add("encoder", &parallel("encoder", None, fp16(), |_| {}), &[]);
+    docket.add("encoder", &parallel("encoder", None, fp16().map(for_paddle), |_| {}), &[]);
     docket.accepted();
 }
 
