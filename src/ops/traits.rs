@@ -1,7 +1,7 @@
 //! What an op means, as far as passes need to know. Every default is the one that is safe to assume.
 
 use super::{Call, Holds, OpDef};
-use crate::ir::{GRAD, Op};
+use crate::ir::{EMPTY, GRAD, Op};
 
 /// What an op does with its data.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -203,7 +203,7 @@ impl Call<'_> {
 
 /// Known or not, an op that takes a gradient in a `@GRAD` slot applies the chain rule to it.
 pub(crate) fn linearity(op: &Op) -> Linear {
-    if op.inputs.entries().any(|(slot, _)| slot.ends_with(GRAD)) {
+    if op.inputs.iter().any(|(slot, names)| slot.ends_with(GRAD) && names.iter().any(|name| name != EMPTY)) {
         return Linear::InGradients;
     }
     // A factor or a bias that comes from a variable may be anything.

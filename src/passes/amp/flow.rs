@@ -263,7 +263,9 @@ impl<'a> Flow<'a> {
             };
             let Some(forward) = def.forward.as_deref().filter(|_| site.op.role == Role::Backward) else {
                 for used in site.reads.iter().chain(&site.writes) {
-                    users.entry((&def.name, used.slot, used.value)).or_default().push(index);
+                    let list = users.entry((&def.name, used.slot, used.value)).or_default();
+                    // An op may read one value many times.
+                    list.extend((list.last() != Some(&index)).then_some(index));
                 }
                 continue;
             };

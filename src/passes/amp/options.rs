@@ -162,8 +162,11 @@ impl Amp {
         };
         let dtype = self.dtype.or_else(own).unwrap_or(DType::Fp16);
         require(dtype.is_half() || dtype == DType::Fp32, "dtype", dtype, "fp16, bf16 or fp32")?;
-        let usual =
-            if dtype == DType::Fp16 { LossScale::Dynamic(DynamicScale::default()) } else { LossScale::None };
+        let usual = if dtype.has_short_range() {
+            LossScale::Dynamic(DynamicScale::default())
+        } else {
+            LossScale::None
+        };
         let loss_scale = self.loss_scale.unwrap_or(usual);
         match loss_scale {
             LossScale::None => {}

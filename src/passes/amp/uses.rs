@@ -35,8 +35,7 @@ pub(super) fn find<'a>(flow: &Flow<'a>, lineage: &Lineage, settings: &Settings) 
         (Reason::FromIntegers, uses.made_of_integers()),
         (Reason::DataIntoNorm, uses.data_into_norms(settings)),
     ]);
-    // bf16 has the range of fp32.
-    findings.ops.extend((settings.dtype == DType::Fp16).then(|| (Reason::Square, uses.summed_squares())));
+    findings.ops.extend(settings.dtype.has_short_range().then(|| (Reason::Square, uses.summed_squares())));
     for (_, ops) in &mut findings.ops {
         ops.retain(|&op| flow.is_forward(op));
     }

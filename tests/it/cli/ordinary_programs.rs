@@ -64,7 +64,9 @@ fn paddle_trains_the_rewrites() {
     let (mut docket, mut expected) = (Docket::new(), Vec::new());
     for case in CASES {
         let sandbox = Sandbox::with(case);
-        sandbox.run(&format!("rewrite {PROGRAM} --dtype fp16 --loss-scale 128 --target paddle -o half.json")).ok();
+        sandbox
+            .run(&format!("rewrite {PROGRAM} --dtype fp16 --loss-scale 128 --target paddle -o half.json"))
+            .ok();
         let (program, folder) = (Program::load(sandbox.path("half.json")).unwrap(), fixture(case));
         docket.add(case, &program, &["--run", folder.to_str().unwrap(), "--emulate"]);
         expected.push(paddles_losses(&sandbox));

@@ -99,8 +99,16 @@ fn paddle_accepts_what_the_pass_writes() {
     let mut docket = Docket::new();
     for (index, adjust) in adjustments.into_iter().enumerate() {
         docket.add(format!("fp32 {index}"), &parallel("mlp", None, None, adjust), &[]);
-        docket.add(format!("unchecked {index}"), &parallel("convbn", None, unchecked().map(for_paddle), adjust), &[]);
-        docket.add(format!("accumulating {index}"), &parallel("mlp", Some(3), fp16().map(for_paddle), adjust), &[]);
+        docket.add(
+            format!("unchecked {index}"),
+            &parallel("convbn", None, unchecked().map(for_paddle), adjust),
+            &[],
+        );
+        docket.add(
+            format!("accumulating {index}"),
+            &parallel("mlp", Some(3), fp16().map(for_paddle), adjust),
+            &[],
+        );
     }
     docket.add("encoder", &parallel("encoder", None, fp16().map(for_paddle), |_| {}), &[]);
     docket.accepted();
