@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::model::{Model, Rewrite};
 use super::probe::{Probed, probe};
 use crate::error::Result;
-use crate::ir::{Block, DType, Names, Op, Role, Tensor};
+use crate::ir::{Block, DType, Names, Op, Role, Tensor, VarKind};
 use crate::train::Session;
 use crate::train::data::Batch;
 use crate::train::engine::PlanId;
@@ -129,7 +129,7 @@ impl Rewrite {
     }
 }
 
-/// Builds a block in which a rewrite's persistables are temporaries, made from the session's when first needed.
+/// Builds a block in which a rewrite's persistables and data are temporaries, made from the session's when first needed.
 pub(super) struct Stage<'a> {
     session: &'a Session,
     rewrite: &'a Rewrite,
@@ -158,13 +158,13 @@ impl<'a> Stage<'a> {
         let written: HashSet<&str> = op.nested().flat_map(|op| op.outputs.names()).collect();
         let read: Vec<&str> = op.nested().flat_map(|op| op.inputs.names()).collect();
         for name in read.iter().copied().chain(op.nested().flat_map(|op| op.outputs.names())) {
-            let var = self.rewrite.program.main.var(name).filter(|var| var.is_persistable());
+            let var = self.rewrite.program.main.var(name).filter(|var| var.kind != VarKind::Temp);
             let Some(dtype) = var.and_then(|var| var.dtype()).filter(|_| !self.aliases.contains_key(name))
             else {
                 continue;
             };
             let source = self.params.get(name).copied().unwrap_or(name);
-            let held = self.session.state_dtype(source).unwrap_or(dtype);
+            let held = self.session.held_dtype(source).unwrap_or(dtype);
             if source == name && held == dtype && !written.contains(name) {
                 continue;
             }

@@ -1,7 +1,7 @@
 //! Ops that copy, convert or rescale one tensor.
 
 use super::emitting::number;
-use super::{Form, Gradient, Holds, Linear, OpDef, Slot};
+use super::{Form, Gradient, Holds, Linear, Makes, OpDef, Slot};
 use crate::ir::DType;
 use crate::kernel::{Expr, Ty};
 
@@ -67,6 +67,7 @@ fn scale() -> OpDef {
         .attr("bias_after_scale", true)
         .form(Form::Arithmetic)
         .linear(|cx| if cx.float("bias") == 0.0 { Linear::InEach(&["X", "ScaleTensor"]) } else { Linear::No })
+        .makes(|cx| (cx.float("bias") != 0.0).then_some(Makes::Shift))
         .constants(|cx| vec![cx.float("scale"), cx.float("bias")])
         .shape_rule(|cx| {
             cx.one_number("ScaleTensor")?;

@@ -1,7 +1,7 @@
 //! 2-D pooling.
 
 use super::window::{Layout, Slide, positive_pair};
-use super::{Call, Gradient, Lower, OpDef, OpResult};
+use super::{Call, Gradient, Lower, Makes, OpDef, OpResult};
 use crate::kernel::{Expr, Kernel, Pool, PoolAxis, PoolKind, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -17,6 +17,7 @@ pub(super) fn defs() -> Vec<OpDef> {
         .attr("global_pooling", false)
         .attr("adaptive", false)
         .attr("use_cudnn", false)
+        .makes(|cx| matches!(kind(cx), Ok(PoolKind::Average { .. })).then_some(Makes::WindowSum))
         .shape_rule(|cx| {
             kind(cx)?;
             let layout = Layout::of(cx)?;

@@ -75,6 +75,7 @@ fn extreme_place(name: &str, summary: &str, extreme: Reduce) -> OpDef {
 fn cumsum() -> OpDef {
     OpDef::new("cumsum", "Running sums along `axis`; `exclusive` leaves each element out of its own.")
         .linear(|_| Linear::InData)
+        .makes(|_| Some(Makes::WindowSum))
         .input("X")
         .output("Out")
         .attr("axis", -1)

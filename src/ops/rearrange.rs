@@ -59,7 +59,7 @@ impl Layout {
         let kept = |from: i64, to: i64| (to.min(end) - from.max(front)).max(0);
         let crop = |(start, run): (i64, Run)| {
             let from = run.from + (front - start).clamp(0, run.len) * run.step;
-            Run { from, len: kept(start, start + run.len), ..run }
+            Run { from, len: kept(start, start.saturating_add(run.len)), ..run }
         };
         if front > 0 || back > 0 {
             self.runs = self.placed().map(crop).filter(|run| run.len > 0).collect();
@@ -72,8 +72,9 @@ impl Layout {
     fn placed(&self) -> impl Iterator<Item = (i64, Run)> {
         let mut end = self.borders[0];
         self.runs.iter().filter(|run| run.len > 0).map(move |&run| {
-            end += run.len;
-            (end - run.len, run)
+            let start = end;
+            end = end.saturating_add(run.len);
+            (start, run)
         })
     }
 

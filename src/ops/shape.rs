@@ -219,7 +219,7 @@ fn broadcast_to(cx: &Infer, shape: &[i64]) -> OpResult<TensorType> {
 
 fn expand_as() -> OpDef {
     broadcasting("expand_as_v2", "Broadcasts to the shape of `y`, or else to `target_shape`.")
-        .input(Slot::new("Y").optional())
+        .input(Slot::new("Y").holds(Holds::Nothing).optional())
         .attr("target_shape", Vec::<i32>::new())
         .shape_rule(|cx| {
             let shape = cx.optional("Y").map_or_else(|| cx.ints("target_shape"), |y| y.shape.clone());

@@ -78,6 +78,10 @@ pub(crate) enum Makes {
     /// Values that may come close to 0 or 1, and still matter to a logarithm.
     Probability,
     Square,
+    /// Sums or means over windows, as pooling and running sums give.
+    WindowSum,
+    /// Its data with a constant added.
+    Shift,
     /// A square root, or its reciprocal.
     Root,
     /// Whole numbers of any size, whatever the dtype.
@@ -176,6 +180,11 @@ impl Call<'_> {
 
     pub fn makes(&self) -> Option<Makes> {
         (self.def.traits.makes)(self)
+    }
+
+    /// Whether an element of its result adds up many of its data.
+    pub fn sums(&self) -> bool {
+        matches!(self.form(), Form::Sum | Form::Mean) || self.makes() == Some(Makes::WindowSum)
     }
 
     pub fn usage(&self, slot: &str) -> Option<Usage> {

@@ -13,9 +13,10 @@ impl Session {
         self.step
     }
 
-    /// The dtype of a persistable variable.
-    pub(crate) fn state_dtype(&self, name: &str) -> Option<DType> {
-        self.engine.state().homes.get(name).map(|home| home.dtype)
+    /// The dtype in which a variable is stored or fed.
+    pub(crate) fn held_dtype(&self, name: &str) -> Option<DType> {
+        let fed = || self.inputs.iter().find(|input| input.name == name).map(|input| input.ty.dtype);
+        self.engine.state().homes.get(name).map(|home| home.dtype).or_else(fed)
     }
 
     pub(crate) fn compile_block(

@@ -27,7 +27,7 @@ fn the_report_and_the_audit_are_of_the_onnx_file_that_is_written() {
         let by_node = |it: &Value| (it["node"].as_str().unwrap().to_owned(), it["precision"].clone());
         let precisions: BTreeMap<String, Value> = decisions(&written).map(by_node).collect();
         // At a fixed batch size, the ViT's mask folds away, and with it the reason to keep softmax in fp32.
-        let flags = "--data feed.safetensors --dim batch=2 --batch-size 2 --steps 1 --json";
+        let flags = "--data feed.safetensors --dim batch=2 --batch-size 2 --steps 1 --device cpu --json";
         let lines = sandbox.run(&format!("audit model.onnx {flags}")).ok().lines();
         let mut compared = 0;
         for row in lines.iter().filter(|row| row["from"] == "softmax" || row["from"] == "conv2d") {
@@ -52,7 +52,9 @@ fn the_target_follows_the_output_or_else_what_ships() {
     ] {
         assert_eq!(report(&sandbox, arguments)["target"], target, "{arguments}");
     }
-    let half = Program::load(sandbox.path("half.pdmodel")).unwrap();
+    // The reader of a .pdmodel hides this hint; `gpu_check.py` looks for it in those files.
+    sandbox.run("rewrite main.pdmodel --target paddle -o half.json").ok();
+    let half = Program::load(sandbox.path("half.json")).unwrap();
     let convolutions = half.main.ops.iter().filter(|op| op.kind.starts_with("conv2d"));
     let flags = Vec::from_iter(convolutions.map(|op| op.attrs.get("use_cudnn")));
     assert_eq!(flags, [Some(&Attr::from(true)); 12]);
@@ -62,6 +64,15 @@ fn the_target_follows_the_output_or_else_what_ships() {
     let sandbox = Sandbox::with("onnx/mlp");
     assert_eq!(report(&sandbox, "model.onnx --add-loss mse")["target"], "halfpass");
     sandbox.run("rewrite model.onnx --target paddle -o half.onnx").exits(2, &["--target"]);
+}
+
+#[test]
+fn half_inputs_are_audited_as_they_run() {
+    let sandbox = Sandbox::with("onnx/mlp");
+    let flags = "model.onnx --half-io * --synthetic --device cpu";
+    sandbox.run(&format!("run {flags} --dtype fp16")).ok();
+    let summary = sandbox.run(&format!("audit {flags} --json")).ok().summary();
+    assert!((1e-5..1e-2).contains(&number(&summary["error"])), "{summary}");
 }
 
 #[test]

@@ -123,6 +123,10 @@ impl<'a> Flow<'a> {
         self.meaning(op)?.makes()
     }
 
+    pub fn sums(&self, op: OpId) -> bool {
+        self.meaning(op).is_some_and(|call| call.sums())
+    }
+
     /// What a cast of the model reads and writes.
     pub fn cast_of(&self, op: OpId) -> Option<(ValueId, ValueId)> {
         let site = self.sites.get(op.0).filter(|_| self.form(op) == Form::Cast)?;
@@ -178,6 +182,11 @@ impl<'a> Flow<'a> {
 
     pub fn is_float(&self, value: ValueId) -> bool {
         self.dtype(value).is_some_and(DType::is_float)
+    }
+
+    /// Whether the value came as a float with more digits than half precision has.
+    pub fn is_wide(&self, value: ValueId) -> bool {
+        self.dtype(value).is_some_and(|dtype| dtype.is_float() && !dtype.is_half())
     }
 
     pub fn var(&self, value: ValueId) -> Option<&'a Var> {

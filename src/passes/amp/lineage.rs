@@ -12,8 +12,8 @@ pub(super) struct Lineage {
     pub counts: Vec<Node>,
     /// Those floats, moved about at most.
     integers: Reached,
-    /// The same after any arithmetic.
-    scaled_integers: Reached,
+    /// All that follows from them before a product or a layer.
+    from_integers: Reached,
     /// What floating data, a lookup or a product has gone into.
     mixed: Reached,
     layers: Vec<bool>,
@@ -42,17 +42,18 @@ impl Lineage {
                 flow.operands(op).any(|value| flow.var(value).is_some_and(|it| it.kind == VarKind::Param))
             }
         };
-        let mixers = flow.forward_ops().filter(|&op| is_plain_layer(op) || multiplies(flow, op));
+        let mixers = || flow.forward_ops().filter(|&op| is_plain_layer(op) || multiplies(flow, op));
         let through_floats = |read: Use| flow.reads_floats(read);
-        let mixed = graph.walk_forward(sources().chain(mixers.map(Node::from)), through_floats, |_| true);
+        let learnt = graph.walk_forward(mixers(), through_floats, |_| true);
+        let mixed = graph.walk_forward(sources().chain(mixers().map(Node::from)), through_floats, |_| true);
 
         let counts = counts(flow);
-        let from_counts = |passes: fn(Form) -> bool| {
-            let follows = |read: Use| flow.is_operand(read) && passes(flow.form(read.op));
+        let from_counts = |passes: &dyn Fn(OpId) -> bool| {
+            let follows = |read: Use| flow.is_operand(read) && passes(read.op);
             graph.walk_forward(counts.iter().copied(), follows, |_| true)
         };
-        let integers = from_counts(Form::moves);
-        let scaled_integers = from_counts(|form| form.moves() || form.is_arithmetic());
+        let integers = from_counts(&|op| flow.form(op).moves());
+        let from_integers = from_counts(&|op| !learnt.has(op));
 
         let is_layer = |op: OpId| {
             let is_integer = |value: ValueId| integers.has(value) && !mixed.has(value);
@@ -63,7 +64,7 @@ impl Lineage {
         let starts = flow.forward_ops().filter(|op| layers[op.0]);
         let after_layer = graph.walk_forward(starts, through_floats, |_| true);
         let after_layer = by_node(flow, |op| after_layer.has(op));
-        Self { varying, counts, integers, scaled_integers, mixed, layers, after_layer }
+        Self { varying, counts, integers, from_integers, mixed, layers, after_layer }
     }
 
     /// A convolution, an embedding lookup, or a product of an activation with a weight.
@@ -80,9 +81,14 @@ impl Lineage {
         self.integers.has(value) && !self.mixed.has(value)
     }
 
-    /// Arithmetic on such integers and on constants, such as a position divided by a factor.
+    /// Computed from such integers and from constants, as a position divided by a factor is.
     pub fn is_scaled_integer(&self, value: ValueId) -> bool {
-        self.scaled_integers.has(value) && !self.mixed.has(value)
+        self.from_integers.has(value) && !self.mixed.has(value)
+    }
+
+    /// Computed from integers that change with the data, and from no layer. A quantised weight is none.
+    pub fn is_position(&self, value: ValueId) -> bool {
+        self.from_integers.has(value) && self.varying.has(value)
     }
 }
 
@@ -100,7 +106,7 @@ pub(super) fn multiplies(flow: &Flow, op: OpId) -> bool {
     matches!(flow.form(op), Form::Product | Form::Attention)
 }
 
-/// The ops that make fp32 of integers which half precision may not hold, and the constants folded from such ops.
+/// The ops that make wide floats of integers which half precision may not hold, and the constants folded from such ops.
 fn counts(flow: &Flow) -> Vec<Node> {
     let graph = &flow.graph;
     let truths = graph.values().filter(|&value| flow.dtype(value) == Some(DType::Bool)).map(Node::from);
@@ -113,8 +119,9 @@ fn counts(flow: &Flow) -> Vec<Node> {
         |value: ValueId| matches!(flow.dtype(value), Some(DType::Int32 | DType::Int64)) && !masks.has(value);
     let makes_counts = |op: &OpId| {
         let converts = flow.cast_of(*op).is_some_and(|(from, _)| is_count(from));
-        let gives_fp32 = flow.sites[op.0].writes.iter().any(|it| flow.dtype(it.value) == Some(DType::Fp32));
-        gives_fp32 && (converts || flow.makes(*op) == Some(Makes::Count))
+        let counts_truths = flow.sums(*op) && flow.data_reads(*op).any(|read| masks.has(read.value));
+        flow.sites[op.0].writes.iter().any(|write| flow.is_wide(write.value))
+            && (converts || counts_truths || flow.makes(*op) == Some(Makes::Count))
     };
     let folded = flow.program.graph_limits.iter().flat_map(|limits| &limits.counts);
     let folded = folded.filter_map(|name| graph.last_value(name));

@@ -8,7 +8,7 @@ use super::lineage::{Lineage, multiplies};
 use super::options::Settings;
 use crate::ir::graph::{OpId, Reached, Use, ValueId};
 use crate::ir::{DType, Role};
-use crate::ops::{Form, Makes, Usage};
+use crate::ops::{Form, Linear, Makes, Usage, linearity};
 
 #[derive(Default)]
 pub(super) struct Findings<'a> {
@@ -66,7 +66,7 @@ impl<'a> Uses<'a, '_> {
         let reads = Vec::from_iter(reads);
         // Positions that were scaled on the way to their frequencies do not make a layer either.
         let ends_walk = |op: OpId| {
-            let takes_positions = || flow.operands(op).any(|value| lineage.is_scaled_integer(value));
+            let takes_positions = || flow.operands(op).any(|value| lineage.is_position(value));
             lineage.is_layer(op) && !(multiplies(flow, op) && takes_positions())
         };
         let enters = |write: Use| flow.is_forward(write.op) && !ends_walk(write.op) && enters(write.op);
@@ -96,7 +96,16 @@ impl<'a> Uses<'a, '_> {
         let rounds = |op: &OpId| flow.cast_of(*op).and_then(|(_, to)| flow.dtype(to)).is_some_and(is_integer);
         let rounded = flow.forward_ops().filter(rounds).flat_map(|op| flow.data_reads(op));
         let indices = self.reads_as(|usage| matches!(usage, Usage::Index { .. } | Usage::Exact));
-        self.behind(indices.chain(rounded), |_| true, |read| flow.reads_elements(read))
+        // An arg-max may be written out, as a comparison with the maximum.
+        let reductions = flow.forward_ops().filter(|&op| flow.form(op) == Form::Reduce);
+        let extremes = flow.graph.walk_forward(reductions, |read| flow.form(read.op).moves(), |_| true);
+        let chooses = |op: &OpId| {
+            let gives_truths =
+                flow.sites[op.0].writes.iter().all(|it| flow.dtype(it.value) == Some(DType::Bool));
+            gives_truths && flow.operands(*op).count() == 2 && flow.operands(*op).any(|it| extremes.has(it))
+        };
+        let compared = flow.forward_ops().filter(chooses).flat_map(|op| flow.data_reads(op));
+        self.behind(indices.chain(rounded).chain(compared), |_| true, |read| flow.reads_elements(read))
     }
 
     fn probabilities(&self) -> Vec<OpId> {
@@ -118,8 +127,7 @@ impl<'a> Uses<'a, '_> {
                     |value| lineage.is_integer(value) || is_alone && lineage.is_scaled_integer(value);
                 return !lineage.is_layer(op) && flow.operands(op).any(counts);
             }
-            let compares = || flow.sites[op.0].writes.iter().all(|write| !flow.is_float(write.value));
-            is_alone || compares()
+            is_alone || flow.sites[op.0].writes.iter().all(|write| !flow.is_float(write.value))
         };
         let enters = |read: Use| flow.is_forward(read.op) && flow.reads_floats(read) && joins(read.op);
         let starts = lineage.counts.iter().copied();
@@ -129,19 +137,44 @@ impl<'a> Uses<'a, '_> {
     fn summed_squares(&self) -> Vec<OpId> {
         let flow = self.flow;
         let is_root = |op: OpId| flow.makes(op) == Some(Makes::Root);
-        let is_end = |op: OpId| is_root(op) || matches!(flow.form(op), Form::Sum | Form::Mean);
+        let is_end = |op: OpId| is_root(op) || flow.sums(op);
         let passes = |op: OpId| is_end(op) || flow.form(op).moves() || flow.form(op).is_arithmetic();
-        let zone = flow.graph.walk_forward(
-            flow.forward_ops().filter(|&op| flow.makes(op) == Some(Makes::Square)),
-            |read| flow.is_forward(read.op) && flow.is_operand(read) && passes(read.op),
-            |write| !is_root(write.op),
-        );
-        self.leading_to(&zone, is_end)
+        let zone = |squares: Vec<OpId>| {
+            flow.graph.walk_forward(
+                squares,
+                |read| flow.is_forward(read.op) && flow.is_operand(read) && passes(read.op),
+                |write| !is_root(write.op),
+            )
+        };
+        // A matrix product of a value with itself is a norm only if a root follows; else it is a similarity.
+        let (products, squares) = self.squares().partition(|&op| multiplies(flow, op));
+        [self.leading_to(&zone(squares), is_end), self.leading_to(&zone(products), is_root)].concat()
+    }
+
+    /// The ops that multiply a value by itself, or by a copy or a multiple of itself.
+    fn squares(&self) -> impl Iterator<Item = OpId> {
+        let flow = self.flow;
+        let mut sources: Vec<ValueId> = flow.graph.values().collect();
+        flow.forward_ops().filter(move |&op| {
+            let site = &flow.sites[op.0];
+            let mut factors = flow.operands(op).filter(|&it| self.lineage.varying.has(it));
+            let [first, second, third] = [(); 3].map(|()| factors.next().map(|value| sources[value.0]));
+            let (form, linear) = (flow.form(op), linearity(site.op));
+            let is_product = form == Form::Product || matches!(linear, Linear::InEach([_, _]));
+            let scales = form == Form::Arithmetic && linear != Linear::No;
+            if let (Some(source), None) = (first, second)
+                && (scales || matches!(form, Form::Copy | Form::Cast))
+            {
+                site.writes.iter().for_each(|write| sources[write.value.0] = source);
+            }
+            flow.makes(op) == Some(Makes::Square)
+                || is_product && first.is_some() && first == second && third.is_none()
+        })
     }
 
     fn between_own_casts(&self) -> Vec<OpId> {
         let flow = self.flow;
-        let is_wide = |value: ValueId| flow.dtype(value) == Some(DType::Fp32);
+        let is_wide = |value: ValueId| flow.is_wide(value);
         let is_half = |value: ValueId| flow.dtype(value).is_some_and(DType::is_half);
         let widens = |op: &OpId| flow.cast_of(*op).is_some_and(|(from, to)| is_half(from) && is_wide(to));
         let zone = |enters: &dyn Fn(OpId) -> bool| {
@@ -155,24 +188,34 @@ impl<'a> Uses<'a, '_> {
         // Whoever widens a layer's weight as well as its input means the layer to run in fp32.
         let is_meant = |op: OpId| flow.operands(op).all(|value| widened.has(value));
         let zone = zone(&|op| !self.lineage.is_layer(op) || is_meant(op));
-        self.leading_to(&zone, |op| flow.cast_of(op).is_some_and(|(_, to)| is_half(to)))
+        let narrows = |op: OpId| flow.cast_of(op).is_some_and(|(_, to)| is_half(to));
+        self.leading_to(&zone, narrows).into_iter().filter(|&op| !narrows(op)).collect()
     }
 
-    /// A norm may be written out, as arithmetic on a statistic of the data.
+    /// A norm may be written out, as arithmetic on a statistic of the data or as a shift by a stored mean.
     fn data_into_norms(&self, settings: &Settings) -> Vec<OpId> {
-        let (flow, graph) = (self.flow, &self.flow.graph);
-        let is_wide = |value: &ValueId| {
-            flow.dtype(*value) == Some(DType::Fp32) && !settings.half_io.contains(graph.name(*value))
-        };
+        let (flow, graph, lineage) = (self.flow, &self.flow.graph, self.lineage);
+        let is_wide =
+            |value: &ValueId| flow.is_wide(*value) && !settings.half_io.contains(graph.name(*value));
+        // Data may be joined with embeddings on its way. Adding a product's result makes it a residual stream.
+        let products = flow.forward_ops().filter(|&op| lineage.is_layer(op) && !flow.form(op).moves());
+        let late = graph.walk_forward(products, |read| flow.reads_floats(read), |_| true);
         let enters = |read: Use| {
-            let is_early = !self.lineage.is_after_layer(read.op) && !multiplies(flow, read.op);
-            flow.is_forward(read.op) && flow.reads_floats(read) && is_early
+            let form = flow.form(read.op);
+            let passes = !late.has(read.op) || form == Form::Copy || form == Form::Norm;
+            let weighs = lineage.is_layer(read.op) || multiplies(flow, read.op);
+            flow.is_forward(read.op) && flow.reads_floats(read) && passes && !weighs
         };
-        let zone = graph.walk_forward(flow.data().filter(is_wide), enters, |_| true);
-        let reductions = zone.ops.iter().copied().filter(|&op| flow.form(op).reduces());
+        let zone =
+            graph.walk_forward(flow.data().filter(is_wide), enters, |it| flow.form(it.op) != Form::Norm);
+        let reductions = zone.ops.iter().copied().filter(|&op| flow.form(op).reduces() || flow.sums(op));
         let statistics = graph.walk_forward(reductions, enters, |_| true);
+        let shifts = |op: OpId| {
+            let adds = flow.form(op) == Form::Add || flow.makes(op) == Some(Makes::Shift);
+            adds && !lineage.is_after_layer(op)
+        };
         self.leading_to(&zone, |op| {
-            flow.form(op) == Form::Norm || flow.form(op).is_arithmetic() && statistics.has(op)
+            flow.form(op) == Form::Norm || flow.form(op).is_arithmetic() && statistics.has(op) || shifts(op)
         })
     }
 
@@ -183,14 +226,15 @@ impl<'a> Uses<'a, '_> {
             graph.last_value(state).filter(|&new| flow.var(new).is_some_and(|it| it.is_persistable()))?;
         let is_elementwise = |write: Use| {
             let form = flow.form(write.op);
-            (form.is_elementwise() || form.moves())
+            // The terms may be stacked and then summed.
+            (form.is_elementwise() || form.moves() || matches!(form, Form::Sum | Form::Mean))
                 && flow.program.main.ops[write.op.0].role != Role::Backward
         };
         graph.writer(new).filter(|&write| is_elementwise(write))?;
         let formula = graph.walk_back([new], is_elementwise, |read| flow.reads_floats(read));
         let old = formula.values.iter().copied().filter(|&value| value != new && graph.name(value) == state);
         let path = graph.walk_forward(old, |read| formula.has(read.op), |write| formula.has(write.value));
-        path.ops.iter().find(|&&op| flow.form(op).is_elementwise())?;
+        path.ops.iter().find(|&&op| !flow.form(op).moves())?;
         // An activation that the rest of the model reads too is no part of the update.
         let is_own = |value: ValueId| !self.lineage.varying.has(value) || graph.readers(value).len() == 1;
         let enters =

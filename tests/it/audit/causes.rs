@@ -72,17 +72,17 @@ fn a_forward_overflow() {
 
 #[test]
 fn an_infinity_that_is_divided_away() {
-    cured_by_policy("silent_overflow", "forward_overflow", "elementwise_mul -> squares", 1.0);
+    cured_by_policy("silent_overflow", "forward_overflow", "elementwise_mul -> gated", 1.0);
 }
 
 #[test]
 fn a_constant_that_half_cannot_hold() {
-    cured_by_policy("constant", "constant", "matmul_v2 -> mask", 0.5);
+    cured_by_policy("constant", "constant", "scale -> penalty", 0.5);
 }
 
 #[test]
 fn positions_that_collapse() {
-    cured_by_policy("positions", "precision_lost", "matmul_v2 -> angles, ahead of sin -> table", 0.97);
+    cured_by_policy("positions", "precision_lost", "scale -> seconds, ahead of sin -> table", 0.996);
 }
 
 #[test]

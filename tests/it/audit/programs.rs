@@ -36,7 +36,7 @@ fn it_runs_on_cuda() {
     raises_no_alarm("mlp", "--steps 1 --device cuda");
     let outcome =
         examples().run("audit silent_overflow.json --synthetic --batch-size 300 --device cuda --json");
-    assert_eq!(outcome.exits(1, &[]).summary()["first_bad_op"], "elementwise_mul -> squares");
+    assert_eq!(outcome.exits(1, &[]).summary()["first_bad_op"], "elementwise_mul -> gated");
 }
 
 #[test]

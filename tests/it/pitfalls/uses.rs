@@ -102,6 +102,87 @@ fn positions_are_fp32_until_they_meet_an_activation() {
 }
 
 #[test]
+fn positions_make_no_layer_however_they_are_computed() {
+    let from = |dtype| Net::default().typed("at", dtype, &[-1, 64]);
+    let cast = || from(DType::Int64).cast("at", "real", DType::Fp32);
+    for positions in [
+        cast().op1("cumsum", "real", "p"),
+        cast().op1("abs", "real", "p"),
+        cast().data("speed", &[-1, 1]).op2("elementwise_mul", "real", "speed", "p"),
+        from(DType::Int64).cast("at", "real", DType::Fp64).cast("real", "p", DType::Fp32),
+        from(DType::Bool).cast("at", "real", DType::Fp32).op1("cumsum", "real", "p"),
+    ] {
+        let net = positions.layer("p", "angle").op1("cos", "angle", "code").layer("code", "y");
+        halves().iter().for_each(|amp| net.places(amp, Reason::Angle, &["angle"], &["y"]));
+    }
+}
+
+#[test]
+fn a_weight_that_is_stored_as_integers_makes_a_layer() {
+    let net = Net::hidden()
+        .op(Op::new("fill_constant")
+            .output("Out", "codes")
+            .attr("shape", vec![64i64, 64])
+            .attr("dtype", DType::Int32))
+        .cast("codes", "levels", DType::Fp32)
+        .op(unary("scale", "levels", "w").attr("scale", 0.03f32))
+        .op2("matmul_v2", "h", "w", "y")
+        .op(unary("arg_max", "y", "best").attr("axis", 1i64));
+    halves().iter().for_each(|amp| net.places(amp, Reason::Exact, &["best"], &["h", "y"]));
+}
+
+#[test]
+fn a_comparison_with_the_maximum_is_a_choice() {
+    let net = Net::hidden()
+        .op1("sigmoid", "h", "p")
+        .op(unary("reduce_max", "p", "most").attr("dim", vec![1]).attr("keep_dim", true))
+        .op2("equal", "p", "most", "chosen");
+    halves().iter().for_each(|amp| net.places(amp, Reason::Exact, &["p", "most", "chosen"], &["h"]));
+}
+
+#[test]
+fn squares_and_their_sums_are_found_however_they_are_spelt() {
+    let fp16 = Amp::new(DType::Fp16);
+    let reshaped = |x, out, shape: &[i32]| unary("reshape2", x, out).attr("shape", shape.to_vec());
+    let squares = Net::hidden().op2("elementwise_mul", "h", "h", "squares");
+    let pool = unary("pool2d", "image", "y").attr("pooling_type", "avg").attr("global_pooling", true);
+    let halved =
+        Net::hidden().op(unary("scale", "h", "half").attr("scale", 0.5f32)).op1("assign", "h", "copy");
+    let dot = Net::hidden().op(reshaped("h", "row", &[-1, 1, 64])).op(reshaped("h", "column", &[-1, 64, 1]));
+    let dot = dot.op2("matmul_v2", "row", "column", "squares");
+    for net in [
+        squares.clone().op1("cumsum", "squares", "y"),
+        squares.op(reshaped("squares", "image", &[-1, 1, 8, 8])).op(pool),
+        halved.op2("elementwise_mul", "half", "copy", "squares").row_mean("squares", "y"),
+        dot.clone().op1("sqrt", "squares", "y"),
+    ] {
+        net.places(&fp16, Reason::Square, &["squares"], &["h"]);
+    }
+    dot.row_mean("squares", "similarity").places(&fp16, Reason::Square, &[], &["squares"]);
+}
+
+#[test]
+fn data_is_fp32_into_a_norm_with_stored_statistics_or_beside_embeddings() {
+    let data = || Net::default().data("x", &[-1, 64]);
+    let embedded = || {
+        let lookup = Op::new("lookup_table_v2").input("W", "table").input("Ids", "id").output("Out", "row");
+        data().typed("id", DType::Int64, &[-1]).param("table", &[9, 64], 0.5).op(lookup)
+    };
+    let norm = || Op::new("layer_norm").input("X", "joined").output("Y", "normed");
+    let concat = unary("concat", "x", "joined").input("X", "row").attr("axis", 0);
+    for net in [
+        data().op(unary("scale", "x", "normed").attr("bias", -3000.0f32)),
+        data().param("mean", &[64], 3000.0).frozen("mean").op2("elementwise_sub", "x", "mean", "normed"),
+        embedded().op(concat).op(norm()),
+        embedded().op2("elementwise_add", "x", "row", "joined").op(norm()),
+        Net::default().typed("x", DType::Fp64, &[-1, 64]).cast("x", "joined", DType::Fp32).op(norm()),
+    ] {
+        let net = net.layer("normed", "y");
+        halves().iter().for_each(|amp| net.places(amp, Reason::DataIntoNorm, &["normed"], &["y"]));
+    }
+}
+
+#[test]
 fn masks_and_bytes_are_exact_in_half() {
     for dtype in [DType::Bool, DType::Uint8] {
         let net =
@@ -154,7 +235,7 @@ fn only_the_first_norm_after_fp32_data_is_fp32() {
 fn the_authors_casts_hold_a_product_of_activations_but_no_layer() {
     let widened = Net::default().typed("x", DType::Fp16, &[64, 64]).cast("x", "wide", DType::Fp32);
     let product = widened.clone().op2("matmul_v2", "wide", "wide", "y").cast("y", "back", DType::Fp16);
-    product.places(&Amp::new(DType::Fp16), Reason::OwnCast, &["y"], &[]);
+    product.places(&Amp::new(DType::Fp16), Reason::OwnCast, &["y"], &["back"]);
     widened.layer("wide", "y").cast("y", "back", DType::Fp16).places(
         &Amp::new(DType::Fp16),
         Reason::OwnCast,
@@ -176,6 +257,18 @@ fn a_moving_average_of_an_activation_leaves_the_model_in_half() {
         let reason = Reason::StateUpdate { state: "average".into() };
         net.places(&amp, reason, &["new", "old", "average"], &["active"]);
     }
+}
+
+#[test]
+fn the_terms_of_a_moving_average_may_be_stacked_and_summed() {
+    let net = Net::hidden()
+        .filled("average", VarKind::State, &[64, 64], 0.0)
+        .op(unary("scale", "h.w", "new").attr("scale", 0.001f32))
+        .op(unary("scale", "average", "old").attr("scale", 0.999f32))
+        .op(Op::new("stack").input("X", "old").input("X", "new").output("Y", "terms"))
+        .op(unary("reduce_sum", "terms", "average").attr("dim", vec![0]));
+    let reason = Reason::StateUpdate { state: "average".into() };
+    net.places(&Amp::new(DType::Bf16), reason, &["new", "old", "terms"], &["h"]);
 }
 
 #[test]

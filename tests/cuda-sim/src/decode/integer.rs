@@ -42,6 +42,7 @@ impl<'a> Decoder<'a> {
             }
             "mul" => (2, multiply(ty, modifiers)?),
             "mad" => (3, multiply(ty, modifiers)?),
+            "dp2a" | "dp4a" => (3, dot_product(name, ty, modifiers)?),
             _ => match arithmetic(name, ty, modifiers) {
                 Some(found) => found,
                 None => bitwise(name, ty, modifiers)?,
@@ -127,6 +128,18 @@ fn multiply(ty: Type, modifiers: &mut Modifiers) -> Result<LaneOp> {
         }
         (None, _) => return unsupported(),
     })
+}
+
+/// Multiplies the parts of the first source by bytes of the second, and adds all to the third.
+fn dot_product(name: &str, first: Type, modifiers: &mut Modifiers) -> Result<LaneOp> {
+    let part = |ty: Type, bits| if ty.is_signed() { Type::Signed(bits) } else { Type::Unsigned(bits) };
+    let bits = if name == "dp2a" { 16 } else { 8 };
+    let (left, right) = (part(first, bits), part(modifiers.ty()?, 8));
+    let skipped = modifiers.choose(&[("lo", 0), ("hi", 16)]).unwrap_or(0);
+    Ok(scalar(move |a, b, c| {
+        let term = |at: u32| left.integer(a >> (at * left.bits())) * right.integer(b >> (skipped + at * 8));
+        ((0..32 / left.bits()).map(term).sum::<i128>() as u64).wrapping_add(c)
+    }))
 }
 
 /// The number of sources, and the operation.

@@ -169,6 +169,8 @@ fn integer_intrinsics_match_rust() {
             "__byte_perm(a, b, 0x5410)" => b << 16 | a & 0xffff,
             "__byte_perm(a, b, 0x0123)" => a.swap_bytes(),
             r#"ASM(u32, "lop3.b32 %0, %1, %2, %3, 0xca", "=r", "r"(a), "r"(b), "r"(c))"# => a & b | !a & c,
+            r#"ASM(u32, "dp2a.hi.u32.u32 %0, %1, %2, %3", "=r", "r"(a), "r"(b), "r"(c))"# => c.wrapping_add((a & 0xffff) * (b >> 16 & 255) + (a >> 16) * (b >> 24)),
+            r#"ASM(u32, "dp4a.s32.u32 %0, %1, 0x01000002, %2", "=r", "r"(a), "r"(c))"# => c.wrapping_add_signed(2 * i32::from(a as i8) + (a as i32 >> 24)),
             r#"ASM(u32, "bfe.s32 %0, %1, 4, 9", "=r", "r"(a))"# => (a as i32) << 19 >> 23,
             r#"ASM(u32, "bfi.b32 %0, %1, %2, 8, 4", "=r", "r"(a), "r"(b))"# => b & !0xf00 | (a & 15) << 8,
             r#"ASM(u32, "set.lt.u32.s32 %0, %1, %2", "=r", "r"(a), "r"(b))"# => -i32::from((a as i32) < b as i32),
