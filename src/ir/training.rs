@@ -126,8 +126,11 @@ impl Program {
         }
         for op in self.main.nested_ops() {
             [op.kind.as_str(), op.role.name()].into_iter().for_each(&mut add);
-            for (slot, name) in op.inputs.entries().chain(op.outputs.entries()) {
-                [slot, name].into_iter().for_each(&mut add);
+            for slots in [&op.inputs, &op.outputs] {
+                // A formatter may sort the keys of a file.
+                let mut entries = Vec::from_iter(slots.entries());
+                entries.sort_by_key(|(slot, _)| *slot);
+                entries.into_iter().flat_map(|(slot, name)| [slot, name]).for_each(&mut add);
             }
             op.blocks.iter().for_each(|block| add(&block.ops.len().to_string()));
         }

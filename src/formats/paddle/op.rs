@@ -2,7 +2,7 @@
 
 use super::attr;
 use super::roles::{self, ROLE, ROLE_VARS};
-use super::wire::{AttrDesc, OpDesc, OpExtras, SlotDesc, damaged, unpack};
+use super::wire::{AttrDesc, OpDesc, OpExtras, SlotDesc, damaged};
 use crate::collections::HashSet;
 use crate::ir::{Attr, Op, Slots};
 use crate::ops::{self, OpDef, PYTHON_BOUNDS};
@@ -64,9 +64,8 @@ fn take_slots(descs: &mut [SlotDesc]) -> Result<Slots, String> {
 }
 
 /// An op's extras, unless it has none or has changed its type since they were taken.
-pub(super) fn extras(op: &Op) -> Result<Option<OpExtras>, String> {
-    let extras = unpack::<OpExtras>(&op.paddle)?;
-    Ok(extras.filter(|extras| extras.rest.as_ref().is_some_and(|rest| rest.kind() == op.kind)))
+pub(super) fn own_extras<'a>(op: &Op, extras: Option<&'a OpExtras>) -> Option<&'a OpExtras> {
+    extras.filter(|extras| extras.rest.as_ref().is_some_and(|rest| rest.kind() == op.kind))
 }
 
 /// What the writer has worked out about one op from the program around it.

@@ -7,11 +7,11 @@ use super::kinds::{self, Evidence};
 use super::roles::{self, RoleVars};
 use super::wire::{
     BlockDesc, BlockExtras, FileExtras, OpDesc, OpExtras, Packer, Placed, ProgramDesc, VarDesc, count_fields,
-    damaged, decode,
+    damaged, decode, decode_into,
 };
 use super::{op, slices, var};
 use crate::formats::limits::{self, Census};
-use crate::ir::{Attr, Block, Dialect, Op, VarKind};
+use crate::ir::{Attr, Block, Dialect, Op, Opaque, VarKind};
 
 pub(super) struct File {
     pub block: Block,
@@ -44,9 +44,15 @@ struct Reader {
     /// A block that several ops share is read for each, so the file's size alone bounds nothing.
     bytes_read: usize,
     /// For every op in program order, with those of sub-blocks after their owner.
-    op_extras: Vec<OpExtras>,
+    op_extras: Vec<Pending>,
     packer: Packer,
     extras: FileExtras,
+}
+
+/// Decoded extras take many times the room of packed ones, so only those that must wait stay decoded.
+enum Pending {
+    Packed(Opaque),
+    WithRoleVars(Box<OpExtras>),
 }
 
 impl Reader {
@@ -118,10 +124,14 @@ impl Reader {
     /// This comes last, because `op_role_var` is judged against all the variables.
     fn attach_op_extras(&mut self, top: &mut Block) {
         let role_vars = RoleVars::of(top);
-        let packed = top.nested_ops().zip(std::mem::take(&mut self.op_extras)).map(|(op, mut extras)| {
-            role_vars.compact(op, &mut extras);
-            self.packer.pack(&extras)
-        });
+        let packed =
+            top.nested_ops().zip(std::mem::take(&mut self.op_extras)).map(|(op, extras)| match extras {
+                Pending::Packed(packed) => packed,
+                Pending::WithRoleVars(mut extras) => {
+                    role_vars.compact(op, &mut extras);
+                    self.packer.pack(&*extras)
+                }
+            });
         let mut packed = packed.collect::<Vec<_>>().into_iter();
         for op in &mut top.ops {
             op.visit_mut(&mut |op| {
@@ -132,7 +142,12 @@ impl Reader {
 
     fn op(&mut self, desc: OpDesc, block: usize) -> Result<Op, String> {
         let (mut op, extras) = op::split(desc)?;
-        self.op_extras.push(extras);
+        self.op_extras.push(
+            match extras.rest.as_ref().is_some_and(|rest| !roles::stored_names(rest).is_empty()) {
+                true => Pending::WithRoleVars(Box::new(extras)),
+                false => Pending::Packed(self.packer.pack(&extras)),
+            },
+        );
         for (_, value) in &mut op.attrs.0 {
             let indices = match value {
                 Attr::Block(index) => std::slice::from_mut(index),
@@ -202,5 +217,5 @@ impl Reader {
 fn decode_op(bytes: &Bytes) -> Result<OpDesc, String> {
     let [_, inputs, outputs, _, attrs, ..] = count_fields(bytes);
     limits::OP_FIELDS.check(inputs + outputs + attrs).map_err(|why| format!("an op: {why}"))?;
-    decode(bytes, "an op")
+    decode_into(OpDesc { attrs: Vec::with_capacity(attrs), ..OpDesc::default() }, bytes, "an op")
 }

@@ -126,6 +126,6 @@ impl<'a> RoleVars<'a> {
     }
 }
 
-fn stored_names(desc: &OpDesc) -> Vec<String> {
+pub(super) fn stored_names(desc: &OpDesc) -> Vec<String> {
     if let Some(Attr::Strs(names)) = op::get(desc, ROLE_VARS) { names } else { Vec::new() }
 }

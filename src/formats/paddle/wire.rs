@@ -1,5 +1,7 @@
 //! The protobuf messages, and the packing of extras into the IR's opaque fields.
 
+use std::collections::hash_map::Entry;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -26,7 +28,12 @@ pub(super) fn damaged(what: impl std::fmt::Display) -> String {
 
 /// Decodes a message, and refuses one that holds more than we would write back.
 pub(super) fn decode<M: Message + Default>(bytes: &Bytes, what: &str) -> Result<M, String> {
-    let message = M::decode(bytes.clone()).map_err(|_| damaged(format_args!("{what} cannot be decoded")))?;
+    decode_into(M::default(), bytes, what)
+}
+
+/// As [`decode`], into an empty message whose lists already have room.
+pub(super) fn decode_into<M: Message>(mut message: M, bytes: &Bytes, what: &str) -> Result<M, String> {
+    message.merge(bytes.clone()).map_err(|_| damaged(format_args!("{what} cannot be decoded")))?;
     if message.encoded_len() < bytes.len() {
         return Err(damaged(format_args!("{what} has fields that Paddle does not write")));
     }
@@ -82,6 +89,18 @@ impl Packer {
     pub fn pack(&mut self, extras: &impl Message) -> Opaque {
         Some(Arc::clone(self.0.entry(extras.encode_to_vec()).or_insert_with(|| pack(extras))))
     }
+}
+
+/// Unpacks extras, and those that are shared only once.
+pub(super) fn unpack_all<'a, M: Message + Default>(
+    all: impl Iterator<Item = &'a Opaque>,
+) -> Result<Vec<Option<Rc<M>>>, String> {
+    let mut known: HashMap<Option<*const Value>, Option<Rc<M>>> = HashMap::default();
+    let unpacked = |extras: &Opaque| match known.entry(extras.as_ref().map(Arc::as_ptr)) {
+        Entry::Occupied(entry) => Ok(entry.get().clone()),
+        Entry::Vacant(entry) => Ok(entry.insert(unpack(extras)?.map(Rc::new)).clone()),
+    };
+    all.map(unpacked).collect()
 }
 
 impl Placed {

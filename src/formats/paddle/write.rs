@@ -7,7 +7,7 @@ use super::boundary::Boundary;
 use super::numbering::Numbering;
 use super::roles::{self, RoleVars};
 use super::wire::{
-    BlockDesc, FileExtras, ProgramDesc, ProgramExtras, VarDesc, Version, encode, reinsert, unpack,
+    BlockDesc, FileExtras, ProgramDesc, ProgramExtras, VarDesc, Version, encode, reinsert, unpack, unpack_all,
 };
 use super::{kinds, op, slices, var};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
@@ -73,9 +73,11 @@ struct Writer<'a> {
 impl Writer<'_> {
     /// `top_loss` is given for a top block only: there the loss, or its absence, is marked.
     fn ops(&self, block: &Block, top_loss: Option<Option<&str>>) -> Result<Vec<Bytes>, String> {
-        let extras: Vec<_> = block.ops.iter().map(op::extras).collect::<Result<_, _>>()?;
+        let unpacked = unpack_all(block.ops.iter().map(|op| &op.paddle))?;
+        let extras =
+            Vec::from_iter(block.ops.iter().zip(&unpacked).map(|(op, it)| op::own_extras(op, it.as_deref())));
         let kept: Vec<_> =
-            block.ops.iter().zip(&extras).map(|(op, extras)| roles::kept_bits(op, extras.as_ref())).collect();
+            block.ops.iter().zip(&extras).map(|(op, extras)| roles::kept_bits(op, *extras)).collect();
         let bits = match top_loss {
             Some(loss) => roles::top_bits(&block.ops, &kept, loss),
             None => roles::unmarked_bits(&block.ops, &kept),
@@ -83,8 +85,12 @@ impl Writer<'_> {
         let mut ops = Vec::with_capacity(block.ops.len());
         for ((op, extras), role_bits) in block.ops.iter().zip(extras).zip(bits) {
             let blocks: Vec<usize> = op.blocks.iter().map(|inner| self.numbering.index(inner)).collect();
-            let role_vars = self.role_vars.restored(op, extras.as_ref());
-            ops.push(encode(&op::join(op, extras, op::Context { role_bits, role_vars, blocks: &blocks })?));
+            let role_vars = self.role_vars.restored(op, extras);
+            ops.push(encode(&op::join(
+                op,
+                extras.cloned(),
+                op::Context { role_bits, role_vars, blocks: &blocks },
+            )?));
         }
         Ok(ops)
     }

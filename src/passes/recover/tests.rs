@@ -130,6 +130,10 @@ fn an_edit_outdates_the_record() {
     let (summed, warnings) = edited("\"loss\": \"loss\"", "\"loss\": \"loss.total\"");
     assert_eq!((summed.reduction, warnings), (Reduction::Sum, 1));
 
+    let mut sorted: serde_json::Value = serde_json::from_str(&text).unwrap();
+    sorted.sort_all_objects();
+    assert!(Program::from_json(&sorted.to_string()).unwrap().recorded().is_some());
+
     original.main.ops.retain(|op| op.role == Role::Forward);
     assert_eq!((training_of(&original).loss_scale, original.to_json().contains("training\"")), (None, false));
 }
