@@ -141,11 +141,16 @@ def relative_error(value: Any, truth: NDArray[Any]) -> float:
     return float(np.linalg.norm(difference) / np.linalg.norm(truth.astype(np.float64)))
 
 
-def runs(name: str, folder: Path, binary: str) -> bool:
+def check(name: str, folder: Path, binary: str) -> bool:
+    feed = load_file(folder / "feed.safetensors")
+    output, truth = in_onnxruntime(folder / "model.onnx", feed)
+    ran = name in ONLY_CONVERTED or runs(name, folder, binary, feed, output, truth)
+    return converts(name, folder, binary, feed, truth) and ran
+
+
+def runs(name: str, folder: Path, binary: str, feed: Feed, output: str, truth: NDArray[Any]) -> bool:
     model, data = folder / "model.onnx", folder / "feed.safetensors"
-    feed = load_file(data)
     batch = ["--data", data, "--batch-size", len(next(iter(feed.values())))]
-    output, truth = in_onnxruntime(model, feed)
     error = relative_error(
         halfpass(binary, "run", model, *batch, "--fetch", output)[0]["fetch"][output], truth
     )
@@ -161,10 +166,10 @@ def runs(name: str, folder: Path, binary: str) -> bool:
     return passed
 
 
-def converts(name: str, folder: Path, binary: str) -> bool:
-    model, half, feed = folder / "model.onnx", folder / "half.onnx", load_file(folder / "feed.safetensors")
+def converts(name: str, folder: Path, binary: str, feed: Feed, truth: NDArray[Any]) -> bool:
+    model, half = folder / "model.onnx", folder / "half.onnx"
     halfpass(binary, "rewrite", model, "-o", half)
-    error = relative_error(in_onnxruntime(half, feed)[1], in_onnxruntime(model, feed)[1])
+    error = relative_error(in_onnxruntime(half, feed)[1], truth)
     before, after = (sum(file.stat().st_size for file in folder.glob(f"{it.name}*")) for it in (model, half))
     print(f"{name}: its fp16 conversion has {after / before:.1%} of the size", end=", ")
     print(f"and in onnxruntime differs by {error:.1e}", flush=True)
@@ -186,10 +191,7 @@ def main() -> int:
         if not (folder / "feed.safetensors").exists():
             folder.mkdir(parents=True, exist_ok=True)
             save_file(MODELS[name](folder / "model.onnx"), folder / "feed.safetensors")
-        checks = [converts] if name in ONLY_CONVERTED else [runs, converts]
-        if not arguments.export_only and not all(
-            [check(name, folder, arguments.halfpass) for check in checks]
-        ):
+        if not arguments.export_only and not check(name, folder, arguments.halfpass):
             failed.append(name)
     if failed:
         print("failed:", ", ".join(failed), file=sys.stderr)

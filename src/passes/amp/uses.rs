@@ -153,35 +153,47 @@ impl<'a> Uses<'a, '_> {
 
     /// The ops that multiply a value by itself, or by a copy or a multiple of itself.
     fn squares(&self) -> impl Iterator<Item = OpId> {
-        let flow = self.flow;
-        let mut sources: Vec<ValueId> = flow.graph.values().collect();
+        let (flow, originals) = (self.flow, self.originals());
         flow.forward_ops().filter(move |&op| {
-            let site = &flow.sites[op.0];
-            let mut factors = flow.operands(op).filter(|&it| self.lineage.varying.has(it));
-            let [first, second, third] = [(); 3].map(|()| factors.next().map(|value| sources[value.0]));
-            let (form, linear) = (flow.form(op), linearity(site.op));
-            let is_product = form == Form::Product || matches!(linear, Linear::InEach([_, _]));
-            let scales = form == Form::Arithmetic && linear != Linear::No;
-            if let (Some(source), None) = (first, second)
-                && (scales || matches!(form, Form::Copy | Form::Cast))
-            {
-                site.writes.iter().for_each(|write| sources[write.value.0] = source);
-            }
+            let is_product = || {
+                flow.form(op) == Form::Product || matches!(linearity(flow.sites[op.0].op), Linear::InEach([_, _]))
+            };
             flow.makes(op) == Some(Makes::Square)
-                || is_product && first.is_some() && first == second && third.is_none()
+                || matches!(self.activations(op)[..], [x, y] if originals[x.0] == originals[y.0] && is_product())
         })
+    }
+
+    /// For each value, the activation that it is a copy or a multiple of, or else itself.
+    fn originals(&self) -> Vec<ValueId> {
+        let flow = self.flow;
+        let mut originals = Vec::from_iter(flow.graph.values());
+        for op in flow.forward_ops() {
+            let (site, form) = (&flow.sites[op.0], flow.form(op));
+            let scales = form == Form::Arithmetic && linearity(site.op) != Linear::No;
+            if (scales || matches!(form, Form::Copy | Form::Cast))
+                && let [x] = self.activations(op)[..]
+            {
+                site.writes.iter().for_each(|write| originals[write.value.0] = originals[x.0]);
+            }
+        }
+        originals
+    }
+
+    /// The op's operands that change with the data.
+    fn activations(&self, op: OpId) -> Vec<ValueId> {
+        self.flow.operands(op).filter(|&value| self.lineage.varying.has(value)).collect()
     }
 
     fn between_own_casts(&self) -> Vec<OpId> {
         let flow = self.flow;
-        let is_wide = |value: ValueId| flow.is_wide(value);
         let is_half = |value: ValueId| flow.dtype(value).is_some_and(DType::is_half);
-        let widens = |op: &OpId| flow.cast_of(*op).is_some_and(|(from, to)| is_half(from) && is_wide(to));
+        let widens =
+            |op: &OpId| flow.cast_of(*op).is_some_and(|(from, to)| is_half(from) && flow.is_wide(to));
         let zone = |enters: &dyn Fn(OpId) -> bool| {
             flow.graph.walk_forward(
                 flow.forward_ops().filter(widens),
                 |read| flow.is_forward(read.op) && flow.reads_elements(read) && enters(read.op),
-                |write| is_wide(write.value),
+                |write| flow.is_wide(write.value),
             )
         };
         let widened = zone(&|op| !self.lineage.is_layer(op));
@@ -224,14 +236,14 @@ impl<'a> Uses<'a, '_> {
         let (flow, graph) = (self.flow, &self.flow.graph);
         let new =
             graph.last_value(state).filter(|&new| flow.var(new).is_some_and(|it| it.is_persistable()))?;
-        let is_elementwise = |write: Use| {
+        let is_step = |write: Use| {
             let form = flow.form(write.op);
             // The terms may be stacked and then summed.
             (form.is_elementwise() || form.moves() || matches!(form, Form::Sum | Form::Mean))
                 && flow.program.main.ops[write.op.0].role != Role::Backward
         };
-        graph.writer(new).filter(|&write| is_elementwise(write))?;
-        let formula = graph.walk_back([new], is_elementwise, |read| flow.reads_floats(read));
+        graph.writer(new).filter(|&write| is_step(write))?;
+        let formula = graph.walk_back([new], is_step, |read| flow.reads_floats(read));
         let old = formula.values.iter().copied().filter(|&value| value != new && graph.name(value) == state);
         let path = graph.walk_forward(old, |read| formula.has(read.op), |write| formula.has(write.value));
         path.ops.iter().find(|&&op| !flow.form(op).moves())?;

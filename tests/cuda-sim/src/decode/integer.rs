@@ -130,11 +130,14 @@ fn multiply(ty: Type, modifiers: &mut Modifiers) -> Result<LaneOp> {
     })
 }
 
+fn narrowed(ty: Type, bits: u32) -> Type {
+    if ty.is_signed() { Type::Signed(bits) } else { Type::Unsigned(bits) }
+}
+
 /// Multiplies the parts of the first source by bytes of the second, and adds all to the third.
 fn dot_product(name: &str, first: Type, modifiers: &mut Modifiers) -> Result<LaneOp> {
-    let part = |ty: Type, bits| if ty.is_signed() { Type::Signed(bits) } else { Type::Unsigned(bits) };
     let bits = if name == "dp2a" { 16 } else { 8 };
-    let (left, right) = (part(first, bits), part(modifiers.ty()?, 8));
+    let (left, right) = (narrowed(first, bits), narrowed(modifiers.ty()?, 8));
     let skipped = modifiers.choose(&[("lo", 0), ("hi", 16)]).unwrap_or(0);
     Ok(scalar(move |a, b, c| {
         let term = |at: u32| left.integer(a >> (at * left.bits())) * right.integer(b >> (skipped + at * 8));
@@ -167,7 +170,7 @@ fn arithmetic(name: &str, ty: Type, modifiers: &mut Modifiers) -> Option<(usize,
         "sad" => (3, scalar(move |a, b, c| (ty.integer(a).abs_diff(ty.integer(b)) as u64).wrapping_add(c))),
         "mul24" | "mad24" => {
             let shift = modifiers.choose(&[("lo", 0), ("hi", 16)])?;
-            let part = if ty.is_signed() { Type::Signed(24) } else { Type::Unsigned(24) };
+            let part = narrowed(ty, 24);
             let op = scalar(move |a, b, c| {
                 (((part.integer(a) * part.integer(b)) >> shift) as u64).wrapping_add(c)
             });
