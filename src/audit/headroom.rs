@@ -25,7 +25,7 @@ pub(super) struct Risks {
 }
 
 pub(super) fn is_product(node: &Node) -> bool {
-    matches!(ops::form(&node.op.kind), Form::Product | Form::Convolution)
+    matches!(ops::form(&node.op.kind), Form::Matmul | Form::Convolution)
 }
 
 impl Risks {

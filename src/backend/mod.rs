@@ -1,4 +1,4 @@
-//! Devices that run schedules of kernels. They know nothing of ops or passes.
+//! Devices that compile lists of kernels into executables and run them. They know nothing of ops or passes.
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
@@ -9,7 +9,7 @@ pub(crate) mod samples;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::kernel::Step;
+use crate::kernel::Dispatch;
 pub(crate) use ranks::{Communicator, HostLink, World};
 pub(crate) use samples::self_test;
 
@@ -25,9 +25,9 @@ pub(crate) struct Address {
     pub offset: usize,
 }
 
-/// A schedule that a device has compiled.
+/// A list of dispatches that a device has compiled.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ScheduleId(pub usize);
+pub(crate) struct ExecutableId(pub usize);
 
 /// Writes, runs and reads take effect in the order of the calls. Only `read` and `profile` wait for the device.
 pub(crate) trait Device: Send {
@@ -40,7 +40,7 @@ pub(crate) trait Device: Send {
     /// Uninitialised memory, aligned to 256 bytes. The size may be 0.
     fn alloc(&mut self, bytes: usize) -> Result<RegionId>;
 
-    /// No loaded schedule may use the region any more.
+    /// No loaded executable may use the region any more.
     fn free(&mut self, region: RegionId);
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
@@ -48,14 +48,14 @@ pub(crate) trait Device: Send {
     /// Fills every slice, waiting for the device once.
     fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()>;
 
-    /// Compiles steps whose buffer `i` lies at `buffers[i]`, and allocates all the workspace that they need.
-    fn load(&mut self, steps: &[Step], buffers: &[Address]) -> Result<ScheduleId>;
+    /// Compiles dispatches whose buffer `i` lies at `buffers[i]`, and allocates all the workspace that they need.
+    fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId>;
 
-    fn unload(&mut self, schedule: ScheduleId);
+    fn unload(&mut self, executable: ExecutableId);
 
-    /// Runs a schedule once, allocating nothing.
-    fn run(&mut self, schedule: ScheduleId) -> Result<()>;
+    /// Runs an executable once, allocating nothing.
+    fn run(&mut self, executable: ExecutableId) -> Result<()>;
 
-    /// Runs a schedule once and returns the time of each step.
-    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>>;
+    /// Runs an executable once and returns the time of each dispatch.
+    fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>>;
 }

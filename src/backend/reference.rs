@@ -4,19 +4,19 @@ use std::time::{Duration, Instant};
 
 use half::{bf16, f16};
 
-use super::{Address, Device, RegionId, ScheduleId};
+use super::{Address, Device, ExecutableId, RegionId};
 use crate::error::Result;
 use crate::ir::{DType, non_float};
 use crate::kernel::scalar::random;
 use crate::kernel::{
-    Affine, BufferId, Collective, Conv, ConvTarget, Kernel, Loop, Matmul, Node, Pool, PoolKind, Scalar,
-    ScatterAdd, Step, Ty, View,
+    Affine, BufferId, Collective, Conv, ConvTarget, Dispatch, Kernel, Loop, Matmul, Node, Pool, PoolKind,
+    Scalar, ScatterAdd, Ty, View,
 };
 
 #[derive(Default)]
 pub(crate) struct Reference {
     regions: Vec<Vec<u8>>,
-    schedules: Vec<(Vec<Step>, Vec<Address>)>,
+    executables: Vec<(Vec<Dispatch>, Vec<Address>)>,
 }
 
 impl Device for Reference {
@@ -50,25 +50,25 @@ impl Device for Reference {
         Ok(())
     }
 
-    fn load(&mut self, steps: &[Step], buffers: &[Address]) -> Result<ScheduleId> {
-        self.schedules.push((steps.to_vec(), buffers.to_vec()));
-        Ok(ScheduleId(self.schedules.len() - 1))
+    fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId> {
+        self.executables.push((dispatches.to_vec(), buffers.to_vec()));
+        Ok(ExecutableId(self.executables.len() - 1))
     }
 
-    fn unload(&mut self, schedule: ScheduleId) {
-        self.schedules[schedule.0] = Default::default();
+    fn unload(&mut self, executable: ExecutableId) {
+        self.executables[executable.0] = Default::default();
     }
 
-    fn run(&mut self, schedule: ScheduleId) -> Result<()> {
-        self.profile(schedule).map(drop)
+    fn run(&mut self, executable: ExecutableId) -> Result<()> {
+        self.profile(executable).map(drop)
     }
 
-    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
-        let (steps, buffers) = &self.schedules[schedule.0];
+    fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>> {
+        let (dispatches, buffers) = &self.executables[executable.0];
         let mut memory = Memory { regions: &mut self.regions, buffers };
-        let timed = steps.iter().map(|step| {
+        let timed = dispatches.iter().map(|dispatch| {
             let start = Instant::now();
-            memory.run(step);
+            memory.run(dispatch);
             start.elapsed()
         });
         Ok(timed.collect())
@@ -81,11 +81,11 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    fn run(&mut self, step: &Step) {
-        if step.guard.is_some_and(|guard| !self.get(guard, DType::Bool, 0).is_true()) {
+    fn run(&mut self, dispatch: &Dispatch) {
+        if dispatch.guard.is_some_and(|guard| !self.get(guard, DType::Bool, 0).is_true()) {
             return;
         }
-        let sums = match &step.kernel {
+        let sums = match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) => Vec::new(),
             Kernel::Matmul(matmul) => self.matmul(matmul),
             Kernel::Conv(conv) => self.conv(conv),
@@ -99,7 +99,7 @@ impl Memory<'_> {
                 Vec::new()
             }
         };
-        if let Some(out) = step.kernel.operands().1 {
+        if let Some(out) = dispatch.kernel.operands().1 {
             for (index, sum) in sums.into_iter().enumerate() {
                 self.set(
                     out.buffer,
@@ -109,7 +109,7 @@ impl Memory<'_> {
                 );
             }
         }
-        step.kernel.loops().iter().for_each(|body| self.run_loop(body));
+        dispatch.kernel.loops().iter().for_each(|body| self.run_loop(body));
     }
 
     fn run_loop(&mut self, body: &Loop) {

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::{Kernel, Step, View};
+use super::{Dispatch, Kernel, View};
 
 /// Gives `out`, on every rank, what `exchange` makes of all ranks' `input`. A process on its own copies it.
 ///
-/// It may go on while later steps run, until one of them reads `out`. Its guard must hold on all ranks or on none.
+/// It may go on while later dispatches run, until one of them reads `out`. Its guard must hold on all ranks or on none.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Collective {
     pub exchange: Exchange,
@@ -25,16 +25,16 @@ pub(crate) enum Exchange {
     Broadcast(usize),
 }
 
-/// For each step, how many of the schedule's collectives must be over before it starts. They end in their order.
-pub(crate) fn awaited_collectives(steps: &[Step]) -> Vec<usize> {
+/// For each dispatch, how many of the executable's collectives must be over before it starts. They end in their order.
+pub(crate) fn awaited_collectives(dispatches: &[Dispatch]) -> Vec<usize> {
     let (mut numbers, mut awaited) = (HashMap::new(), 0);
-    let count = |step: &Step| {
-        let reads = step.kernel.reads().chain(step.guard);
+    let count = |dispatch: &Dispatch| {
+        let reads = dispatch.kernel.reads().chain(dispatch.guard);
         awaited = reads.filter_map(|buffer| numbers.get(&buffer).copied()).fold(awaited, usize::max);
-        if let Kernel::Collective(collective) = &step.kernel {
+        if let Kernel::Collective(collective) = &dispatch.kernel {
             numbers.insert(collective.out.buffer, numbers.len() + 1);
         }
         awaited
     };
-    steps.iter().map(count).collect()
+    dispatches.iter().map(count).collect()
 }

@@ -21,14 +21,14 @@ pub(crate) use scalar::{Scalar, Ty};
 pub(crate) use view::{Buffer, BufferId, View};
 pub(crate) use window::{Conv, ConvTarget, Pool, PoolAxis, PoolKind};
 
-/// A kernel in a schedule.
+/// One run of a kernel. A GPU may need several launches for it.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Step {
+pub(crate) struct Dispatch {
     pub kernel: Kernel,
     /// A buffer of one bool. When it holds false the kernel writes nothing; the host never looks.
-    /// Only `Loop`, `Group` and `Collective` steps have one.
+    /// Only `Loop`, `Group` and `Collective` dispatches have one.
     pub guard: Option<BufferId>,
-    /// Names the step in profiles and errors.
+    /// Names the dispatch in profiles and errors.
     pub label: String,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Matmul {
     pub b: View,
     /// Dense `[batch, m, n]`, of `a`'s dtype or, beside half inputs, fp32. It overlaps neither input.
     pub out: View,
-    /// Runs after the product, as a separate step would. Its shape is `[batch * m, n]`, it reduces nothing,
+    /// Runs after the matmul, as a separate dispatch would. Its shape is `[batch * m, n]`, it reduces nothing,
     /// writes neither input, and touches `out` only at its own element, so it may run tile by tile.
     pub epilogue: Option<Loop>,
 }

@@ -2,7 +2,7 @@
 
 use crate::ir::DType;
 
-/// An index into a schedule's buffers.
+/// An index into an executable's buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct BufferId(pub usize);
 

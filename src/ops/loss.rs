@@ -93,9 +93,13 @@ fn huber() -> OpDef {
         .lowering(|cx| {
             let (x, y, delta) = (cx.input("X")?, cx.input("Y")?, cx.float("delta"));
             let residual = Expr::load(&y) - &x;
-            let size = residual.abs();
+            let magnitude = residual.abs();
             cx.map("Residual", &x, &residual)?;
-            cx.map("Out", &x, size.le(delta).select(&size * &size * 0.5, (&size - 0.5 * delta) * delta))
+            cx.map(
+                "Out",
+                &x,
+                magnitude.le(delta).select(&magnitude * &magnitude * 0.5, (&magnitude - 0.5 * delta) * delta),
+            )
         })
         .gradient(
             Gradient::op(&["Residual"], &["Out"], &["X", "Y"])

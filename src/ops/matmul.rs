@@ -164,7 +164,7 @@ fn matrix_op(name: &str, summary: &str) -> OpDef {
         .input("Y")
         .output("Out")
         .precision(Precision::Half)
-        .form(super::Form::Product)
+        .form(super::Form::Matmul)
         .linear(|_| Linear::InEach(&OPERANDS))
         .shape_rule(|cx| {
             let (shape, _) = Form::of(cx).infer(cx)?;
@@ -197,7 +197,7 @@ fn contract(emit: &mut Emitter, a: &View, b: &View, batch: &[usize], dtype: DTyp
     let (kept, summed): (Vec<usize>, Vec<usize>) = (0..rows).partition(|&axis| batch[axis] == full[axis]);
     let spread = |view: &View| view.broadcast(&[&full, &view.shape[rows..]].concat());
     let inner = |axis: usize| [&summed[..], &[axis]].concat();
-    // One tall product beats a batch of short ones that share their right side.
+    // One tall matmul beats a batch of short ones that share their right side.
     let (a, b) = if kept.iter().all(|&axis| b.shape[axis] == 1) {
         let b = kept.iter().fold(spread(b), |b, &axis| b.sliced(axis, 0, 1, 1));
         let tall = [&kept[..], &[rows]].concat();

@@ -93,8 +93,8 @@ fn paddle() -> Vec<Row> {
             fp32(Form::Convolution).flops(weight_flops),
             "conv2d_transpose depthwise_conv2d_transpose conv3d_transpose",
         ),
-        (fp32(Form::Product).flops(weight_flops), "rnn fc"),
-        (fp32(Form::Product), "einsum dot addmm mv"),
+        (fp32(Form::Matmul).flops(weight_flops), "rnn fc"),
+        (fp32(Form::Matmul), "einsum dot addmm mv"),
         (fp32(Form::Norm), "group_norm instance_norm rms_norm sync_batch_norm norm"),
         (fp32(Form::Other).makes(|_| Some(Makes::WindowSum)), "pool3d"),
         (like("sin"), "tan"),
@@ -160,7 +160,7 @@ fn onnx() -> Vec<Row> {
         (free(Form::Norm), "RMSNormalization SimplifiedLayerNormalization"),
         (fp32(Form::Norm), "LpNormalization MeanVarianceNormalization"),
         (layer(Form::Convolution), "Conv ConvTranspose"),
-        (layer(Form::Product), "MatMul Gemm Einsum LSTM GRU RNN"),
+        (layer(Form::Matmul), "MatMul Gemm Einsum LSTM GRU RNN"),
         (attention(), "Attention"),
     ]
 }
@@ -175,7 +175,7 @@ fn onnxruntime() -> Vec<Row> {
         (free(Form::Norm), "SkipLayerNormalization SkipSimplifiedLayerNormalization GroupNorm SkipGroupNorm"),
         (free(Form::Lookup).exact(KEPT), "EmbedLayerNormalization"),
         (layer(Form::Convolution), "FusedConv NhwcConv"),
-        (layer(Form::Product), "FusedMatMul FusedGemm GemmFastGelu MatMulNBits"),
+        (layer(Form::Matmul), "FusedMatMul FusedGemm GemmFastGelu MatMulNBits"),
         (layer(Form::Attention), "Attention"),
         (attention(), "MultiHeadAttention GroupQueryAttention"),
     ]

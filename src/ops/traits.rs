@@ -31,7 +31,7 @@ pub(crate) enum Form {
     /// Any other reduction.
     Reduce,
     /// A matrix product.
-    Product,
+    Matmul,
     Convolution,
     /// Scores, mask, softmax and the product with the values, as one op.
     Attention,
@@ -84,7 +84,7 @@ pub(crate) enum Makes {
     Shift,
     /// A square root, or its reciprocal.
     Root,
-    /// Whole numbers of any size, whatever the dtype.
+    /// Whole numbers of any magnitude, whatever the dtype.
     Count,
     /// Zeros and ones, whatever the dtype.
     Mask,

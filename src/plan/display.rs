@@ -54,7 +54,7 @@ impl Plan {
         let name = match self.work.storage[id.0] {
             Storage::Scratch => format!("t{}", id.0),
             Storage::Constant => format!("c{}", id.0),
-            Storage::Old(home) | Storage::New(home) => format!("s{home}"),
+            Storage::Old(var) | Storage::New(var) => format!("s{var}"),
         };
         if buffer.len == 1 { name } else { format!("{name}:{}[{}]", buffer.dtype, buffer.len) }
     }

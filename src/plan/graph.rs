@@ -12,7 +12,7 @@ const SEARCH_BUDGETS: [usize; 2] = [64, 4096];
 /// Leaves room between ranks, so that moving one task seldom moves many.
 const RANK_GAP: i64 = 1 << 16;
 
-/// A task follows those that write what it reads, and one that writes a home follows those that read the home.
+/// A task follows those that write what it reads, and one that writes a state variable follows those that read it.
 /// Collectives keep the program's order, which is the one that all ranks have in common.
 pub(super) struct Graph {
     /// `None` for a task that was merged into an earlier one.
@@ -112,7 +112,7 @@ impl Graph {
         let task = self.get(id).into_iter();
         let (reads, writes) =
             (task.clone().flat_map(Task::reads), task.flat_map(|task| task.kernel.writes()));
-        // An edge through a home joins one of its two buffers to the other.
+        // An edge through a state variable joins one of its two buffers to the other.
         let through =
             move |buffer: BufferId, same: bool| if same { Some(buffer) } else { self.partners[buffer.0] };
         let writers = reads.filter_map(move |buffer| through(buffer, direction == Direction::Earlier));

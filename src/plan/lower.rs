@@ -1,7 +1,7 @@
 //! Turns a block into kernels, one op at a time, optimising nothing.
 //!
 //! Ops never write state: each variable is bound to the view that holds its latest value, and copies at the
-//! end bring the last values home. The ops of a `conditional_block` run whatever the condition is. Only the
+//! end write the last values back. The ops of a `conditional_block` run whatever the condition is. Only the
 //! variables that outlive the block depend on it, through a guard on their copy or through a selection.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -62,9 +62,9 @@ struct Lowering<'a> {
     work: Work,
     key: View,
     random_ops: u32,
-    /// For each home, its value before the step.
+    /// For each state variable, its value before the step.
     old: Vec<View>,
-    read_homes: IndexSet<usize>,
+    read_state: IndexSet<usize>,
     values: HashMap<&'a str, Value>,
     /// The op that last wrote each variable.
     writers: HashMap<&'a str, &'a Op>,
@@ -79,8 +79,8 @@ struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     fn new(state: &'a State, block: &'a Block) -> Self {
         let mut emit = Emitter::default();
-        let old: Vec<View> = state.homes.values().map(|home| emit.alloc(home.dtype, &home.shape)).collect();
-        let names = state.homes.keys().map(String::as_str);
+        let old: Vec<View> = state.vars.values().map(|var| emit.alloc(var.dtype, &var.shape)).collect();
+        let names = state.vars.keys().map(String::as_str);
         let values = names.zip(old.iter().cloned().map(Value::Plain)).collect();
         let key = emit.alloc(DType::Int64, &[]);
         let storage = (0..old.len()).map(Storage::Old).collect();
@@ -92,7 +92,7 @@ impl<'a> Lowering<'a> {
             key,
             random_ops: 0,
             old,
-            read_homes: IndexSet::new(),
+            read_state: IndexSet::new(),
             values,
             writers: HashMap::new(),
             scopes: Vec::new(),
@@ -249,12 +249,12 @@ impl<'a> Lowering<'a> {
 
     fn note_reads(&mut self, value: &Value) {
         match value {
-            Value::Plain(view) => self.read_homes.extend(self.home_of(view)),
+            Value::Plain(view) => self.read_state.extend(self.state_var_of(view)),
             Value::Either { yes, no, .. } => [yes, no].into_iter().for_each(|side| self.note_reads(side)),
         }
     }
 
-    fn home_of(&self, view: &View) -> Option<usize> {
+    fn state_var_of(&self, view: &View) -> Option<usize> {
         Some(view.buffer.0).filter(|&index| index < self.old.len())
     }
 
@@ -306,7 +306,7 @@ impl<'a> Lowering<'a> {
                 (Some(yes), Some(mut no)) if !is_local => {
                     // Settling the choices of earlier blocks keeps values shallow, however many blocks there are.
                     if matches!(no, Value::Either { .. }) {
-                        self.work.may_keep_state.extend(self.state.homes.get_index_of(name));
+                        self.work.may_keep_state.extend(self.state.vars.get_index_of(name));
                         no = Value::Plain(self.resolve(name, &no)?);
                         self.collect_moves(name, None);
                     }
@@ -321,36 +321,36 @@ impl<'a> Lowering<'a> {
 
     fn finish(mut self, fetch: &[String]) -> Result<Work> {
         let changed =
-            |home: &usize| !matches!(self.last_value(*home), Value::Plain(view) if *view == self.old[*home]);
+            |var: &usize| !matches!(self.last_value(*var), Value::Plain(view) if *view == self.old[*var]);
         let changed: IndexSet<usize> = (0..self.old.len()).filter(changed).collect();
         let mut fetches = Vec::new();
         for name in fetch {
-            let home = self.state.homes.get_index_of(name).filter(|home| changed.contains(home));
-            fetches.push(match home {
-                Some(home) => Err(home),
+            let var = self.state.vars.get_index_of(name).filter(|var| changed.contains(var));
+            fetches.push(match var {
+                Some(var) => Err(var),
                 None => Ok(self.fetch(name, &changed)?),
             });
         }
-        let new = self.bring_home(&changed).map_err(Error::program)?;
+        let new = self.write_back(&changed).map_err(Error::program)?;
         self.work.fetches =
-            fetches.into_iter().map(|view| view.unwrap_or_else(|home| new[&home].clone())).collect();
+            fetches.into_iter().map(|view| view.unwrap_or_else(|var| new[&var].clone())).collect();
         let mut work = self.work;
         work.buffers = self.emit.buffers;
         let rest = work.buffers[work.storage.len()..].iter();
         work.storage.extend(
             rest.map(|buffer| if buffer.constant.is_some() { Storage::Constant } else { Storage::Scratch }),
         );
-        new.iter().for_each(|(&home, view)| work.storage[view.buffer.0] = Storage::New(home));
-        work.reads_state = self.read_homes.into_iter().collect();
+        new.iter().for_each(|(&var, view)| work.storage[view.buffer.0] = Storage::New(var));
+        work.reads_state = self.read_state.into_iter().collect();
         Ok(work)
     }
 
-    fn home_name(&self, home: usize) -> &'a str {
-        self.state.homes.get_index(home).map_or("", |(name, _)| name)
+    fn state_name(&self, var: usize) -> &'a str {
+        self.state.vars.get_index(var).map_or("", |(name, _)| name)
     }
 
-    fn last_value(&self, home: usize) -> &Value {
-        &self.values[self.home_name(home)]
+    fn last_value(&self, var: usize) -> &Value {
+        &self.values[self.state_name(var)]
     }
 
     fn fetch(&mut self, name: &str, changed: &IndexSet<usize>) -> Result<View> {
@@ -367,9 +367,9 @@ impl<'a> Lowering<'a> {
         Ok(view)
     }
 
-    /// `view`, or a copy of it if it lies in a home that the step overwrites.
+    /// `view`, or a copy of it if it lies in a state variable that the step overwrites.
     fn apart_from(&mut self, changed: &IndexSet<usize>, view: View) -> View {
-        if !self.home_of(&view).is_some_and(|home| changed.contains(&home)) {
+        if !self.state_var_of(&view).is_some_and(|var| changed.contains(&var)) {
             return view;
         }
         let copy = self.emit.alloc(view.dtype, &view.shape);
@@ -377,17 +377,17 @@ impl<'a> Lowering<'a> {
         copy
     }
 
-    /// Copies the last value of each changed variable to its home, and returns the views written.
-    fn bring_home(&mut self, changed: &IndexSet<usize>) -> OpResult<HashMap<usize, View>> {
+    /// Copies the last value of each changed variable back to the state, and returns the views written.
+    fn write_back(&mut self, changed: &IndexSet<usize>) -> OpResult<HashMap<usize, View>> {
         // Only innermost blocks guard: what an outer one writes is selected, and so can share a launch with
         // unconditional work. The same goes for single numbers.
         let outer: HashSet<usize> = self.scopes.iter().filter_map(|scope| scope.parent).collect();
         let mut copies = Vec::new();
-        for &home in changed {
-            let (name, old) = (self.home_name(home), self.old[home].clone());
-            let whole = self.last_value(home).clone();
+        for &var in changed {
+            let (name, old) = (self.state_name(var), self.old[var].clone());
+            let whole = self.last_value(var).clone();
             if matches!(whole, Value::Either { .. }) {
-                self.work.may_keep_state.push(home);
+                self.work.may_keep_state.push(var);
             }
             let (mut value, mut scope) = (&whole, None);
             while let Value::Either { scope: inner, yes, no } = value
@@ -408,14 +408,14 @@ impl<'a> Lowering<'a> {
             }
             let view = self.apart_from(changed, view);
             self.collect_moves(name, None);
-            copies.push((home, view, scope.map(|scope| self.scopes[scope].runs.buffer)));
+            copies.push((var, view, scope.map(|scope| self.scopes[scope].runs.buffer)));
         }
         let mut new = HashMap::new();
-        for (home, view, guard) in copies {
-            let to = self.emit.alloc(self.old[home].dtype, &self.old[home].shape);
+        for (var, view, guard) in copies {
+            let to = self.emit.alloc(self.old[var].dtype, &self.old[var].shape);
             self.emit.map(&View::dense(to.buffer, to.dtype, &view.shape), &view);
-            self.collect_moves(self.home_name(home), guard);
-            new.insert(home, to);
+            self.collect_moves(self.state_name(var), guard);
+            new.insert(var, to);
         }
         Ok(new)
     }

@@ -18,7 +18,7 @@ const BLOCKS_PACKED_TOGETHER: usize = 2048;
 pub(crate) enum Place {
     /// Nothing touches it.
     Nowhere,
-    /// The home with this index.
+    /// The state variable with this index.
     State(usize),
     /// Among the plan's constants.
     Constant(usize),
@@ -62,12 +62,12 @@ impl Memory {
             lives.iter().enumerate().filter_map(|(id, life)| Some((BufferId(id), life.clone()?))).collect();
         used.sort_by_key(|(_, life)| (*life.start(), *life.end()));
         let (mut blocks, mut block_of) = (Vec::<Block>::new(), HashMap::new());
-        // A product that its epilogue overwrites starts at the same step as its heir, so it sorts first
+        // A matmul output that its epilogue overwrites starts at the same dispatch as its heir, so it sorts first
         // by its end, or at worst is met second and keeps a block of its own.
         for (buffer, life) in used {
             let (bytes, alignment) = (work.bytes(buffer), alignments[buffer.0]);
             match work.storage[buffer.0] {
-                Storage::Old(home) | Storage::New(home) => memory.places[buffer.0] = Place::State(home),
+                Storage::Old(var) | Storage::New(var) => memory.places[buffer.0] = Place::State(var),
                 Storage::Constant => {
                     let offset = aligned(memory.constant_bytes, alignment);
                     memory.places[buffer.0] = Place::Constant(offset);
@@ -116,19 +116,19 @@ impl Memory {
     }
 }
 
-/// For each buffer that is used, the first and last step that need it; the host's read counts as one more step.
+/// For each buffer that is used, the first and last dispatch that need it; the host's read counts as one more.
 fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; work.buffers.len()];
-    let mut touch = |buffer: BufferId, step: usize| {
-        lives[buffer.0] = Some(lives[buffer.0].as_ref().map_or(step, |life| *life.start())..=step);
+    let mut touch = |buffer: BufferId, dispatch: usize| {
+        lives[buffer.0] = Some(lives[buffer.0].as_ref().map_or(dispatch, |life| *life.start())..=dispatch);
     };
-    for (step, task) in work.tasks.iter().enumerate() {
-        task.reads().chain(task.kernel.writes()).for_each(|buffer| touch(buffer, step));
+    for (dispatch, task) in work.tasks.iter().enumerate() {
+        task.reads().chain(task.kernel.writes()).for_each(|buffer| touch(buffer, dispatch));
     }
     for (id, _) in work.results().into_iter().enumerate().filter(|(_, kept)| *kept) {
         touch(BufferId(id), work.tasks.len());
     }
-    // A collective goes on until a step reads its result, or else until the end.
+    // A collective goes on until a dispatch reads its result, or else until the end.
     for out in work.tasks.iter().filter_map(|task| Some(task.collective()?.out.buffer)) {
         let unread = lives[out.0].as_ref().filter(|life| life.start() == life.end());
         if let Some(start) = unread.map(|life| *life.start()) {
@@ -146,26 +146,27 @@ fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<Buf
     let writers = work.store_counts();
     let is_scratch = |buffer: BufferId| work.storage[buffer.0].is_scratch();
     let mut overwritten = HashMap::new();
-    for (step, task) in work.tasks.iter().enumerate() {
+    for (dispatch, task) in work.tasks.iter().enumerate() {
         let mut reads: HashMap<BufferId, usize> = HashMap::new();
         task.reads().for_each(|buffer| *reads.entry(buffer).or_default() += 1);
         if let Some(Collective { input, out, .. }) = task.collective() {
             let last_use = lives[input.buffer.0].as_ref().map(|life| *life.end());
-            if is_scratch(input.buffer) && last_use == Some(step) && input.offset == 0 {
+            if is_scratch(input.buffer) && last_use == Some(dispatch) && input.offset == 0 {
                 overwritten.insert(out.buffer, input.buffer);
             }
         }
-        let product = if let Kernel::Matmul(matmul) = &task.kernel { Some(matmul.out.buffer) } else { None };
+        let matmul_out =
+            if let Kernel::Matmul(matmul) = &task.kernel { Some(matmul.out.buffer) } else { None };
         for body in task.kernel.loops() {
             let stores = body.stores.iter().filter(|store| is_scratch(store.to.buffer));
             for store in stores.filter(|store| writers[store.to.buffer.0] == 1) {
-                // One read in the whole step means that no other load, loop or operand sees the buffer.
+                // One read in the whole dispatch means that no other load, loop or operand sees the buffer.
                 let dies = |input: &BufferId| {
                     let last_use = lives[input.0].as_ref().map(|life| *life.end());
-                    is_scratch(*input) && last_use == Some(step) && reads.get(input) == Some(&1)
+                    is_scratch(*input) && last_use == Some(dispatch) && reads.get(input) == Some(&1)
                 };
                 let candidates = aligned_loads(body, store).filter(dies);
-                if let Some(input) = candidates.max_by_key(|&input| Some(input) == product) {
+                if let Some(input) = candidates.max_by_key(|&input| Some(input) == matmul_out) {
                     overwritten.insert(store.to.buffer, input);
                     reads.remove(&input);
                 }

@@ -24,7 +24,7 @@ pub(crate) use runnable::{check_runnable, check_translated};
 pub(crate) use state::State;
 pub(crate) use work::{Storage, Task, Work};
 
-use crate::kernel::Step;
+use crate::kernel::Dispatch;
 
 /// How to plan. No choice changes a result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,15 +57,16 @@ impl Plan {
         Self { work, memory }
     }
 
-    pub fn steps(&self) -> Vec<Step> {
-        let step = |task: &Task| Step { kernel: task.kernel.clone(), guard: task.guard, label: task.label() };
-        self.work.tasks.iter().map(step).collect()
+    pub fn dispatches(&self) -> Vec<Dispatch> {
+        let dispatch =
+            |task: &Task| Dispatch { kernel: task.kernel.clone(), guard: task.guard, label: task.label() };
+        self.work.tasks.iter().map(dispatch).collect()
     }
 
-    /// The homes that a step may write.
+    /// The state variables that a step may write.
     pub fn written_state(&self) -> impl Iterator<Item = usize> {
         self.work.storage.iter().filter_map(|storage| match storage {
-            Storage::New(home) => Some(*home),
+            Storage::New(var) => Some(*var),
             _ => None,
         })
     }

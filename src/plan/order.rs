@@ -14,7 +14,7 @@ const MOST_HELD: usize = 4;
 
 /// Follows the program, except that the update comes last, in as few waves as its dependencies allow.
 ///
-/// Without `group`, each task is a launch, and a copy to a home runs as soon as it may.
+/// Without `group`, each task is a launch, and a copy to state runs as soon as it may.
 pub(super) fn order(work: &Work, graph: Graph, group: bool) -> Vec<Task> {
     let later: Vec<BTreeSet<usize>> =
         (0..graph.len()).map(|id| graph.neighbours(id, Direction::Later).collect()).collect();

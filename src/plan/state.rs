@@ -9,13 +9,13 @@ use crate::ir::{DType, Program, TensorType, Var, VarKind};
 /// The layout of every persistable tensor of a program: one flat run for each kind of variable and dtype.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct State {
-    pub homes: IndexMap<String, Home>,
+    pub vars: IndexMap<String, StateVar>,
     pub bytes: usize,
 }
 
 /// The place of one persistable tensor, which is row-major.
 #[derive(Debug, Clone)]
-pub(crate) struct Home {
+pub(crate) struct StateVar {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub offset: usize,
@@ -39,7 +39,7 @@ impl State {
             let alignment = if shape.len() > 1 { MATMUL_ALIGNMENT } else { VECTOR_ALIGNMENT };
             let offset = aligned(state.bytes, alignment);
             state.bytes = offset.saturating_add(bytes);
-            state.homes.insert(name.to_owned(), Home { dtype: ty.dtype, shape, offset, bytes });
+            state.vars.insert(name.to_owned(), StateVar { dtype: ty.dtype, shape, offset, bytes });
         }
         Ok(state)
     }

@@ -20,9 +20,9 @@ pub(crate) struct Work {
     /// Row-major.
     pub fetches: Vec<View>,
     pub checks: Vec<IndexCheck>,
-    /// The homes whose values ops read.
+    /// The state variables whose values ops read.
     pub reads_state: Vec<usize>,
-    /// The homes that are written only if a condition holds.
+    /// The state variables that are written only if a condition holds.
     pub may_keep_state: Vec<usize>,
 }
 
@@ -30,7 +30,7 @@ pub(crate) struct Work {
 pub(crate) enum Storage {
     Scratch,
     Constant,
-    /// The home with this index, as the step finds it. The buffer has that index too.
+    /// The state variable with this index, as the step finds it. The buffer has that index too.
     Old(usize),
     /// The same memory, as the step leaves it.
     New(usize),
@@ -65,12 +65,12 @@ impl Work {
         kept
     }
 
-    /// For each buffer of a home that the step writes, the home's other buffer.
+    /// For each buffer of a state variable that the step writes, its other buffer.
     pub fn partners(&self) -> Vec<Option<BufferId>> {
         let mut partners = vec![None; self.buffers.len()];
         for (id, storage) in self.storage.iter().enumerate() {
-            if let Storage::New(home) = *storage {
-                (partners[id], partners[home]) = (Some(BufferId(home)), Some(BufferId(id)));
+            if let Storage::New(var) = *storage {
+                (partners[id], partners[var]) = (Some(BufferId(var)), Some(BufferId(id)));
             }
         }
         partners

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::data::Dataset;
-use super::engine::{Stats, StepTime};
+use super::engine::{KernelTime, Stats};
 use super::{Session, SessionOptions};
 use crate::error::Result;
 use crate::ir::{Program, Role};
@@ -38,7 +38,7 @@ pub(crate) struct Measurement {
     pub loss: Option<f64>,
     /// Among the timed steps.
     pub skipped: usize,
-    pub kernels: Vec<StepTime>,
+    pub kernels: Vec<KernelTime>,
 }
 
 impl Measurement {
@@ -120,10 +120,10 @@ fn median(mut times: Vec<Duration>) -> Duration {
     }
 }
 
-fn median_profile(profiles: &[Vec<StepTime>]) -> Vec<StepTime> {
+fn median_profile(profiles: &[Vec<KernelTime>]) -> Vec<KernelTime> {
     let time = |index: usize| median(profiles.iter().map(|profile| profile[index].time).collect());
     let kernels = profiles.first().into_iter().flatten().enumerate();
-    kernels.map(|(index, kernel)| StepTime { time: time(index), ..kernel.clone() }).collect()
+    kernels.map(|(index, kernel)| KernelTime { time: time(index), ..kernel.clone() }).collect()
 }
 
 /// One of the sizes that Linux reports for this process.

@@ -16,7 +16,7 @@ impl Session {
     /// The dtype in which a variable is stored or fed.
     pub(crate) fn held_dtype(&self, name: &str) -> Option<DType> {
         let fed = || self.inputs.iter().find(|input| input.name == name).map(|input| input.ty.dtype);
-        self.engine.state().homes.get(name).map(|home| home.dtype).or_else(fed)
+        self.engine.state().vars.get(name).map(|var| var.dtype).or_else(fed)
     }
 
     pub(crate) fn compile_block(

@@ -6,7 +6,7 @@ mod cuda_tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::backend::{Address, Device, RegionId, ScheduleId};
+use crate::backend::{Address, Device, ExecutableId, RegionId};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Block, Program, Role, Tensor, TensorType};
 use crate::kernel::BufferId;
@@ -30,7 +30,7 @@ pub(crate) struct Stats {
 
 /// The time of one kernel.
 #[derive(Debug, Clone)]
-pub(crate) struct StepTime {
+pub(crate) struct KernelTime {
     pub label: String,
     pub role: Role,
     pub is_collective: bool,
@@ -43,8 +43,8 @@ pub(crate) struct Engine {
     device: Box<dyn Device>,
     options: EngineOptions,
     state: State,
-    /// For each home, once they are allocated.
-    homes: Option<Vec<Address>>,
+    /// For each state variable, once they are allocated.
+    state_addresses: Option<Vec<Address>>,
     initialised: Vec<bool>,
     /// Plans never run at once, so they share it.
     arena: Option<(RegionId, usize)>,
@@ -56,7 +56,7 @@ struct Loaded {
     plan: Plan,
     ops: usize,
     /// `None` when the arena has moved since it was loaded.
-    schedule: Option<ScheduleId>,
+    executable: Option<ExecutableId>,
     addresses: Vec<Address>,
     /// The allocations that only this plan uses.
     regions: Vec<RegionId>,
@@ -71,12 +71,12 @@ struct Loaded {
 impl Engine {
     pub fn new(device: Box<dyn Device>, program: &Program, options: EngineOptions) -> Result<Self> {
         let state = State::of(program)?;
-        let initialised = state.homes.values().map(|home| home.bytes == 0).collect();
+        let initialised = state.vars.values().map(|var| var.bytes == 0).collect();
         Ok(Self {
             device,
             options,
             state,
-            homes: None,
+            state_addresses: None,
             initialised,
             arena: None,
             plans: Vec::new(),
@@ -132,7 +132,7 @@ impl Engine {
         self.plans.push(Some(Loaded {
             plan,
             ops,
-            schedule: None,
+            executable: None,
             addresses,
             regions,
             fetch_types,
@@ -147,7 +147,7 @@ impl Engine {
 
     /// Checks that `growth` more bytes fit beside the state, and allocates the state if that is still to do.
     fn reserve(&mut self, scratch: usize, growth: usize) -> Result<()> {
-        let more = growth.saturating_add(if self.homes.is_some() { 0 } else { self.state.bytes });
+        let more = growth.saturating_add(if self.state_addresses.is_some() { 0 } else { self.state.bytes });
         let free = self.device.free_bytes();
         if more as u64 > free.unwrap_or(isize::MAX as u64) {
             let (state, device) = (self.state.bytes, self.device.name());
@@ -162,14 +162,14 @@ impl Engine {
                 gigabytes(total as u64)
             )));
         }
-        if self.homes.is_none() {
-            let homes = self.state.homes.values();
-            self.homes = Some(if self.options.exact_allocations {
-                let own = homes.map(|home| Ok(Address { region: self.device.alloc(home.bytes)?, offset: 0 }));
+        if self.state_addresses.is_none() {
+            let vars = self.state.vars.values();
+            self.state_addresses = Some(if self.options.exact_allocations {
+                let own = vars.map(|var| Ok(Address { region: self.device.alloc(var.bytes)?, offset: 0 }));
                 own.collect::<Result<_>>()?
             } else {
                 let region = self.device.alloc(self.state.bytes)?;
-                homes.map(|home| Address { region, offset: home.offset }).collect()
+                vars.map(|var| Address { region, offset: var.offset }).collect()
             });
         }
         Ok(())
@@ -177,17 +177,17 @@ impl Engine {
 
     fn free_arena(&mut self) {
         if let Some((region, _)) = self.arena.take() {
-            let schedules = self.plans.iter_mut().flatten().filter_map(|loaded| loaded.schedule.take());
-            schedules.for_each(|schedule| self.device.unload(schedule));
+            let executables = self.plans.iter_mut().flatten().filter_map(|loaded| loaded.executable.take());
+            executables.for_each(|executable| self.device.unload(executable));
             self.device.free(region);
         }
     }
 
     /// Hands a plan to the device, unless the device has it.
-    fn load(&mut self, id: PlanId) -> Result<ScheduleId> {
+    fn load(&mut self, id: PlanId) -> Result<ExecutableId> {
         let loaded = self.plans[id.0].as_mut().ok_or_else(unloaded)?;
-        if let Some(schedule) = loaded.schedule {
-            return Ok(schedule);
+        if let Some(executable) = loaded.executable {
+            return Ok(executable);
         }
         let (Plan { work, memory }, exact) = (&loaded.plan, self.options.exact_allocations);
         if !exact && self.arena.is_none_or(|(_, bytes)| bytes < memory.arena_bytes) {
@@ -198,8 +198,8 @@ impl Engine {
         loaded.regions.push(constants);
         loaded.addresses.clear();
         for (index, place) in memory.places.iter().enumerate() {
-            let address = match (*place, &self.homes, self.arena) {
-                (Place::State(home), Some(homes), _) => homes[home],
+            let address = match (*place, &self.state_addresses, self.arena) {
+                (Place::State(var), Some(addresses), _) => addresses[var],
                 (Place::Arena(_) | Place::Constant(_), ..) if exact => {
                     let region = self.device.alloc(work.bytes(BufferId(index)))?;
                     loaded.regions.push(region);
@@ -214,15 +214,15 @@ impl Engine {
             }
             loaded.addresses.push(address);
         }
-        let schedule = self.device.load(&loaded.plan.steps(), &loaded.addresses)?;
-        loaded.schedule = Some(schedule);
-        Ok(schedule)
+        let executable = self.device.load(&loaded.plan.dispatches(), &loaded.addresses)?;
+        loaded.executable = Some(executable);
+        Ok(executable)
     }
 
     /// Frees a plan, and the arena with the last of them.
     pub fn unload(&mut self, id: PlanId) {
         if let Some(loaded) = self.plans[id.0].take() {
-            loaded.schedule.into_iter().for_each(|schedule| self.device.unload(schedule));
+            loaded.executable.into_iter().for_each(|executable| self.device.unload(executable));
             loaded.regions.into_iter().for_each(|region| self.device.free(region));
         }
         if self.plans.iter().all(Option::is_none) {
@@ -234,19 +234,19 @@ impl Engine {
     ///
     /// `feed` has the bytes of each data variable, in the order of the map that the plan was compiled with.
     pub fn run(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<()> {
-        let schedule = self.begin(id, key, feed)?;
-        self.device.run(schedule)?;
+        let executable = self.begin(id, key, feed)?;
+        self.device.run(executable)?;
         self.end(id, feed)
     }
 
     /// As [`Self::run`], timing each kernel.
-    pub fn profile(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<Vec<StepTime>> {
-        let schedule = self.begin(id, key, feed)?;
-        let times = self.device.profile(schedule)?;
+    pub fn profile(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<Vec<KernelTime>> {
+        let executable = self.begin(id, key, feed)?;
+        let times = self.device.profile(executable)?;
         self.end(id, feed)?;
         let tasks = self.plan(id).work.tasks.iter().zip(times);
         Ok(tasks
-            .map(|(task, time)| StepTime {
+            .map(|(task, time)| KernelTime {
                 label: task.label(),
                 role: task.role,
                 is_collective: task.collective().is_some(),
@@ -255,9 +255,9 @@ impl Engine {
             .collect())
     }
 
-    fn begin(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<ScheduleId> {
+    fn begin(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<ExecutableId> {
         self.bad_index = None;
-        let schedule = self.load(id)?;
+        let executable = self.load(id)?;
         if !self.loaded(id).has_run {
             self.prepare_state(id)?;
         }
@@ -272,16 +272,16 @@ impl Engine {
         for (buffer, bytes) in inputs.filter(|(buffer, _)| plan.memory.places[buffer.0] != Place::Nowhere) {
             self.device.write(addresses[buffer.0], bytes)?;
         }
-        Ok(schedule)
+        Ok(executable)
     }
 
     /// Checks, before a plan's first run, that the state that it reads has values.
     fn prepare_state(&mut self, id: PlanId) -> Result<()> {
         const MOST_NAMES: usize = 20;
         let Loaded { plan, has_run, .. } = self.plans[id.0].as_mut().ok_or_else(unloaded)?;
-        let missing = plan.work.reads_state.iter().filter(|&&home| !self.initialised[home]);
+        let missing = plan.work.reads_state.iter().filter(|&&var| !self.initialised[var]);
         let mut names: Vec<String> =
-            missing.map(|&home| format!("`{}`", self.state.homes.keys()[home])).collect();
+            missing.map(|&var| format!("`{}`", self.state.vars.keys()[var])).collect();
         if names.len() > MOST_NAMES {
             let more = format!("{} more", names.len() - MOST_NAMES);
             names.splice(MOST_NAMES.., [more]);
@@ -293,12 +293,12 @@ impl Engine {
             )));
         }
         // A variable whose only write is skipped must still hold something definite.
-        for &home in &plan.work.may_keep_state {
-            if let (false, Some(homes)) = (self.initialised[home], &self.homes) {
-                self.device.write(homes[home], &vec![0; self.state.homes[home].bytes])?;
+        for &var in &plan.work.may_keep_state {
+            if let (false, Some(addresses)) = (self.initialised[var], &self.state_addresses) {
+                self.device.write(addresses[var], &vec![0; self.state.vars[var].bytes])?;
             }
         }
-        plan.written_state().for_each(|home| self.initialised[home] = true);
+        plan.written_state().for_each(|var| self.initialised[var] = true);
         *has_run = true;
         Ok(())
     }
@@ -361,47 +361,46 @@ impl Engine {
     }
 
     pub fn is_initialised(&self, name: &str) -> bool {
-        self.state.homes.get_index_of(name).is_some_and(|home| self.initialised[home])
+        self.state.vars.get_index_of(name).is_some_and(|var| self.initialised[var])
     }
 
     /// Reads a persistable variable.
     pub fn get(&mut self, name: &str) -> Result<Tensor> {
-        let index = self.home(name)?;
+        let index = self.state_index(name)?;
         if !self.initialised[index] {
             return Err(Error::program(format!("nothing has initialised `{name}`")));
         }
-        let home = &self.state.homes[index];
-        let mut bytes = vec![0; home.bytes];
-        if let Some(homes) = &self.homes {
-            self.device.read(&mut [(homes[index], &mut bytes)])?;
+        let var = &self.state.vars[index];
+        let mut bytes = vec![0; var.bytes];
+        if let Some(addresses) = &self.state_addresses {
+            self.device.read(&mut [(addresses[index], &mut bytes)])?;
         }
-        Tensor::from_bytes(home.dtype, &home.shape, bytes)
+        Tensor::from_bytes(var.dtype, &var.shape, bytes)
     }
 
     /// Writes a persistable variable, converting between floating dtypes or between integer ones.
     pub fn set(&mut self, name: &str, value: &Tensor) -> Result<()> {
-        let index = self.home(name)?;
+        let index = self.state_index(name)?;
         self.reserve(0, 0)?;
-        let home = &self.state.homes[index];
-        let both_single = value.len() == 1 && home.bytes == home.dtype.size();
-        if (value.shape() != home.shape && !both_single) || value.dtype().is_float() != home.dtype.is_float()
-        {
-            let (dtype, shape) = (home.dtype, &home.shape);
+        let var = &self.state.vars[index];
+        let both_single = value.len() == 1 && var.bytes == var.dtype.size();
+        if (value.shape() != var.shape && !both_single) || value.dtype().is_float() != var.dtype.is_float() {
+            let (dtype, shape) = (var.dtype, &var.shape);
             return Err(Error::data(format!(
                 "`{name}` is {dtype}{shape:?}, so it cannot take a value of {}",
                 value.ty()
             )));
         }
-        if let Some(homes) = &self.homes {
-            self.device.write(homes[index], value.cast(home.dtype).bytes())?;
+        if let Some(addresses) = &self.state_addresses {
+            self.device.write(addresses[index], value.cast(var.dtype).bytes())?;
         }
         self.initialised[index] = true;
         Ok(())
     }
 
-    fn home(&self, name: &str) -> Result<usize> {
-        self.state.homes.get_index_of(name).ok_or_else(|| {
-            let hint = suggest(name, self.state.homes.keys().map(String::as_str));
+    fn state_index(&self, name: &str) -> Result<usize> {
+        self.state.vars.get_index_of(name).ok_or_else(|| {
+            let hint = suggest(name, self.state.vars.keys().map(String::as_str));
             Error::data(format!("`{name}` is not a persistable variable of the program{hint}"))
         })
     }

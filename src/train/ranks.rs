@@ -97,11 +97,11 @@ impl Session {
     }
 
     fn value_on(&mut self, rank: usize, name: &str) -> Result<Tensor> {
-        let (world, home) = (self.world(), self.engine.state().homes[name].clone());
+        let (world, var) = (self.world(), self.engine.state().vars[name].clone());
         let mut bytes =
-            if rank == world.rank { self.engine.get(name)?.bytes().to_vec() } else { vec![0; home.bytes] };
+            if rank == world.rank { self.engine.get(name)?.bytes().to_vec() } else { vec![0; var.bytes] };
         world.broadcast(rank, &mut bytes)?;
-        Tensor::from_bytes(home.dtype, &home.shape, bytes)
+        Tensor::from_bytes(var.dtype, &var.shape, bytes)
     }
 
     /// For the first rank's checkpoint: what the others have accumulated since the last update.

@@ -29,12 +29,12 @@ pub fn python() -> String {
 }
 
 /// Programs that wait for one run of the judge.
-pub struct Docket {
+pub struct PaddleChecks {
     folder: TempDir,
     entries: Vec<(String, Vec<String>)>,
 }
 
-impl Docket {
+impl PaddleChecks {
     pub fn new() -> Self {
         Self { folder: TempDir::new().unwrap(), entries: Vec::new() }
     }

@@ -7,7 +7,7 @@ use halfpass::{
 };
 
 use crate::backward::{RUNNABLE, expected, forward_pass, on_cpu};
-use crate::judge::Docket;
+use crate::judge::PaddleChecks;
 use crate::support::{Sandbox, assert_close, fixture, floats, number};
 
 fn repository(path: &str) -> String {
@@ -48,23 +48,23 @@ fn our_optimizers_reproduce_paddles_losses() {
 #[ignore = "needs Paddle"]
 fn paddle_accepts_our_training_programs_and_trains_them_as_we_do() {
     let kinds = ["adam", "momentum", "momentum", "sgd", "adamw"];
-    let (mut docket, mut ours) = (Docket::new(), Vec::new());
+    let (mut checks, mut ours) = (PaddleChecks::new(), Vec::new());
     for (case, kind) in RUNNABLE.into_iter().zip(kinds) {
         let (mut program, mut optimizer) = (forward_pass(case), Optimizer::new(kind.parse().unwrap(), 0.01));
         (optimizer.warmup, optimizer.schedule, optimizer.weight_decay) = (2, Schedule::Cosine(5), 0.1);
         let mut rule = UpdateRule::default();
         (rule.clip_norm, rule.accumulate) = (Some(0.5), Some(2));
         PassManager::new().with(Minimize::new(optimizer)).with(rule).run(&mut program).unwrap();
-        docket.add(case, &program, &["--run", fixture(&format!("paddle/{case}")).to_str().unwrap()]);
+        checks.add(case, &program, &["--run", fixture(&format!("paddle/{case}")).to_str().unwrap()]);
         let flags = "--lr 0.01 --weight-decay 0.1 --lr-warmup 2 --lr-schedule cosine:5 --clip-norm 0.5 --accumulate 2";
         ours.push(losses(case, &format!("--optimizer {kind} {flags}")));
     }
     for name in ["one_weight", "linear", "digits", "language_model", "encoder"] {
         let mut program = Program::load(repository(&format!("ir-examples/{name}.json"))).unwrap();
         Minimize::new(Optimizer::new(OptimizerKind::Adam, 0.01)).run(&mut program).unwrap();
-        docket.add(name, &program, &[]);
+        checks.add(name, &program, &[]);
     }
-    for ((case, report), ours) in docket.accepted().iter().zip(ours) {
+    for ((case, report), ours) in checks.accepted().iter().zip(ours) {
         assert_close(&ours, &numbers(&report["losses"]), 1e-4, case);
     }
 }

@@ -41,13 +41,13 @@ fn tricky_graphs() -> Sandbox {
 }
 
 /// Written models that wait for one run of the judge.
-struct Docket<'a> {
+struct OnnxChecks<'a> {
     sandbox: &'a Sandbox,
     /// A label, the job, and the rewrite's report if there is one.
     entries: Vec<(String, Value, Option<Value>)>,
 }
 
-impl<'a> Docket<'a> {
+impl<'a> OnnxChecks<'a> {
     fn new(sandbox: &'a Sandbox) -> Self {
         Self { sandbox, entries: Vec::new() }
     }
@@ -111,11 +111,11 @@ fn assert_true_of(report: &Value, verdict: &Value, label: &str) {
 fn assert_rewrites(sandbox: &Sandbox, expected: &str) -> BTreeMap<String, Value> {
     let rows: Vec<Vec<&str>> =
         expected.lines().map(|line| line.split('|').map(str::trim).collect()).collect();
-    let mut docket = Docket::new(sandbox);
+    let mut checks = OnnxChecks::new(sandbox);
     for same_command in rows.chunk_by(|one, other| one[0] == other[0]) {
-        docket.rewrite(same_command[0][0]);
+        checks.rewrite(same_command[0][0]);
     }
-    let verdicts = docket.verdicts();
+    let verdicts = checks.verdicts();
     for row in rows {
         assert_eq!(verdicts[row[0]]["nodes"][row[1]], row[2], "{row:?}");
     }
@@ -155,13 +155,13 @@ fn the_table_of_type_constraints_agrees_with_the_schemas() {
 #[ignore = "needs ONNX"]
 fn rewritten_cases_are_valid_and_run_at_any_batch_size() {
     let sandbox = cases();
-    let mut docket = Docket::new(&sandbox);
+    let mut checks = OnnxChecks::new(&sandbox);
     for case in CASES {
         for flags in ["", "--level o1", "--dtype bf16", "--dtype bf16 --keep-half *"] {
-            docket.rewrite(format!("{case} {flags}").trim());
+            checks.rewrite(format!("{case} {flags}").trim());
         }
     }
-    let verdicts = docket.verdicts();
+    let verdicts = checks.verdicts();
     for case in CASES {
         let bytes = |label: &str| number(&verdicts[label]["weight_bytes"]);
         assert!(bytes(case) < 0.6 * bytes(&format!("{case} --level o1")), "{case}");
@@ -224,9 +224,9 @@ fn subgraphs_and_unknown_nodes_keep_their_dtypes_between_half_nodes() {
 fn nodes_that_cannot_run_here_are_converted() {
     let sandbox = Sandbox::new();
     python(&sandbox, "unrunnable_graphs.py", &[]);
-    let mut docket = Docket::new(&sandbox);
-    ["counted", "long", "fused", "fused_typed"].into_iter().for_each(|model| docket.rewrite(model));
-    for (model, _, report) in &docket.entries {
+    let mut checks = OnnxChecks::new(&sandbox);
+    ["counted", "long", "fused", "fused_typed"].into_iter().for_each(|model| checks.rewrite(model));
+    for (model, _, report) in &checks.entries {
         let report = report.as_ref().unwrap();
         assert_eq!(report["half_flops"], 1.0, "{model}");
         let is_wide = |it: &&Value| it["precision"] == "fp32" && it["op"].as_str().unwrap().contains('.');
@@ -239,7 +239,7 @@ fn nodes_that_cannot_run_here_are_converted() {
         };
         assert_eq!(wide, expected, "{model}");
     }
-    for (model, verdict) in docket.verdicts() {
+    for (model, verdict) in checks.verdicts() {
         let weights = verdict["weights"].as_object().unwrap();
         let wide = Vec::from_iter(weights.iter().filter(|(_, it)| it[0] == "float").map(|(name, _)| name));
         assert_eq!(wide, if model == "counted" { &["zero", "b1"][..] } else { &[] }, "{model}");
@@ -289,11 +289,11 @@ fn external_data_goes_beside_the_output_and_spares_the_original() {
     sandbox.run("convert external.onnx -o elsewhere/copy.onnx").ok();
     assert!(sandbox.path("elsewhere/copy.onnx.data").exists());
 
-    let mut docket = Docket::new(&sandbox);
-    docket.rewrite("external");
-    docket.add("in place", "external", "in_place.onnx", None);
-    docket.add("copy", "external", "elsewhere/copy.onnx", None);
-    let verdicts = docket.verdicts();
+    let mut checks = OnnxChecks::new(&sandbox);
+    checks.rewrite("external");
+    checks.add("in place", "external", "in_place.onnx", None);
+    checks.add("copy", "external", "elsewhere/copy.onnx", None);
+    let verdicts = checks.verdicts();
     assert_eq!(verdicts["in place"], verdicts["external"]);
     assert_eq!(verdicts["copy"]["error"], 0.0);
 
@@ -307,12 +307,12 @@ fn external_data_goes_beside_the_output_and_spares_the_original() {
 #[ignore = "needs ONNX"]
 fn onnxruntime_runs_an_export_as_we_run_the_trained_weights() {
     let sandbox = cases();
-    let mut docket = Docket::new(&sandbox);
+    let mut checks = OnnxChecks::new(&sandbox);
     for case in CASES {
         fine_tune(&sandbox, case, "onnx");
-        docket.add(case, case, &format!("tuned_{case}.onnx"), None);
+        checks.add(case, case, &format!("tuned_{case}.onnx"), None);
     }
-    for (case, verdict) in docket.verdicts() {
+    for (case, verdict) in checks.verdicts() {
         let theirs: Vec<f64> = verdict["output"].as_array().unwrap().iter().map(number).collect();
         let error = relative_error(&theirs, &forward(&sandbox, &case, &format!("tuned_{case}.onnx")));
         assert!(error < 1e-5, "{case}: {error}");

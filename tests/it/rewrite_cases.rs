@@ -6,7 +6,7 @@ use halfpass::{
 };
 use serde_json::{Value, json};
 
-use crate::judge::{Docket, case_folder, for_paddle, load_case};
+use crate::judge::{PaddleChecks, case_folder, for_paddle, load_case};
 
 const RUNNABLE: [&str; 5] = ["linear", "mlp", "convbn", "seedlm", "encoder"];
 const OTHERS: [&str; 5] = ["half_convbn", "control_flow", "exotic", "resnet50", "encoder12"];
@@ -107,31 +107,31 @@ fn a_rewritten_program_is_refused_in_any_format() {
 #[test]
 #[ignore = "needs Paddle"]
 fn paddle_accepts_every_case_at_every_level() {
-    let mut docket = Docket::new();
+    let mut checks = PaddleChecks::new();
     for case in OTHERS {
         for (mode, amp) in every_mode().chain([("straight".to_owned(), straight_line())]) {
-            docket.add(format!("{case} {mode}"), &rewritten(case, &for_paddle(amp)), &[]);
+            checks.add(format!("{case} {mode}"), &rewritten(case, &for_paddle(amp)), &[]);
         }
     }
-    docket.add("widened", &rewritten("half_convbn", &Amp::new(DType::Fp32)), &[]);
-    assert_eq!(docket.accepted().len(), 36);
+    checks.add("widened", &rewritten("half_convbn", &Amp::new(DType::Fp32)), &[]);
+    assert_eq!(checks.accepted().len(), 36);
 }
 
 #[test]
 #[ignore = "needs Paddle"]
 fn paddle_trains_our_output_close_to_fp32() {
-    let mut docket = Docket::new();
+    let mut checks = PaddleChecks::new();
     for case in RUNNABLE {
         for (mode, amp) in every_mode() {
             let flags = ["--run", &case_folder(case).display().to_string(), "--emulate"].map(str::to_owned);
-            docket.add(
+            checks.add(
                 format!("{case} {mode}"),
                 &rewritten(case, &for_paddle(amp)),
                 &flags.each_ref().map(String::as_str),
             );
         }
     }
-    for (label, report) in docket.accepted() {
+    for (label, report) in checks.accepted() {
         let (case, mode) = label.split_once(' ').unwrap();
         let tolerance = if mode.starts_with("fp16") { 3e-2 } else { 6e-2 };
         let wanted = expected(case);
@@ -188,15 +188,15 @@ fn paddle_skips_an_overflowing_step_exactly() {
     amp.loss_scale = Some(LossScale::Dynamic(scale));
     let loss_scale = amp.apply(&mut program).unwrap().loss_scale.unwrap();
 
-    let mut docket = Docket::new();
+    let mut checks = PaddleChecks::new();
     for run in ["clean", "spoilt"] {
-        docket.add(
+        checks.add(
             run,
             &program,
             &["--run", &path(run), "--emulate", "--save", &path(&format!("{run}.safetensors"))],
         );
     }
-    docket.accepted();
+    checks.accepted();
     let [clean, spoilt] =
         ["clean", "spoilt"].map(|run| read_tensors(path(&format!("{run}.safetensors"))).unwrap());
     let changed: Vec<&str> = clean

@@ -86,7 +86,7 @@ pub(super) fn locate(regions: &[Option<Region>], address: Address, len: usize) -
     }
 }
 
-/// Where the buffers of a schedule are. Checking each access here, once, lets kernels use raw pointers.
+/// Where the buffers of an executable are. Checking each access here, once, lets kernels use raw pointers.
 pub(super) struct Buffers<'a> {
     pub regions: &'a [Option<Region>],
     pub addresses: &'a [Address],

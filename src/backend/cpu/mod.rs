@@ -1,55 +1,55 @@
-//! The CPU device. Loading a schedule checks its accesses and compiles its kernels; running only follows pointers.
+//! The CPU device. Loading an executable checks its accesses and compiles its kernels; running only follows pointers.
 
+mod collectives;
 mod conv;
-mod courier;
+mod dispatch;
 mod isa;
 mod loops;
 mod matmul;
 mod memory;
-mod pool;
+mod pooling;
 mod rows;
 mod scatter;
 mod simd;
-mod step;
 #[cfg(test)]
 mod tests;
-mod threads;
+mod thread_pool;
 
 use std::time::{Duration, Instant};
 
-use super::{Address, Device, RegionId, ScheduleId, World};
+use super::{Address, Device, ExecutableId, RegionId, World};
 use crate::error::{Error, Result};
-use crate::kernel::{Step, awaited_collectives};
-use courier::Courier;
+use crate::kernel::{Dispatch, awaited_collectives};
+use collectives::CollectiveQueue;
+use dispatch::{Compiled, Context};
 pub(crate) use isa::Isa;
 use memory::{Buffers, Region, locate};
-use step::{Compiled, Context};
-use threads::Threads;
+use thread_pool::ThreadPool;
 
 /// Keeps workers' scratch memory on pages of their own.
 const PAGE: usize = 4096;
 
 pub(crate) struct Cpu {
     isa: Isa,
-    threads: Threads,
-    /// For schedules of short steps only, whose data then stays in one core's cache.
-    caller_alone: Option<Threads>,
-    courier: Courier,
+    threads: ThreadPool,
+    /// For executables of short dispatches only, whose data then stays in one core's cache.
+    caller_alone: Option<ThreadPool>,
+    collectives: CollectiveQueue,
     regions: Vec<Option<Region>>,
-    schedules: Vec<Option<Schedule>>,
-    /// Every step has all of it to itself.
+    executables: Vec<Option<Executable>>,
+    /// Every dispatch has all of it to itself.
     workspace: Region,
-    /// A share for each worker, apart from the workspace since an epilogue runs inside a product.
+    /// A share for each worker, apart from the workspace since an epilogue runs inside a matmul.
     scratch: Region,
     scratch_stride: usize,
 }
 
-struct Schedule {
-    steps: Vec<Compiled>,
+struct Executable {
+    dispatches: Vec<Compiled>,
     all_short: bool,
-    /// For each step, how many collectives must be over.
+    /// For each dispatch, how many collectives must be over.
     awaited: Vec<usize>,
-    /// Those that its steps point into.
+    /// Those that its dispatches point into.
     regions: Vec<RegionId>,
 }
 
@@ -64,11 +64,11 @@ impl Cpu {
         }
         Ok(Self {
             isa,
-            threads: Threads::new(threads),
-            caller_alone: (threads > 1).then(|| Threads::new(1)),
-            courier: Courier::Alone,
+            threads: ThreadPool::new(threads),
+            caller_alone: (threads > 1).then(|| ThreadPool::new(1)),
+            collectives: CollectiveQueue::Alone,
             regions: Vec::new(),
-            schedules: Vec::new(),
+            executables: Vec::new(),
             workspace: Region::new(0)?,
             scratch: Region::new(0)?,
             scratch_stride: 0,
@@ -79,28 +79,36 @@ impl Cpu {
     pub fn join(&mut self, world: &World) {
         // Within one host a reduction is work for a core, and MPI waits by spinning: overlap needs a core to spare.
         let overlaps = world.spans_hosts || world.cores() > self.threads.count();
-        self.courier = world.link.map_or(Courier::Alone, |link| Courier::new(link, overlaps));
+        self.collectives =
+            world.link.map_or(CollectiveQueue::Alone, |link| CollectiveQueue::new(link, overlaps));
     }
 
-    /// Runs a schedule, calling `after_step` as it goes. The caller has the device borrowed mutably.
-    fn run_each(&self, schedule: ScheduleId, mut after_step: impl FnMut() -> Result<()>) -> Result<()> {
-        let (Schedule { steps, awaited, .. }, context) = self.prepare(schedule)?;
-        let ran = steps.iter().zip(awaited).try_for_each(|(step, &awaited)| {
-            self.courier.wait(awaited)?;
+    /// Runs an executable, calling `after_each` as it goes. The caller has the device borrowed mutably.
+    fn run_each(&self, executable: ExecutableId, mut after_each: impl FnMut() -> Result<()>) -> Result<()> {
+        let (Executable { dispatches, awaited, .. }, context) = self.prepare(executable)?;
+        let ran = dispatches.iter().zip(awaited).try_for_each(|(dispatch, &awaited)| {
+            self.collectives.wait(awaited)?;
             // SAFETY: `prepare` vouches for the memory and nothing else runs on the device. The plan keeps a
-            // collective's output for its readers, which wait for it, as does the end of the schedule.
-            unsafe { step.run(&context).into_iter().try_for_each(|transfer| self.courier.start(transfer))? };
-            after_step()
+            // collective's output for its readers, which wait for it, as does the end of the executable.
+            unsafe {
+                dispatch
+                    .run(&context)
+                    .into_iter()
+                    .try_for_each(|transfer| self.collectives.start(transfer))?
+            };
+            after_each()
         });
-        ran.and(self.courier.finish())
+        ran.and(self.collectives.finish())
     }
 
-    /// A schedule whose regions are all alive, and the memory that they asked for.
-    fn prepare(&self, schedule: ScheduleId) -> Result<(&Schedule, Context<'_>)> {
-        let loaded = self.schedules.get(schedule.0).and_then(Option::as_ref);
-        let alive = |loaded: &&Schedule| loaded.regions.iter().all(|region| self.regions[region.0].is_some());
-        let loaded =
-            loaded.filter(alive).ok_or_else(|| Error::device("the schedule or its memory has been freed"))?;
+    /// An executable whose regions are all alive, and the memory that they asked for.
+    fn prepare(&self, executable: ExecutableId) -> Result<(&Executable, Context<'_>)> {
+        let loaded = self.executables.get(executable.0).and_then(Option::as_ref);
+        let alive =
+            |loaded: &&Executable| loaded.regions.iter().all(|region| self.regions[region.0].is_some());
+        let loaded = loaded
+            .filter(alive)
+            .ok_or_else(|| Error::device("the executable or its memory has been freed"))?;
         let context = Context {
             threads: self.caller_alone.as_ref().filter(|_| loaded.all_short).unwrap_or(&self.threads),
             workspace: self.workspace.start(),
@@ -145,14 +153,16 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn load(&mut self, steps: &[Step], addresses: &[Address]) -> Result<ScheduleId> {
+    fn load(&mut self, dispatches: &[Dispatch], addresses: &[Address]) -> Result<ExecutableId> {
         let (buffers, threads) = (Buffers { regions: &self.regions, addresses }, self.threads.count());
-        let compile = |step: &Step| {
-            Compiled::new(step, self.isa, threads, &buffers).map_err(|error| error.context(&step.label))
+        let compile = |dispatch: &Dispatch| {
+            Compiled::new(dispatch, self.isa, threads, &buffers)
+                .map_err(|error| error.context(&dispatch.label))
         };
-        let compiled = steps.iter().map(compile).collect::<Result<Vec<_>>>()?;
-        let used =
-            steps.iter().flat_map(|step| step.kernel.reads().chain(step.kernel.writes()).chain(step.guard));
+        let compiled = dispatches.iter().map(compile).collect::<Result<Vec<_>>>()?;
+        let used = dispatches.iter().flat_map(|dispatch| {
+            dispatch.kernel.reads().chain(dispatch.kernel.writes()).chain(dispatch.guard)
+        });
         let mut regions: Vec<RegionId> =
             used.filter_map(|buffer| Some(addresses.get(buffer.0)?.region)).collect();
         regions.retain(|region| matches!(self.regions.get(region.0), Some(Some(_))));
@@ -163,28 +173,28 @@ impl Device for Cpu {
         self.scratch_stride = stride.next_multiple_of(PAGE);
         self.workspace.grow(compiled.iter().map(Compiled::workspace_bytes).max().unwrap_or(0))?;
         let all_short = compiled.iter().all(Compiled::is_short);
-        self.schedules.push(Some(Schedule {
-            steps: compiled,
+        self.executables.push(Some(Executable {
+            dispatches: compiled,
             all_short,
-            awaited: awaited_collectives(steps),
+            awaited: awaited_collectives(dispatches),
             regions,
         }));
-        Ok(ScheduleId(self.schedules.len() - 1))
+        Ok(ExecutableId(self.executables.len() - 1))
     }
 
-    fn unload(&mut self, schedule: ScheduleId) {
-        self.schedules[schedule.0] = None;
+    fn unload(&mut self, executable: ExecutableId) {
+        self.executables[executable.0] = None;
     }
 
-    fn run(&mut self, schedule: ScheduleId) -> Result<()> {
-        self.run_each(schedule, || Ok(()))
+    fn run(&mut self, executable: ExecutableId) -> Result<()> {
+        self.run_each(executable, || Ok(()))
     }
 
-    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
+    fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>> {
         let (mut times, mut start) = (Vec::new(), Instant::now());
-        self.run_each(schedule, || {
+        self.run_each(executable, || {
             // A collective's time is all its own only if it overlaps with nothing.
-            self.courier.wait(usize::MAX)?;
+            self.collectives.wait(usize::MAX)?;
             times.push(start.elapsed());
             start = Instant::now();
             Ok(())

@@ -15,7 +15,7 @@ use crate::kernel::{Binary, Emitter, Expr, Kernel, Loop, Reduce, Scalar, Unary, 
 
 const FLOATS: [DType; 4] = [DType::Fp32, DType::Bf16, DType::Fp16, DType::Fp64];
 
-/// A device that shares even short schedules, as it would the same steps within a long one.
+/// A device that shares even short executables, as it would the same dispatches within a long one.
 fn sharing(threads: usize, isa: Isa) -> Cpu {
     Cpu { caller_alone: None, ..Cpu::with_isa(threads, isa).unwrap() }
 }
@@ -28,8 +28,13 @@ fn check(cases: impl IntoIterator<Item = Case>) {
         let expected = case.run(&mut Reference::default()).unwrap();
         for pair in &mut devices {
             let [alone, shared] = pair.each_mut().map(|cpu| case.run(cpu).unwrap());
-            assert_eq!(case.compare(&alone, &expected), None, "{:?}: {:?}", pair[0].isa, case.steps);
-            assert!(alone == shared, "threads changed the result on {:?}: {:?}", pair[0].isa, case.steps);
+            assert_eq!(case.compare(&alone, &expected), None, "{:?}: {:?}", pair[0].isa, case.dispatches);
+            assert!(
+                alone == shared,
+                "threads changed the result on {:?}: {:?}",
+                pair[0].isa,
+                case.dispatches
+            );
         }
     }
 }
@@ -255,15 +260,17 @@ fn long_sums_stay_accurate() {
 fn bad_memory_is_an_error() {
     let mut cpu = Cpu::new(1).unwrap();
     assert_eq!(cpu.alloc(usize::MAX / 4).unwrap_err().kind(), ErrorKind::Device);
-    let steps = mapping(&[0; 8], DType::Fp32, |x| x).steps;
+    let dispatches = mapping(&[0; 8], DType::Fp32, |x| x).dispatches;
     let region = cpu.alloc(64).unwrap();
     let at = |offset| Address { region, offset };
     assert!(cpu.write(at(61), &[0; 4]).is_err());
-    assert!(cpu.load(&steps, &[at(0), at(36)]).unwrap_err().to_string().starts_with("mapping: 32 bytes"));
-    let schedule = cpu.load(&steps, &[at(0), at(32)]).unwrap();
-    assert_eq!(cpu.profile(schedule).unwrap().len(), 1);
+    assert!(
+        cpu.load(&dispatches, &[at(0), at(36)]).unwrap_err().to_string().starts_with("mapping: 32 bytes")
+    );
+    let executable = cpu.load(&dispatches, &[at(0), at(32)]).unwrap();
+    assert_eq!(cpu.profile(executable).unwrap().len(), 1);
     cpu.free(region);
-    assert!(cpu.run(schedule).is_err());
+    assert!(cpu.run(executable).is_err());
 }
 
 /// Counts the allocations of the threads that ask for it.
@@ -304,9 +311,9 @@ fn running_allocates_nothing() {
     let others =
         [samples::conv(0, dtype), samples::pool(1, dtype, 900), samples::scatter_add(0, dtype, 9000)];
     for case in loops.into_iter().chain(others) {
-        let (schedule, _) = case.load(&mut cpu).unwrap();
+        let (executable, _) = case.load(&mut cpu).unwrap();
         let before = ALLOCATIONS.load(Relaxed);
-        cpu.run(schedule).unwrap();
+        cpu.run(executable).unwrap();
         assert!(before > 0 && ALLOCATIONS.load(Relaxed) == before, "{}", case.name);
     }
 }

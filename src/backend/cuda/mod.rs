@@ -1,16 +1,16 @@
-//! Runs schedules on an NVIDIA GPU: generated kernels compiled by NVRTC, matrix products by cuBLAS, one graph a step.
+//! The CUDA device: generated kernels compiled by NVRTC, matmuls by cuBLAS, one graph a step.
 //!
 //! The driver and both libraries are loaded at run time, so nothing is needed to build this.
 
 mod cache;
 mod cublas;
 mod driver;
+mod executable;
 mod library;
 mod lower;
 mod nccl;
 mod nvrtc;
 mod probe;
-mod schedule;
 mod staging;
 mod stream;
 #[cfg(test)]
@@ -25,18 +25,18 @@ pub(crate) use probe::probe;
 use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
 use self::driver::{Context, Driver, Memory, Module};
+use self::executable::{Executable, Queue};
 use self::lower::{Launch, Target};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
-use self::schedule::{Queue, Schedule};
 use self::staging::Staging;
 use self::stream::Stream;
 use self::traffic::Traffic;
-use super::{Address, Device, RegionId, ScheduleId, World};
+use super::{Address, Device, ExecutableId, RegionId, World};
 use crate::error::{Error, Result};
-use crate::kernel::Step;
+use crate::kernel::Dispatch;
 
-/// Large enough that a convolution's products fill the GPU, small beside its memory.
+/// Large enough that a convolution's matmuls fill the GPU, small beside its memory.
 const PATCH_BYTES: usize = 256 << 20;
 
 /// One GPU, with one stream on which everything happens in order.
@@ -47,7 +47,7 @@ pub(crate) struct Cuda {
     target: Target,
     /// There if there are several ranks.
     nccl: Option<Nccl>,
-    schedules: Vec<Option<Schedule>>,
+    executables: Vec<Option<Executable>>,
     regions: Vec<Option<Memory>>,
     staging: Staging,
     /// Slow to set up, so it waits for the first matrix product.
@@ -73,7 +73,7 @@ impl Cuda {
             cache: Cache::of_user(),
             target: Target { sm, multiprocessors: gpu.multiprocessors, patch_bytes: PATCH_BYTES },
             nccl: None,
-            schedules: Vec::new(),
+            executables: Vec::new(),
             regions: Vec::new(),
             staging: Staging::new(&context),
             blas: None,
@@ -115,11 +115,12 @@ impl Cuda {
         }
     }
 
-    fn loaded(&mut self, id: ScheduleId) -> Result<(&mut Schedule, Queue<'_>)> {
+    fn loaded(&mut self, id: ExecutableId) -> Result<(&mut Executable, Queue<'_>)> {
         self.context.bind()?;
-        let schedule = self.schedules.get_mut(id.0).and_then(Option::as_mut);
-        let schedule = schedule.ok_or_else(|| Error::device(format!("schedule {} is not loaded", id.0)))?;
-        Ok((schedule, Queue { stream: &self.stream, blas: self.blas.as_ref(), nccl: self.nccl.as_ref() }))
+        let executable = self.executables.get_mut(id.0).and_then(Option::as_mut);
+        let executable =
+            executable.ok_or_else(|| Error::device(format!("executable {} is not loaded", id.0)))?;
+        Ok((executable, Queue { stream: &self.stream, blas: self.blas.as_ref(), nccl: self.nccl.as_ref() }))
     }
 
     /// Lets queued work end before what it uses is released. A failure shows again at the next `read`.
@@ -161,41 +162,42 @@ impl Device for Cuda {
         self.staging.download(&self.stream, reads)
     }
 
-    fn load(&mut self, steps: &[Step], buffers: &[Address]) -> Result<ScheduleId> {
+    fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId> {
         self.context.bind()?;
-        let lowered = lower::lower(steps, buffers, self.target)?;
-        let multiplies = lowered.steps.iter().flatten().any(|launch| matches!(launch, Launch::Gemm(_)));
+        let lowered = lower::lower(dispatches, buffers, self.target)?;
+        let multiplies = lowered.dispatches.iter().flatten().any(|launch| matches!(launch, Launch::Gemm(_)));
         if multiplies && self.blas.is_none() {
             self.blas = Some(Blas::new(self.cublas, &self.context, &self.stream, self.target.sm)?);
         }
         let module = (!lowered.kernels.is_empty()).then(|| self.compile(&lowered.source)).transpose()?;
-        let labels = steps.iter().map(|step| step.label.clone()).collect();
-        let traffic = Traffic::new(steps, buffers, &self.stream, |address, len| self.pointer(address, len))?;
-        let (schedule, contents) =
-            Schedule::new(&self.context, lowered, module, labels, traffic, |address| {
+        let labels = dispatches.iter().map(|dispatch| dispatch.label.clone()).collect();
+        let traffic =
+            Traffic::new(dispatches, buffers, &self.stream, |address, len| self.pointer(address, len))?;
+        let (executable, contents) =
+            Executable::new(&self.context, lowered, module, labels, traffic, |address| {
                 self.pointer(address, 0)
             })?;
-        // The device owns the schedule before any copy into its memory is queued.
-        self.schedules.push(Some(schedule));
+        // The device owns the executable before any copy into its memory is queued.
+        self.executables.push(Some(executable));
         for (pointer, bytes) in contents {
             self.staging.upload(&self.stream, pointer, &bytes)?;
         }
-        Ok(ScheduleId(self.schedules.len() - 1))
+        Ok(ExecutableId(self.executables.len() - 1))
     }
 
-    fn unload(&mut self, schedule: ScheduleId) {
+    fn unload(&mut self, executable: ExecutableId) {
         self.settle();
-        self.schedules[schedule.0] = None;
+        self.executables[executable.0] = None;
     }
 
-    fn run(&mut self, schedule: ScheduleId) -> Result<()> {
-        let (schedule, queue) = self.loaded(schedule)?;
-        schedule.run(queue)
+    fn run(&mut self, executable: ExecutableId) -> Result<()> {
+        let (executable, queue) = self.loaded(executable)?;
+        executable.run(queue)
     }
 
-    fn profile(&mut self, schedule: ScheduleId) -> Result<Vec<Duration>> {
-        let (schedule, queue) = self.loaded(schedule)?;
-        let times = schedule.profile(queue)?;
+    fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>> {
+        let (executable, queue) = self.loaded(executable)?;
+        let times = executable.profile(queue)?;
         self.staging.recycle();
         Ok(times)
     }

@@ -1,25 +1,25 @@
-//! A schedule's collectives. They run on NCCL's stream, beside the kernels, and events keep the two in order.
+//! An executable's collectives. They run on NCCL's stream, beside the kernels, and events keep the two in order.
 
 use std::ptr::without_provenance_mut;
 
 use cudarc::driver::sys;
 
 use super::driver::check;
-use super::schedule::Queue;
+use super::executable::Queue;
 use super::stream::{Event, Stream};
 use crate::backend::{Address, Communicator};
 use crate::error::Result;
 use crate::ir::DType;
-use crate::kernel::{BufferId, Collective, Exchange, Kernel, Step, View, awaited_collectives};
+use crate::kernel::{BufferId, Collective, Dispatch, Exchange, Kernel, View, awaited_collectives};
 
 pub(super) struct Traffic {
     transfers: Vec<Transfer>,
-    /// For each step, how many transfers must be over.
+    /// For each dispatch, how many transfers must be over.
     awaited: Vec<usize>,
 }
 
 struct Transfer {
-    step: usize,
+    dispatch: usize,
     exchange: Exchange,
     dtype: DType,
     len: usize,
@@ -33,7 +33,7 @@ struct Transfer {
 impl Traffic {
     /// `locate` checks that a number of bytes lie in device memory, and finds them.
     pub fn new(
-        steps: &[Step],
+        dispatches: &[Dispatch],
         buffers: &[Address],
         stream: &Stream,
         locate: impl Fn(Address, usize) -> Result<u64>,
@@ -43,47 +43,50 @@ impl Traffic {
             locate(Address { region, offset: offset + view.offset * size }, view.len() * size)
         };
         let mut transfers = Vec::new();
-        for (index, step) in steps.iter().enumerate() {
-            let Kernel::Collective(Collective { exchange, input, out }) = &step.kernel else { continue };
+        for (index, dispatch) in dispatches.iter().enumerate() {
+            let Kernel::Collective(Collective { exchange, input, out }) = &dispatch.kernel else { continue };
             transfers.push(Transfer {
-                step: index,
+                dispatch: index,
                 exchange: *exchange,
                 dtype: out.dtype,
                 len: out.len(),
                 input: start(input)?,
                 out: start(out)?,
-                guard: step.guard.map(|BufferId(guard)| locate(buffers[guard], 1)).transpose()?,
+                guard: dispatch.guard.map(|BufferId(guard)| locate(buffers[guard], 1)).transpose()?,
                 staged: stream.event()?,
                 done: stream.event()?,
             });
         }
-        Ok(Self { transfers, awaited: awaited_collectives(steps) })
+        Ok(Self { transfers, awaited: awaited_collectives(dispatches) })
     }
 
-    fn started_at(&self, step: usize) -> Option<&Transfer> {
-        let found = self.transfers.binary_search_by_key(&step, |transfer| transfer.step);
+    fn started_at(&self, dispatch: usize) -> Option<&Transfer> {
+        let found = self.transfers.binary_search_by_key(&dispatch, |transfer| transfer.dispatch);
         found.ok().map(|index| &self.transfers[index])
     }
 
-    fn awaited_at(&self, step: usize) -> Option<&Transfer> {
-        let is_new = step > 0 && self.awaited[step] > self.awaited[step - 1];
-        is_new.then(|| &self.transfers[self.awaited[step] - 1])
+    fn awaited_at(&self, dispatch: usize) -> Option<&Transfer> {
+        let is_new = dispatch > 0 && self.awaited[dispatch] > self.awaited[dispatch - 1];
+        is_new.then(|| &self.transfers[self.awaited[dispatch] - 1])
     }
 
-    /// Whether [`Self::reach`] has anything to do at this step, which therefore cannot lie inside a graph.
-    pub fn interrupts(&self, step: usize) -> bool {
-        self.started_at(step).or(self.awaited_at(step)).is_some()
+    /// Whether [`Self::reach`] has anything to do at this dispatch, which therefore cannot lie inside a graph.
+    pub fn interrupts(&self, dispatch: usize) -> bool {
+        self.started_at(dispatch).or(self.awaited_at(dispatch)).is_some()
     }
 
-    /// Queues the wait that this step needs, and its transfer if it is one.
-    pub fn reach(&self, step: usize, queue: Queue) -> Result<()> {
-        self.awaited_at(step).into_iter().try_for_each(|transfer| queue.stream.wait_for(&transfer.done))?;
-        self.started_at(step).into_iter().try_for_each(|transfer| transfer.start(queue))
+    /// Queues the wait that this dispatch needs, and its transfer if it is one.
+    pub fn reach(&self, dispatch: usize, queue: Queue) -> Result<()> {
+        self.awaited_at(dispatch)
+            .into_iter()
+            .try_for_each(|transfer| queue.stream.wait_for(&transfer.done))?;
+        self.started_at(dispatch).into_iter().try_for_each(|transfer| transfer.start(queue))
     }
 
-    /// Makes the kernels' stream wait for all that has been started up to this step.
-    pub fn settle(&self, step: usize, queue: Queue) -> Result<()> {
-        let started = &self.transfers[..self.transfers.partition_point(|transfer| transfer.step <= step)];
+    /// Makes the kernels' stream wait for all that has been started up to this dispatch.
+    pub fn settle(&self, dispatch: usize, queue: Queue) -> Result<()> {
+        let started =
+            &self.transfers[..self.transfers.partition_point(|transfer| transfer.dispatch <= dispatch)];
         started.last().into_iter().try_for_each(|transfer| queue.stream.wait_for(&transfer.done))
     }
 }
@@ -92,7 +95,7 @@ impl Transfer {
     fn start(&self, queue: Queue) -> Result<()> {
         let (stream, bytes) = (queue.stream, self.len * self.dtype.size());
         let runs = self.runs(stream)?;
-        // SAFETY: both runs of bytes were checked, and the schedule's memory outlives its queued work.
+        // SAFETY: both runs of bytes were checked, and the executable's memory outlives its queued work.
         let status = unsafe {
             match runs {
                 // Reductions that no guard covers may still read it.

@@ -26,7 +26,7 @@ pub(crate) fn norms(dtype: DType, rows: usize, columns: usize) -> Case {
     sampler.finish(format!("softmax and norms of {dtype} {shape:?}"), Kernel::Group(bodies), None)
 }
 
-/// A product with sides up to `largest`. The two lowest bits of the seed say which operands are transposed.
+/// A matmul with sides up to `largest`. The two lowest bits of the seed say which operands are transposed.
 pub(crate) fn matmul(seed: u64, dtype: DType, largest: usize) -> Case {
     let mut sampler = Sampler::new(seed);
     let (batch, [m, k, n]) = (sampler.pick(&[1, 1, 2]), [(); 3].map(|()| sampler.within(1..largest + 1)));
@@ -41,9 +41,9 @@ pub(crate) fn matmul(seed: u64, dtype: DType, largest: usize) -> Case {
     let (a, b) = (operand(m, k, seed & 1 != 0), operand(k, n, seed & 2 != 0));
     let out_dtype = if dtype.is_half() && seed % 3 == 1 { DType::Fp32 } else { dtype };
     let out = sampler.tensor(out_dtype, &[batch, m, n], Sampler::real);
-    let product =
+    let result =
         Access { buffer: out.buffer, dtype: out_dtype, at: Affine { offset: 0, strides: vec![n, 1] } };
-    let epilogue = (seed % 3 == 2).then(|| epilogue(&mut sampler, [batch * m, n], product));
+    let epilogue = (seed % 3 == 2).then(|| epilogue(&mut sampler, [batch * m, n], result));
     let name = format!("matmul {seed} of {dtype} {:?}", [batch, m, k, n]);
     sampler.finish(name, Kernel::Matmul(Matmul { a, b, out, epilogue }), None)
 }

@@ -32,10 +32,10 @@ pub(crate) fn group(seed: u64, members: usize, points: usize) -> Case {
     sampler.finish(format!("group {seed} of {members} loops"), Kernel::Group(bodies), None)
 }
 
-/// A loop over the matrix `product`, which it may overwrite.
-pub(super) fn epilogue(sampler: &mut Sampler, shape: [usize; 2], product: Access) -> Loop {
+/// A loop over the matrix `result`, which it may overwrite.
+pub(super) fn epilogue(sampler: &mut Sampler, shape: [usize; 2], result: Access) -> Loop {
     let mut builder = Builder::new(sampler, shape.to_vec(), vec![false; 2]);
-    builder.push(Node::Load(product));
+    builder.push(Node::Load(result));
     builder.finish()
 }
 

@@ -8,11 +8,11 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::reference::Reference;
-use super::{Address, Device, ScheduleId};
+use super::{Address, Device, ExecutableId};
 use crate::error::Result;
 use crate::ir::DType;
 use crate::kernel::scalar::derive_key;
-use crate::kernel::{BufferId, Kernel, Scalar, Step, Ty, View};
+use crate::kernel::{BufferId, Dispatch, Kernel, Scalar, Ty, View};
 pub(crate) use kernels::{conv, matmul, norms, pool, scatter_add};
 pub(crate) use loops::{group, random_loop};
 
@@ -48,7 +48,7 @@ pub(crate) fn self_test(device: &mut dyn Device) -> Result<Vec<Outcome>> {
 #[derive(Debug, Clone)]
 pub(crate) struct Case {
     pub name: String,
-    pub steps: Vec<Step>,
+    pub dispatches: Vec<Dispatch>,
     pub buffers: Vec<Data>,
 }
 
@@ -56,30 +56,30 @@ pub(crate) struct Case {
 pub(crate) struct Data {
     pub dtype: DType,
     pub bytes: Vec<u8>,
-    /// The error allowed in a result, as a share of its size or of 1, whichever is more.
+    /// The error allowed in a result, as a share of its magnitude or of 1, whichever is more.
     pub tolerance: f64,
 }
 
 impl Case {
     /// Puts each buffer in a region of its own.
-    pub fn load(&self, device: &mut dyn Device) -> Result<(ScheduleId, Vec<Address>)> {
+    pub fn load(&self, device: &mut dyn Device) -> Result<(ExecutableId, Vec<Address>)> {
         let mut addresses = Vec::new();
         for data in &self.buffers {
             addresses.push(Address { region: device.alloc(data.bytes.len())?, offset: 0 });
             device.write(addresses[addresses.len() - 1], &data.bytes)?;
         }
-        Ok((device.load(&self.steps, &addresses)?, addresses))
+        Ok((device.load(&self.dispatches, &addresses)?, addresses))
     }
 
     /// What each buffer holds after one run.
     pub fn run(&self, device: &mut dyn Device) -> Result<Vec<Vec<u8>>> {
-        let (schedule, addresses) = self.load(device)?;
-        device.run(schedule)?;
+        let (executable, addresses) = self.load(device)?;
+        device.run(executable)?;
         let mut results: Vec<Vec<u8>> = self.buffers.iter().map(|data| vec![0; data.bytes.len()]).collect();
         device.read(&mut Vec::from_iter(
             addresses.iter().copied().zip(results.iter_mut().map(Vec::as_mut_slice)),
         ))?;
-        device.unload(schedule);
+        device.unload(executable);
         addresses.iter().for_each(|address| device.free(address.region));
         Ok(results)
     }
@@ -178,7 +178,11 @@ impl Sampler {
     }
 
     pub fn finish(self, name: String, kernel: Kernel, guard: Option<BufferId>) -> Case {
-        Case { steps: vec![Step { kernel, guard, label: name.clone() }], name, buffers: self.buffers }
+        Case {
+            dispatches: vec![Dispatch { kernel, guard, label: name.clone() }],
+            name,
+            buffers: self.buffers,
+        }
     }
 }
 

@@ -38,11 +38,11 @@ pub(super) fn rewrite(placement: &Placement, target: Target, names: &mut Names) 
         target,
         names,
         owners: gradient_owners(flow),
-        homes: HashMap::default(),
+        declared: HashMap::default(),
         copies: vec![Vec::new(); flow.graph.values().len()],
         model: Model::default(),
     };
-    writer.find_homes();
+    writer.declare_dtypes();
     for (index, site) in flow.sites.iter().enumerate() {
         writer.op(index, site);
     }
@@ -70,7 +70,7 @@ struct Writer<'a> {
     names: &'a mut Names,
     owners: HashMap<&'a str, &'a str>,
     /// The dtype that each variable is declared with from now on, and whether all its values must be stored there.
-    homes: HashMap<&'a str, (DType, bool)>,
+    declared: HashMap<&'a str, (DType, bool)>,
     /// For each value, the variables that hold it so far; the first is where it was written.
     copies: Vec<Vec<(DType, String)>>,
     model: Model,
@@ -90,12 +90,12 @@ impl<'a> Writer<'a> {
     }
 
     /// A temporary keeps its name for its last value, which is the one that users fetch.
-    fn find_homes(&mut self) {
+    fn declare_dtypes(&mut self) {
         let flow = self.flow;
         for write in flow.sites.iter().flat_map(|site| &site.writes) {
             if let Some(dtype) = self.dtype(flow.write_need(write), write) {
                 let name = flow.graph.name(write.value);
-                self.homes
+                self.declared
                     .insert(name, self.storage.pinned(name).map_or((dtype, false), |pinned| (pinned, true)));
             }
         }
@@ -104,12 +104,13 @@ impl<'a> Writer<'a> {
             flow.phases.gradients.iter().filter(|gradient| self.storage.pinned(&gradient.name).is_none())
         {
             if self.master_of_gradient(&gradient.name).is_none() {
-                self.homes.entry(&gradient.name).and_modify(|home| *home = (DType::Fp32, true));
+                self.declared.entry(&gradient.name).and_modify(|entry| *entry = (DType::Fp32, true));
             }
         }
         for var in flow.program.main.vars().filter(|var| !var.is_persistable()) {
-            let home = self.homes.get(var.name.as_str()).map(|(dtype, _)| *dtype);
-            if let Some(dtype) = home.or(self.storage.pinned(&var.name)).filter(|&it| var.dtype() != Some(it))
+            let declared = self.declared.get(var.name.as_str()).map(|(dtype, _)| *dtype);
+            if let Some(dtype) =
+                declared.or(self.storage.pinned(&var.name)).filter(|&it| var.dtype() != Some(it))
             {
                 self.model
                     .vars
@@ -136,8 +137,8 @@ impl<'a> Writer<'a> {
         for ((_, name), read) in op.inputs.entries_mut().zip(&site.reads) {
             if let Some(dtype) = self.dtype(self.flow.read_need(read), read) {
                 *name = self.copy_in(read.value, dtype, site.op);
-            } else if let Some((dtype, home)) = self.copies[read.value.0].first() {
-                name.clone_from(home);
+            } else if let Some((dtype, holder)) = self.copies[read.value.0].first() {
+                name.clone_from(holder);
                 if site.op.kind == "cast" {
                     op.attrs.set("in_dtype", *dtype);
                 }
@@ -164,19 +165,19 @@ impl<'a> Writer<'a> {
         self.model.ops.extend(after);
     }
 
-    /// Where an op writes a value that it computes in `dtype`. A cast may have to take it home from there.
+    /// Where an op writes a value that it computes in `dtype`. A cast to its own variable may follow.
     fn store(&mut self, value: ValueId, dtype: DType, writer: &Op, after: &mut Vec<Op>) -> String {
         let name = self.flow.graph.name(value);
-        let (home, strict) = self.homes[name];
-        let target = if home == dtype {
+        let (declared, strict) = self.declared[name];
+        let target = if declared == dtype {
             name.to_owned()
         } else {
             self.declare(value, &format!("{name}.cast_{dtype}"), dtype)
         };
         self.copies[value.0] = vec![(dtype, target.clone())];
-        if home != dtype && strict {
-            after.push(beside(writer, cast(&target, dtype, name, home)));
-            self.copies[value.0].push((home, name.to_owned()));
+        if declared != dtype && strict {
+            after.push(beside(writer, cast(&target, dtype, name, declared)));
+            self.copies[value.0].push((declared, name.to_owned()));
             if !self.owners.contains_key(name) {
                 self.count_cast(value);
             }
@@ -208,7 +209,7 @@ impl<'a> Writer<'a> {
         let mut aliases: HashMap<String, String> = self.storage.masters.clone().into_iter().collect();
         for read in flow.update_ops().flat_map(|op| flow.graph.reads(op)) {
             let name = flow.graph.name(read.value);
-            let Some((dtype, home)) =
+            let Some((dtype, holder)) =
                 self.copies[read.value.0].first().filter(|_| !aliases.contains_key(name)).cloned()
             else {
                 continue;
@@ -216,7 +217,7 @@ impl<'a> Writer<'a> {
             let alias = match self.master_of_gradient(name).filter(|_| gradients.contains(name)) {
                 Some(master) => {
                     let wide = self.declare(read.value, &grad_name(master), DType::Fp32);
-                    self.model.ops.push(copy(&home, dtype, &wide, DType::Fp32).with_role(Role::Backward));
+                    self.model.ops.push(copy(&holder, dtype, &wide, DType::Fp32).with_role(Role::Backward));
                     wide
                 }
                 None if flow.graph.writer(read.value).is_none()
@@ -237,12 +238,12 @@ impl<'a> Writer<'a> {
             };
             let is_half_output = self.storage.pinned(name).is_some_and(DType::is_half)
                 && flow.program.outputs.iter().any(|output| output == name);
-            let alias = match self.homes.get(name) {
+            let alias = match self.declared.get(name) {
                 _ if is_half_output => {
                     self.model.late_outputs.push(name.to_owned());
                     self.declare(write.value, &format!("{name}.fp32"), DType::Fp32)
                 }
-                Some((home, _)) if home.is_half() => {
+                Some((declared, _)) if declared.is_half() => {
                     self.declare(write.value, &format!("{name}.fp32"), DType::Fp32)
                 }
                 None if var.dtype().is_some_and(DType::is_half) => {

@@ -12,9 +12,9 @@ pub(super) struct Lineage {
     pub counts: Vec<Node>,
     /// Those floats, moved about at most.
     integers: Reached,
-    /// All that follows from them before a product or a layer.
+    /// All that follows from them before a matmul or a layer.
     from_integers: Reached,
-    /// What floating data, a lookup or a product has gone into.
+    /// What floating data, a lookup or a matmul has gone into.
     mixed: Reached,
     layers: Vec<bool>,
     /// The layers, and the ops that compute on what follows from them.
@@ -67,7 +67,7 @@ impl Lineage {
         Self { varying, counts, integers, from_integers, mixed, layers, after_layer }
     }
 
-    /// A convolution, an embedding lookup, or a product of an activation with a weight.
+    /// A convolution, an embedding lookup, or a matmul of an activation with a weight.
     pub fn is_layer(&self, op: OpId) -> bool {
         self.layers.get(op.0) == Some(&true)
     }
@@ -92,7 +92,7 @@ impl Lineage {
     }
 }
 
-/// For each op, whether `holds` of it or of any op that the target cannot part it from, as a bias from its product.
+/// For each op, whether `holds` of it or of any op that the target cannot part it from, as a bias from its matmul.
 fn by_node(flow: &Flow, holds: impl Fn(OpId) -> bool) -> Vec<bool> {
     let mut flags: Vec<bool> = (0..flow.sites.len()).map(OpId).map(holds).collect();
     for ops in flow.nodes() {
@@ -103,7 +103,7 @@ fn by_node(flow: &Flow, holds: impl Fn(OpId) -> bool) -> Vec<bool> {
 }
 
 pub(super) fn multiplies(flow: &Flow, op: OpId) -> bool {
-    matches!(flow.form(op), Form::Product | Form::Attention)
+    matches!(flow.form(op), Form::Matmul | Form::Attention)
 }
 
 /// The ops that make wide floats of integers which half precision may not hold, and the constants folded from such ops.

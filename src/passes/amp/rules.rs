@@ -242,7 +242,7 @@ impl Rules<'_> {
                 (None, None) => continue,
             };
             if self.classes[index] == Precision::Half {
-                // Attention adds its mask before any product ends the trouble.
+                // Attention adds its mask before any matmul ends the trouble.
                 if flow.form(op) == Form::Attention
                     && masks_with(flow, op, |value| sources[value.0].is_some())
                 {
@@ -270,8 +270,8 @@ impl Rules<'_> {
         let loss = flow.program.loss.as_deref().and_then(|loss| flow.graph.last_value(loss));
         let is_free = |this: &Self, op: OpId| this.class(op) == Some(Precision::Free);
         let is_square = |this: &Self, op: OpId| is_free(this, op) && flow.makes(op) == Some(Makes::Square);
-        let is_no_product = |write: Use| self.class(write.op).is_some_and(|class| class != Precision::Half);
-        for op in flow.graph.walk_back(loss, is_no_product, |read| !is_square(self, read.op)).ops {
+        let is_no_matmul = |write: Use| self.class(write.op).is_some_and(|class| class != Precision::Half);
+        for op in flow.graph.walk_back(loss, is_no_matmul, |read| !is_square(self, read.op)).ops {
             if is_square(self, op) {
                 self.keep_fp32(op, Reason::Fp32Class);
                 self.classes[op.0] = Precision::Fp32;

@@ -147,8 +147,8 @@ impl<'a> Uses<'a, '_> {
             )
         };
         // A matrix product of a value with itself is a norm only if a root follows; else it is a similarity.
-        let (products, squares) = self.squares().partition(|&op| multiplies(flow, op));
-        [self.leading_to(&zone(squares), is_end), self.leading_to(&zone(products), is_root)].concat()
+        let (matmuls, squares) = self.squares().partition(|&op| multiplies(flow, op));
+        [self.leading_to(&zone(squares), is_end), self.leading_to(&zone(matmuls), is_root)].concat()
     }
 
     /// The ops that multiply a value by itself, or by a copy or a multiple of itself.
@@ -156,7 +156,7 @@ impl<'a> Uses<'a, '_> {
         let (flow, originals) = (self.flow, self.originals());
         flow.forward_ops().filter(move |&op| {
             let is_product = || {
-                flow.form(op) == Form::Product || matches!(linearity(flow.sites[op.0].op), Linear::InEach([_, _]))
+                flow.form(op) == Form::Matmul || matches!(linearity(flow.sites[op.0].op), Linear::InEach([_, _]))
             };
             flow.makes(op) == Some(Makes::Square)
                 || matches!(self.activations(op)[..], [x, y] if originals[x.0] == originals[y.0] && is_product())
@@ -209,9 +209,9 @@ impl<'a> Uses<'a, '_> {
         let (flow, graph, lineage) = (self.flow, &self.flow.graph, self.lineage);
         let is_wide =
             |value: &ValueId| flow.is_wide(*value) && !settings.half_io.contains(graph.name(*value));
-        // Data may be joined with embeddings on its way. Adding a product's result makes it a residual stream.
-        let products = flow.forward_ops().filter(|&op| lineage.is_layer(op) && !flow.form(op).moves());
-        let late = graph.walk_forward(products, |read| flow.reads_floats(read), |_| true);
+        // Data may be joined with embeddings on its way. Adding a matmul's result makes it a residual stream.
+        let matmuls = flow.forward_ops().filter(|&op| lineage.is_layer(op) && !flow.form(op).moves());
+        let late = graph.walk_forward(matmuls, |read| flow.reads_floats(read), |_| true);
         let enters = |read: Use| {
             let form = flow.form(read.op);
             let passes = !late.has(read.op) || form == Form::Copy || form == Form::Norm;

@@ -69,8 +69,8 @@ fn from_samples(block: &Block, op: &Op, input: &str, output: &str) -> Part {
     let is_open = input.dims().is_none();
     let ends_batch = output.dims().is_some() && (is_open || output.elements_given(0) == 1);
     match ops::form(&op.kind) {
-        // A product that contracts the samples sums over them.
-        Form::Product if ends_batch && is_open => Part::Sum,
+        // A matmul that contracts the samples sums over them.
+        Form::Matmul if ends_batch && is_open => Part::Sum,
         Form::Sum if ends_batch => Part::Sum,
         _ if ends_batch && op.kind == "squared_l2_norm" => Part::Sum,
         form if ends_batch && (is_open || form.reduces()) => Part::Mean,

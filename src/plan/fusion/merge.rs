@@ -25,7 +25,7 @@ const MOST_SIBLINGS: usize = 8;
 pub(super) fn merge(work: &Work, graph: &mut Graph) {
     let mut merger = Merger { work, results: work.results(), graph };
     let ids = 0..merger.graph.len();
-    // Copies to homes go first: once a loop writes state, the graph knows what it must wait for.
+    // Copies to state go first: once a loop writes state, the graph knows what it must wait for.
     for id in ids.clone() {
         if merger.graph.get(id).is_some_and(|task| merger.writes_state(task)) {
             merger.producers(id).into_iter().find_map(|producer| merger.join(producer, id));
@@ -146,21 +146,21 @@ impl Merger<'_> {
         };
         let shape = [out.shape[0] * out.shape[1], out.shape[2]];
         let at = Affine { offset: out.offset, strides: vec![shape[1], 1] };
-        let product = Access { buffer: out.buffer, dtype: out.dtype, at };
+        let result = Access { buffer: out.buffer, dtype: out.dtype, at };
         let (pair, epilogue) =
             self.graph.readers[out.buffer.0].iter().take(MOST_SIBLINGS).find_map(|&reader| {
                 let task =
                     self.graph.get(reader).filter(|task| !task.in_update && !self.writes_state(task))?;
                 let body =
                     task.body().filter(|body| task.guard.is_none() && !body.reduced.contains(&true))?;
-                let epilogue = as_epilogue(body, &product, shape)?;
+                let epilogue = as_epilogue(body, &result, shape)?;
                 Some((self.graph.pair(id, reader)?, epilogue))
             })?;
         self.replace(pair, Kernel::Matmul(Matmul { epilogue: Some(epilogue), ..matmul.clone() }))
     }
 }
 
-/// Whether each point reads, of the homes that the loop writes, only the element that it writes.
+/// Whether each point reads, of the state variables that the loop writes, only the element that it writes.
 pub(super) fn is_safe_in_place(body: &Loop, partners: &[Option<BufferId>]) -> bool {
     let overwritten =
         body.stores.iter().filter_map(|store| Some((partners[store.to.buffer.0]?, &store.to.at)));

@@ -113,11 +113,11 @@ impl Choice<'_> {
         {
             return None;
         }
-        // A copy to a home that read other changing state could close a cycle, as in a swap. And it is
+        // A copy to state that read other changing state could close a cycle, as in a swap. And it is
         // better joined with its producer, whose other results then share the sweep.
         let writes_state = consumer.stores.iter().any(|store| self.partners[store.to.buffer.0].is_some());
-        let unsafe_at_home = |load: &Access| readers > 1 || self.partners[load.buffer.0].is_some();
-        if writes_state && recipe.loads().any(unsafe_at_home) {
+        let unsafe_in_state = |load: &Access| readers > 1 || self.partners[load.buffer.0].is_some();
+        if writes_state && recipe.loads().any(unsafe_in_state) {
             return None;
         }
         // A broadcast would repeat the arithmetic for each copy.

@@ -112,25 +112,25 @@ pub(super) fn chained(bodies: &[&Loop]) -> Option<Loop> {
     Some(nodes.into_loop(bodies.first()?, stores.into_values().flatten().collect()))
 }
 
-/// `body` over the rows and columns of a product, if each point then reads only its own element of it.
-pub(super) fn as_epilogue(body: &Loop, product: &Access, shape: [usize; 2]) -> Option<Loop> {
+/// `body` over the rows and columns of a matmul's result, if each point then reads only its own element of it.
+pub(super) fn as_epilogue(body: &Loop, result: &Access, shape: [usize; 2]) -> Option<Loop> {
     let space =
         Loop { shape: shape.to_vec(), reduced: vec![false; 2], nodes: Vec::new(), stores: Vec::new() };
-    let load = body.loads().find(|load| load.buffer == product.buffer)?;
-    let embedding = Embedding::find(&shape, &product.at, &body.shape, &load.at)?;
+    let load = body.loads().find(|load| load.buffer == result.buffer)?;
+    let embedding = Embedding::find(&shape, &result.at, &body.shape, &load.at)?;
     if embedding.axes.len() != 2 || !embedding.covers(&space, body) {
         return None;
     }
     let mut epilogue = embedding.moved(body, &space);
     let own = embedding.carry(&load.at);
     let mut reads =
-        epilogue.nodes.iter().filter(|node| source(node).is_some_and(|from| from.buffer == product.buffer));
+        epilogue.nodes.iter().filter(|node| source(node).is_some_and(|from| from.buffer == result.buffer));
     if !reads.all(|node| matches!(node, Node::Load(from) if from.at == own)) {
         return None;
     }
-    // An axis of size 1 may have any stride; the product's own lets a back end recognise it.
+    // An axis of size 1 may have any stride; the result's own lets a back end recognise it.
     for affine in epilogue.affines_mut().filter(|affine| **affine == own) {
-        affine.clone_from(&product.at);
+        affine.clone_from(&result.at);
     }
     Some(epilogue)
 }

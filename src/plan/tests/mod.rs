@@ -92,7 +92,7 @@ impl Case {
         let (mut engine, plan) = self.start(device, options)?;
         (0..steps).try_for_each(|step| engine.run(plan, step, &self.feed()))?;
         let mut values = BTreeMap::new();
-        for name in Vec::from_iter(engine.state().homes.keys().cloned()) {
+        for name in Vec::from_iter(engine.state().vars.keys().cloned()) {
             values.insert(name.clone(), engine.get(&name)?);
         }
         for (index, name) in self.fetch.iter().enumerate() {

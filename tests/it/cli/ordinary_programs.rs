@@ -4,7 +4,7 @@ use halfpass::Program;
 use serde_json::{Value, json};
 
 use super::paddle_cases::trains_like_paddle;
-use crate::judge::Docket;
+use crate::judge::PaddleChecks;
 use crate::support::{Sandbox, assert_close, fixture, floats, ints, number};
 
 const PROGRAM: &str = "main.pdmodel --startup startup.pdmodel";
@@ -61,17 +61,17 @@ fn json_keeps_every_byte() {
 #[test]
 #[ignore = "needs Paddle"]
 fn paddle_trains_the_rewrites() {
-    let (mut docket, mut expected) = (Docket::new(), Vec::new());
+    let (mut checks, mut expected) = (PaddleChecks::new(), Vec::new());
     for case in CASES {
         let sandbox = Sandbox::with(case);
         sandbox
             .run(&format!("rewrite {PROGRAM} --dtype fp16 --loss-scale 128 --target paddle -o half.json"))
             .ok();
         let (program, folder) = (Program::load(sandbox.path("half.json")).unwrap(), fixture(case));
-        docket.add(case, &program, &["--run", folder.to_str().unwrap(), "--emulate"]);
+        checks.add(case, &program, &["--run", folder.to_str().unwrap(), "--emulate"]);
         expected.push(paddles_losses(&sandbox));
     }
-    for ((case, report), expected) in docket.accepted().iter().zip(expected) {
+    for ((case, report), expected) in checks.accepted().iter().zip(expected) {
         assert_close(&losses(report), &expected, 5e-3, case);
     }
 }

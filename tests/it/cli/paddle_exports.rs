@@ -6,7 +6,7 @@ use std::process::Command;
 use halfpass::Program;
 use serde_json::{Value, json};
 
-use crate::judge::{Docket, python};
+use crate::judge::{PaddleChecks, python};
 use crate::support::{Sandbox, assert_close, number};
 
 /// Runs `tests/paddle/exports.py` in the sandbox, and returns the lines of JSON that it prints.
@@ -107,7 +107,7 @@ fn jit_load_opens_the_rewrite_of_a_bare_export() {
 #[test]
 #[ignore = "needs Paddle"]
 fn paddle_trains_the_rewrites_of_a_detached_weight_and_a_frozen_batch_norm() {
-    let (mut docket, mut kept) = (Docket::new(), Vec::new());
+    let (mut checks, mut kept) = (PaddleChecks::new(), Vec::new());
     // Paddle's own losses at the third step, in fp32.
     for (name, loss) in [("detach", 0.8656323), ("frozen_bn", 2.1614573)] {
         let sandbox = Sandbox::with("faults/paddle");
@@ -119,10 +119,10 @@ fn paddle_trains_the_rewrites_of_a_detached_weight_and_a_frozen_batch_norm() {
         let flags = "--target paddle --loss-scale 128 -o half.json";
         sandbox.run(&format!("rewrite {name}.pdmodel --startup {name}_startup.pdmodel {flags}")).ok();
         let program = Program::load(sandbox.path("half.json")).unwrap();
-        docket.add(name, &program, &["--run", sandbox.path("").to_str().unwrap(), "--emulate"]);
+        checks.add(name, &program, &["--run", sandbox.path("").to_str().unwrap(), "--emulate"]);
         kept.push((sandbox, loss));
     }
-    for ((name, report), (_, loss)) in docket.accepted().iter().zip(&kept) {
+    for ((name, report), (_, loss)) in checks.accepted().iter().zip(&kept) {
         assert_close(&[number(&report["losses"][2])], &[*loss], 2e-3, name);
     }
 }

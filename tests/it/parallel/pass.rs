@@ -5,7 +5,7 @@ use halfpass::{
 };
 
 use super::{CASE, ONE, with_rows};
-use crate::judge::{Docket, for_paddle, load_case};
+use crate::judge::{PaddleChecks, for_paddle, load_case};
 use crate::support::{Sandbox, assert_close, fixture};
 
 fn parallel(case: &str, accumulate: Option<u32>, amp: Option<Amp>, adjust: fn(&mut DataParallel)) -> Program {
@@ -96,22 +96,22 @@ fn paddle_accepts_what_the_pass_writes() {
         |pass| (pass.average, pass.divide_before) = (Average::None, true),
         |pass| pass.average = Average::By("label".into()),
     ];
-    let mut docket = Docket::new();
+    let mut checks = PaddleChecks::new();
     for (index, adjust) in adjustments.into_iter().enumerate() {
-        docket.add(format!("fp32 {index}"), &parallel("mlp", None, None, adjust), &[]);
-        docket.add(
+        checks.add(format!("fp32 {index}"), &parallel("mlp", None, None, adjust), &[]);
+        checks.add(
             format!("unchecked {index}"),
             &parallel("convbn", None, unchecked().map(for_paddle), adjust),
             &[],
         );
-        docket.add(
+        checks.add(
             format!("accumulating {index}"),
             &parallel("mlp", Some(3), fp16().map(for_paddle), adjust),
             &[],
         );
     }
-    docket.add("encoder", &parallel("encoder", None, fp16().map(for_paddle), |_| {}), &[]);
-    docket.accepted();
+    checks.add("encoder", &parallel("encoder", None, fp16().map(for_paddle), |_| {}), &[]);
+    checks.accepted();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The output and the input gradient: each pixel is a window of the other image times the filter.
 //!
 //! With a stride, the pixels of the input gradient fall into phases that different taps reach. Each phase is
-//! a product of its own, so no zero is multiplied.
+//! a matmul of its own, so no zero is multiplied.
 
 use std::ops::Range;
 
@@ -12,9 +12,9 @@ use crate::backend::cpu::matmul::ahead::Lookahead;
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::operand::Operand;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Source};
-use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
+use crate::backend::cpu::matmul::panel::{Adjacent, Gemm, Row};
 use crate::backend::cpu::matmul::workspace::{Workspace, piece, pieces};
-use crate::backend::cpu::threads::Threads;
+use crate::backend::cpu::thread_pool::ThreadPool;
 use crate::kernel::{self, ConvTarget};
 
 /// The most windows in a band.
@@ -196,7 +196,7 @@ impl Correlation {
         filter: *const u8,
         out: *mut u8,
         memory: *mut u8,
-        threads: &Threads,
+        threads: &ThreadPool,
     ) {
         let packed = self.workspace.shared(memory);
         let (groups, words) = (self.channels.groups, self.words());
@@ -304,7 +304,7 @@ impl Correlation {
                 let depth = even_share(phase.steps.len(), MAX_DEPTH).next_multiple_of(2);
                 for pass in 0..phase.steps.len().div_ceil(depth).max(1) {
                     let steps = piece(pass, depth, phase.steps.len());
-                    let product = Product {
+                    let gemm = Gemm {
                         a: copy,
                         ahead,
                         adjacent,
@@ -318,7 +318,7 @@ impl Correlation {
                         steps: &phase.steps[steps],
                     };
                     // SAFETY: the tables describe the copy and the result, and `sums` is reserved if it is used.
-                    unsafe { self.channels.multiply(&product) };
+                    unsafe { self.channels.multiply(&gemm) };
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! The filter gradient: a product with a row for each tap and input channel, and a step for each pixel of `y`.
+//! The filter gradient: a matmul with a row for each tap and input channel, and a step for each pixel of `y`.
 //!
 //! Where a word holds two inputs, they are the same cell of two images, which works at any stride.
 
@@ -10,9 +10,9 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::matmul::ahead::{Ahead, Lookahead};
 use crate::backend::cpu::matmul::engine::even_share;
 use crate::backend::cpu::matmul::pack::{Pairing, Panels, Rounding, Source};
-use crate::backend::cpu::matmul::panel::{Adjacent, Product, Row};
+use crate::backend::cpu::matmul::panel::{Adjacent, Gemm, Row};
 use crate::backend::cpu::matmul::workspace::{Workspace, piece, pieces};
-use crate::backend::cpu::threads::Threads;
+use crate::backend::cpu::thread_pool::ThreadPool;
 use crate::kernel;
 
 /// The most pixels of `y` in a band.
@@ -130,7 +130,7 @@ impl FilterGradient {
         x: *const u8,
         filter: *mut u8,
         memory: *mut u8,
-        threads: &Threads,
+        threads: &ThreadPool,
     ) {
         let blocks = Self::blocks(&self.channels, self.inputs, self.width);
         let splits = self.bands.count().div_ceil(self.task_bands);
@@ -211,7 +211,7 @@ impl FilterGradient {
         let ahead = ahead
             .spread_over(self.rows[0].len().div_ceil(TILE_ROWS) * self.steps.len())
             .filter(|_| groups == 1);
-        let product = Product {
+        let gemm = Gemm {
             a: copy,
             ahead,
             rows: &self.rows[usize::from(block.inputs.len() < self.inputs)],
@@ -225,7 +225,7 @@ impl FilterGradient {
             out: None,
         };
         // SAFETY: the tables describe the copy and the sums.
-        unsafe { self.channels.multiply(&product) };
+        unsafe { self.channels.multiply(&gemm) };
     }
 
     /// Adds up the `parts` of a block's sums, and rounds them into the filter, where outputs are the slow axis.

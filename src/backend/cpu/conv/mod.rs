@@ -14,8 +14,8 @@ use self::filter_gradient::FilterGradient;
 use super::isa::Isa;
 use super::matmul::Matmul;
 use super::matmul::engine::Engine;
-use super::matmul::panel::Product;
-use super::threads::Threads;
+use super::matmul::panel::Gemm;
+use super::thread_pool::ThreadPool;
 use crate::ir::DType;
 use crate::kernel::{self, ConvTarget, View};
 
@@ -39,7 +39,7 @@ impl Conv {
     /// Plans a convolution for `threads` threads of a CPU that has `isa`.
     pub fn new(kernel: &kernel::Conv, isa: Isa, threads: usize) -> Self {
         let method = match (pointwise(kernel), kernel.target) {
-            (Some(product), _) => Method::Pointwise(Matmul::new(&product, isa, threads)),
+            (Some(matmul), _) => Method::Pointwise(Matmul::new(&matmul, isa, threads)),
             (None, ConvTarget::Filter) => Method::FilterGradient(FilterGradient::new(kernel, isa, threads)),
             (None, _) => Method::Correlation(Correlation::new(kernel, isa, threads)),
         };
@@ -60,7 +60,14 @@ impl Conv {
     /// `x`, `filter` and `y` point to the first elements of the kernel's views, and `workspace` to
     /// [`Self::workspace_bytes`] bytes of any content. Nothing else uses the target or the workspace meanwhile.
     /// The CPU has the instruction set that the convolution was planned for.
-    pub unsafe fn run(&self, x: *mut u8, filter: *mut u8, y: *mut u8, workspace: *mut u8, threads: &Threads) {
+    pub unsafe fn run(
+        &self,
+        x: *mut u8,
+        filter: *mut u8,
+        y: *mut u8,
+        workspace: *mut u8,
+        threads: &ThreadPool,
+    ) {
         let (first, second, out) = match self.target {
             ConvTarget::Output => (x, filter, y),
             ConvTarget::Input => (y, filter, x),
@@ -128,14 +135,10 @@ impl Channels {
         pixels * self.groups * (self.taps * words + 8) * self.outputs.div_ceil(self.engine.lanes)
     }
 
-    unsafe fn multiply(&self, product: &Product) {
+    unsafe fn multiply(&self, gemm: &Gemm) {
         // SAFETY: the caller's contract is the kernel's.
         unsafe {
-            if self.depthwise {
-                self.engine.multiply_lanewise(product)
-            } else {
-                self.engine.multiply(product)
-            }
+            if self.depthwise { self.engine.multiply_lanewise(gemm) } else { self.engine.multiply(gemm) }
         }
     }
 }

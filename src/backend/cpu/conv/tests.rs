@@ -3,7 +3,7 @@
 use super::Conv;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::matmul::tests::{FLOATS, Guarded, Random, encode, pools, reference};
-use crate::backend::cpu::threads::Threads;
+use crate::backend::cpu::thread_pool::ThreadPool;
 use crate::ir::DType;
 use crate::kernel::{self, BufferId, ConvTarget, Kernel, View};
 
@@ -32,7 +32,7 @@ fn check(
     random: &mut Random,
     [batch, groups, inputs, outputs]: [usize; 4],
     axes: [Axis; 2],
-    pools: &[Threads],
+    pools: &[ThreadPool],
 ) {
     let [down, across] = axes;
     let shapes = [

@@ -9,7 +9,7 @@ use super::formulas::{self, Formula};
 use super::instruction::{Access, Detail, Primitive, lane_bytes};
 use super::program::{Program, Snapshot};
 use super::reduce::{self, Totals};
-use super::registers::{Home, List, Op, OpId, Ops};
+use super::registers::{Destination, List, Op, OpId, Ops};
 use super::simplify::end;
 use super::space::{Space, Sweep};
 use super::{arithmetic, transfer};
@@ -314,7 +314,7 @@ impl Compiler<'_> {
         }
         let cost = if ty == Ty::F32 { 1 } else { GATHER_COST };
         let fold = Op::new(reduce::fold(self.isa, op, ty, sweep), None, vec![terms]);
-        self.ops.push(list, Op { home: Home::Totals(cells.start), cost, ..fold });
+        self.ops.push(list, Op { destination: Destination::Totals(cells.start), cost, ..fold });
         Totals::new(op, ty, cells)
     }
 
@@ -328,8 +328,8 @@ impl Compiler<'_> {
             return None;
         }
         let cells = self.reserve_cells(result);
-        let (home, detail) = (Home::Totals(cells.start), Detail::Access(access));
-        self.ops.push(List::Body(0), Op { home, detail, source, ..Op::new(run, None, Vec::new()) });
+        let (destination, detail) = (Destination::Totals(cells.start), Detail::Access(access));
+        self.ops.push(List::Body(0), Op { destination, detail, source, ..Op::new(run, None, Vec::new()) });
         Some(Totals::new(Reduce::Max, Ty::F32, cells))
     }
 

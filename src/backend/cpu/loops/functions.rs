@@ -43,10 +43,10 @@ impl Function for Pow {
 
     #[inline(always)]
     fn ordinary(x: f64, y: f64) -> f64 {
-        let size = exp2(y * if x == 0.0 { -1e300 } else { log2(x.abs()) });
+        let magnitude = exp2(y * if x == 0.0 { -1e300 } else { log2(x.abs()) });
         let whole = y + ROUNDER;
-        let signed = f64::from_bits(size.to_bits() | (x.to_bits() & whole.to_bits() << 63));
-        let of_fraction = if x < 0.0 { f64::NAN } else { size };
+        let signed = f64::from_bits(magnitude.to_bits() | (x.to_bits() & whole.to_bits() << 63));
+        let of_fraction = if x < 0.0 { f64::NAN } else { magnitude };
         let result = if whole - ROUNDER == y { signed } else { of_fraction };
         // A constant 2 becomes a multiplication, so ties must round as they do there.
         if y == 2.0 { x * x } else { result }

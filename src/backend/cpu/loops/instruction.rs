@@ -26,7 +26,7 @@ pub(super) struct Instruction {
     pub out: u32,
     pub inputs: [Input; INPUTS],
     /// Where the result's own register, or a reduction's totals, lie in scratch memory.
-    pub home: u32,
+    pub offset: u32,
     /// The result is the same all over a tile, so only its first lane is computed.
     pub scalar: bool,
     pub detail: Detail,
@@ -120,8 +120,8 @@ impl Instruction {
     }
 
     #[inline(always)]
-    pub fn home<T>(&self, frame: &Frame) -> *mut T {
-        frame.scratch.plus(self.home as usize).at(0)
+    pub fn scratch<T>(&self, frame: &Frame) -> *mut T {
+        frame.scratch.plus(self.offset as usize).at(0)
     }
 
     #[inline(always)]

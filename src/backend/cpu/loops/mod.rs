@@ -140,7 +140,7 @@ impl Stage {
     }
 }
 
-/// A loop over a matrix that runs a rectangle at a time, as a product finishes them.
+/// A loop over a matrix that runs a rectangle at a time, as a matmul finishes them.
 pub(super) struct Epilogue(Program);
 
 impl Epilogue {

@@ -14,7 +14,7 @@ pub(super) struct Program {
     pub once_cost: usize,
     pub phases: Vec<Phase>,
     /// Where each slot's register lies in scratch memory.
-    pub homes: Vec<u32>,
+    pub offsets: Vec<u32>,
     /// The 64-bit totals of a unit.
     pub cells: usize,
     pub scratch_bytes: usize,
@@ -151,9 +151,9 @@ impl Program {
 
     unsafe fn worker(&self, scratch: Pointer, height: usize, width: usize) -> Worker {
         let slots = scratch.plus(self.cells * size_of::<u64>());
-        for (slot, &home) in self.homes.iter().enumerate() {
+        for (slot, &offset) in self.offsets.iter().enumerate() {
             // SAFETY: scratch memory has room for the slots after the totals.
-            unsafe { *slots.at(slot) = scratch.plus(home as usize) };
+            unsafe { *slots.at(slot) = scratch.plus(offset as usize) };
         }
         Worker { scratch, slots, height, width, sweep: self.space.sweep, fresh: true }
     }

@@ -143,7 +143,7 @@ unsafe fn join_each<T: Term, F: Fold>(terms: *const T, totals: *mut T::Total, co
     }
 }
 
-/// Folds a tile into the totals at the instruction's home.
+/// Folds a tile into the totals at the instruction's offset in scratch memory.
 pub(super) fn fold(isa: Isa, op: Reduce, ty: Ty, sweep: Sweep) -> Primitive {
     for_fold!(
         op,
@@ -169,7 +169,7 @@ pub(super) fn fold(isa: Isa, op: Reduce, ty: Ty, sweep: Sweep) -> Primitive {
 pub(super) fn largest_magnitude(isa: Isa, dtype: DType) -> Option<Primitive> {
     #[inline(always)]
     unsafe fn run<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
-        let (place, totals) = (&instruction.access().place, instruction.home::<f64>(frame));
+        let (place, totals) = (&instruction.access().place, instruction.scratch::<f64>(frame));
         place.segments(
             frame.tile,
             false,
@@ -233,7 +233,7 @@ unsafe fn first_terms<V: Vector, F: Fold>(terms: *const u32, count: usize) -> V 
 
 #[inline(always)]
 unsafe fn fold_rows<V: Vector, F: Fold>(instruction: &Instruction, frame: &Frame) {
-    let (width, totals) = (frame.tile.width, instruction.home::<f64>(frame));
+    let (width, totals) = (frame.tile.width, instruction.scratch::<f64>(frame));
     // SAFETY: the conditions of a primitive; there is a total for each row.
     unsafe {
         let tile = instruction.input::<u32>(0, frame).at(0);
@@ -270,7 +270,7 @@ unsafe fn fold_rows<V: Vector, F: Fold>(instruction: &Instruction, frame: &Frame
 
 #[inline(always)]
 unsafe fn fold_across<T: Term<Total = T>, F: Fold>(instruction: &Instruction, frame: &Frame) {
-    let (width, totals) = (frame.tile.width, instruction.home::<T::Total>(frame));
+    let (width, totals) = (frame.tile.width, instruction.scratch::<T::Total>(frame));
     // SAFETY: the conditions of a primitive; there is a total for each row.
     unsafe {
         let tile = instruction.input::<T>(0, frame).at(0);
@@ -292,7 +292,7 @@ unsafe fn fold_across<T: Term<Total = T>, F: Fold>(instruction: &Instruction, fr
 
 #[inline(always)]
 unsafe fn fold_down<T: Term, F: Fold>(instruction: &Instruction, frame: &Frame) {
-    let (width, totals) = (frame.tile.width, instruction.home(frame));
+    let (width, totals) = (frame.tile.width, instruction.scratch(frame));
     // SAFETY: the conditions of a primitive; there is a total for each column.
     unsafe {
         let tile = instruction.input::<T>(0, frame).at(0);

@@ -44,7 +44,7 @@ impl List {
 
 /// Where an operation's result goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Home {
+pub(super) enum Destination {
     Register,
     /// Straight to the tensor of this store if the tile allows it, else to a register.
     Tensor(OpId),
@@ -71,13 +71,14 @@ pub(super) struct Op {
     pub source: Pointer,
     /// Rough cycles for a vector of lanes.
     pub cost: usize,
-    pub home: Home,
+    pub destination: Destination,
     pub list: List,
 }
 
 impl Op {
     pub fn new(run: Primitive, ty: Option<Ty>, inputs: Vec<OpId>) -> Self {
-        let (detail, source, home, list) = (Detail::None, Pointer::NULL, Home::Register, List::Once);
+        let (detail, source, destination, list) =
+            (Detail::None, Pointer::NULL, Destination::Register, List::Once);
         Self {
             run,
             ty,
@@ -88,7 +89,7 @@ impl Op {
             fetches: false,
             source,
             cost: 1,
-            home,
+            destination,
             list,
         }
     }
@@ -156,11 +157,12 @@ impl Ops {
 
     /// The value that `earlier` had at the same tile in its own sweep.
     pub fn recall(&mut self, list: List, earlier: OpId) -> OpId {
-        let first = if let Home::Recalled(first) = self.ops[earlier].home { first } else { earlier };
+        let first =
+            if let Destination::Recalled(first) = self.ops[earlier].destination { first } else { earlier };
         let cost = self.ops[first].cost;
-        self.ops[first].home = Home::Row;
+        self.ops[first].destination = Destination::Row;
         let recall = Op::new(transfer::keep, self.ops[first].ty, Vec::new());
-        self.push(list, Op { home: Home::Recalled(first), lanewise: true, cost, ..recall })
+        self.push(list, Op { destination: Destination::Recalled(first), lanewise: true, cost, ..recall })
     }
 
     /// Puts a store as early as it can go: after its value, and after all that needs what it overwrites.
@@ -173,8 +175,8 @@ impl Ops {
         let follows = position > 0 && order[position - 1] == value;
         let store = self.insert(list, position, store);
         let producer = &mut self.ops[value];
-        if may_bind && follows && producer.can_be_kept() && producer.home == Home::Register {
-            producer.home = Home::Tensor(store);
+        if may_bind && follows && producer.can_be_kept() && producer.destination == Destination::Register {
+            producer.destination = Destination::Tensor(store);
         }
     }
 
@@ -187,22 +189,22 @@ impl Ops {
             bodies.chunks(1).for_each(|body| self.fetch_ahead(body, space.sweep == Sweep::Down));
         }
         let cells = totals.iter().flatten().map(|totals| totals.cells.len()).sum::<usize>();
-        let (homes, scratch_bytes) = self.allocate(&space, (cells + self.ops.len()) * size_of::<u64>());
+        let (offsets, scratch_bytes) = self.allocate(&space, (cells + self.ops.len()) * size_of::<u64>());
         let vectors = space.lanes().div_ceil(WIDEST);
         let op_cost = |&id: &OpId| START_COST + self[id].cost * if self[id].scalar { 1 } else { vectors };
         let cost = |list: List| self.lists[list.index()].iter().map(op_cost).sum::<usize>();
         let phase = |(phase, totals)| Phase {
-            head: self.assemble(List::Head(phase), &homes),
-            body: self.assemble(List::Body(phase), &homes),
-            flush: self.assemble(List::Flush(phase), &homes),
+            head: self.assemble(List::Head(phase), &offsets),
+            body: self.assemble(List::Body(phase), &offsets),
+            flush: self.assemble(List::Flush(phase), &offsets),
             cost: cost(List::Head(phase)) + cost(List::Body(phase)) * space.part_steps,
             totals,
         };
         Program {
-            once: self.assemble(List::Once, &homes),
+            once: self.assemble(List::Once, &offsets),
             once_cost: cost(List::Once),
             phases: totals.into_iter().enumerate().map(phase).collect(),
-            homes,
+            offsets,
             cells,
             scratch_bytes,
             snapshots,
@@ -212,22 +214,25 @@ impl Ops {
 
     /// Each operation's offset in scratch memory, of which `reserved` bytes are taken, and the size of it all.
     fn allocate(&self, space: &Space, reserved: usize) -> (Vec<u32>, usize) {
-        let bytes = |op: &Op| match (op.ty.map_or(0, lane_bytes), op.home) {
-            (lane, Home::Row) => lane * space.columns.next_multiple_of(WIDEST),
+        let bytes = |op: &Op| match (op.ty.map_or(0, lane_bytes), op.destination) {
+            (lane, Destination::Row) => lane * space.columns.next_multiple_of(WIDEST),
             _ if op.scalar => SCALAR_LANES * size_of::<u32>(),
             (lane, _) => lane * (space.lanes().next_multiple_of(WIDEST) + WIDEST),
         };
         // A value that another list uses holds its register for good, since lists repeat.
         let mut uses_left = vec![0_usize; self.ops.len()];
-        let mut pinned: Vec<bool> =
-            self.ops.iter().map(|op| matches!(op.home, Home::Row | Home::Recalled(_))).collect();
+        let mut pinned: Vec<bool> = self
+            .ops
+            .iter()
+            .map(|op| matches!(op.destination, Destination::Row | Destination::Recalled(_)))
+            .collect();
         for op in &self.ops {
             for &input in &op.inputs {
                 uses_left[input] += 1;
                 pinned[input] |= self[input].list != op.list;
             }
         }
-        let mut homes = vec![0; self.ops.len()];
+        let mut offsets = vec![0; self.ops.len()];
         let mut end = reserved.next_multiple_of(CACHE_LINE);
         let mut free: HashMap<usize, Vec<u32>> = HashMap::new();
         for &id in self.lists.iter().flatten() {
@@ -239,16 +244,17 @@ impl Ops {
                     continue;
                 }
                 if op.lanewise && self.same_lanes(input, id) {
-                    free.entry(bytes(&self[input])).or_default().push(homes[input]);
+                    free.entry(bytes(&self[input])).or_default().push(offsets[input]);
                 } else {
                     released.push(input);
                 }
             }
             // What must last from tile to tile in a body cannot share with that body's other values.
-            let lasting = op.home == Home::Row || (pinned[id] && matches!(op.list, List::Body(_)));
-            homes[id] = match op.home {
-                Home::Totals(cell) => (cell * size_of::<u64>()) as u32,
-                Home::Recalled(first) => homes[first],
+            let lasting =
+                op.destination == Destination::Row || (pinned[id] && matches!(op.list, List::Body(_)));
+            offsets[id] = match op.destination {
+                Destination::Totals(cell) => (cell * size_of::<u64>()) as u32,
+                Destination::Recalled(first) => offsets[first],
                 _ => free.get_mut(&bytes(op)).filter(|_| !lasting).and_then(Vec::pop).unwrap_or_else(|| {
                     end += bytes(op);
                     (end - bytes(op)) as u32
@@ -256,16 +262,16 @@ impl Ops {
             };
             released
                 .into_iter()
-                .for_each(|input| free.entry(bytes(&self[input])).or_default().push(homes[input]));
+                .for_each(|input| free.entry(bytes(&self[input])).or_default().push(offsets[input]));
         }
-        (homes, end)
+        (offsets, end)
     }
 
     fn same_lanes(&self, a: OpId, b: OpId) -> bool {
         self[a].scalar == self[b].scalar && self[a].ty.map(lane_bytes) == self[b].ty.map(lane_bytes)
     }
 
-    fn assemble(&self, list: List, homes: &[u32]) -> Vec<Instruction> {
+    fn assemble(&self, list: List, offsets: &[u32]) -> Vec<Instruction> {
         let mut code = Vec::new();
         for &id in &self.lists[list.index()] {
             let op = &self[id];
@@ -277,13 +283,13 @@ impl Ops {
                 run,
                 out: id as u32,
                 inputs,
-                home: homes[id],
+                offset: offsets[id],
                 scalar: op.scalar,
                 detail: detail.clone(),
             };
-            match op.home {
-                Home::Tensor(store) => code.push(instruction(transfer::bind, &self[store].detail)),
-                Home::Row => code.push(instruction(transfer::keep, &Detail::None)),
+            match op.destination {
+                Destination::Tensor(store) => code.push(instruction(transfer::bind, &self[store].detail)),
+                Destination::Row => code.push(instruction(transfer::keep, &Detail::None)),
                 _ => {}
             }
             code.push(instruction(op.run, &op.detail));

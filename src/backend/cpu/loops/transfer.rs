@@ -61,7 +61,7 @@ pub(super) fn want(below: bool) -> Primitive {
 /// Points a slot at the tile's share of a register that holds a whole row, to be used again in a later phase.
 pub(super) unsafe fn keep(instruction: &Instruction, frame: &Frame) {
     // SAFETY: the conditions of a primitive.
-    unsafe { instruction.redirect(frame, instruction.home::<u32>(frame).add(frame.tile.column)) };
+    unsafe { instruction.redirect(frame, instruction.scratch::<u32>(frame).add(frame.tile.column)) };
 }
 
 #[inline(always)]
@@ -69,7 +69,7 @@ unsafe fn point_at_tensor(instruction: &Instruction, frame: &Frame) -> bool {
     let place = &instruction.access().place;
     let whole = place.whole(frame.tile).map(|offset| place.start.at::<u32>(offset));
     // SAFETY: the conditions of a primitive.
-    unsafe { instruction.redirect(frame, whole.unwrap_or(instruction.home(frame))) };
+    unsafe { instruction.redirect(frame, whole.unwrap_or(instruction.scratch(frame))) };
     whole.is_some()
 }
 

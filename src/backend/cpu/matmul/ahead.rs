@@ -7,7 +7,7 @@ use std::cell::Cell;
 use super::simd::prefetch;
 use super::workspace::CACHE_LINE;
 
-/// The three things that a product fetches at once.
+/// The three things that a matmul fetches at once.
 #[derive(Default)]
 pub(crate) struct Lookahead {
     pub a: Ahead,

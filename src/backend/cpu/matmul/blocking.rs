@@ -31,7 +31,7 @@ pub(super) struct Blocking {
     pub depth: usize,
     /// The columns of one panel.
     pub width: usize,
-    /// The steps between requests for lines that are needed next, unless the whole product fits in the cache.
+    /// The steps between requests for lines that are needed next, unless the whole matmul fits in the cache.
     pub fetch_period: Option<usize>,
 }
 

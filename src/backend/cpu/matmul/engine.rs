@@ -1,14 +1,14 @@
 //! The kernels for one instruction set and dtype, behind function pointers, so that drivers are compiled once.
 
 use super::pack::{self, Panels, Rounding, Source};
-use super::panel::{self, Adjacent, Product};
+use super::panel::{self, Adjacent, Gemm};
 use super::simd::{PortableDouble, PortableSingle, Simd};
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2Double, Avx2Single, Avx512Double, Avx512Single};
 use crate::backend::cpu::isa::Isa;
 use crate::ir::DType;
 
-type NarrowProduct = unsafe fn(&Product) -> usize;
+type NarrowGemm = unsafe fn(&Gemm) -> usize;
 
 /// Its functions need the CPU to have the instruction set, and valid pointers in their arguments.
 pub(crate) struct Engine {
@@ -18,11 +18,11 @@ pub(crate) struct Engine {
     /// The inputs in a word: two for `vdpbf16ps`, else one.
     pub per_word: usize,
     /// For panels of one vector, of two, and so on.
-    products: &'static [unsafe fn(&Product)],
+    microkernels: &'static [unsafe fn(&Gemm)],
     /// For one vector, where steps and where rows are adjacent.
-    narrow: Option<[NarrowProduct; 2]>,
-    /// A product of one vector of columns that each have an A of their own.
-    lanewise: unsafe fn(&Product),
+    narrow: Option<[NarrowGemm; 2]>,
+    /// A matmul of one vector of columns that each have an A of their own.
+    lanewise: unsafe fn(&Gemm),
     pub copy: unsafe fn(&Source, &Panels),
     pub transpose: unsafe fn(&Source, &Panels),
     pub round: unsafe fn(&Rounding),
@@ -33,10 +33,10 @@ macro_rules! engine {
     ($simd:ty, #[$features:meta], $(($height:literal, $short:literal, $vectors:literal)),*) => {{
         #[$features]
         unsafe fn multiply<const HEIGHT: usize, const SHORT: usize, const VECTORS: usize, const LANEWISE: bool>(
-            product: &Product,
+            gemm: &Gemm,
         ) {
             // SAFETY: the caller's contract is the kernel's.
-            unsafe { panel::multiply::<$simd, HEIGHT, SHORT, VECTORS, LANEWISE>(product) }
+            unsafe { panel::multiply::<$simd, HEIGHT, SHORT, VECTORS, LANEWISE>(gemm) }
         }
         #[$features]
         unsafe fn copy(from: &Source, to: &Panels) {
@@ -57,7 +57,7 @@ macro_rules! engine {
             lanes: <$simd>::LANES,
             word: size_of::<<$simd as Simd>::Word>(),
             per_word: if <$simd>::PAIRED { 2 } else { 1 },
-            products: &[$(multiply::<$height, $short, $vectors, false>),*],
+            microkernels: &[$(multiply::<$height, $short, $vectors, false>),*],
             narrow: None,
             lanewise: multiply::<9, 4, 1, true>,
             copy,
@@ -78,14 +78,14 @@ static AVX2: [Engine; 2] = [
     engine!(Avx2Double, #[target_feature(enable = "avx2,fma")], (8, 4, 1), (6, 2, 2)),
 ];
 
-/// An engine of 16 lanes, which is wide enough for whole products to have a single vector of columns.
+/// An engine of 16 lanes, which is wide enough for whole matmuls to have a single vector of columns.
 #[cfg(target_arch = "x86_64")]
 macro_rules! wide_engine {
     ($simd:ty, #[$features:meta]) => {{
         #[$features]
-        unsafe fn narrow<const ROWS: bool>(product: &Product) -> usize {
+        unsafe fn narrow<const ROWS: bool>(gemm: &Gemm) -> usize {
             // SAFETY: the caller's contract is the kernel's.
-            unsafe { panel::multiply_narrow::<$simd, ROWS>(product) }
+            unsafe { panel::multiply_narrow::<$simd, ROWS>(gemm) }
         }
         Engine {
             narrow: Some([narrow::<false>, narrow::<true>]),
@@ -132,7 +132,7 @@ impl Engine {
 
     /// The width of the panels that `columns` are cut into, in whole vectors' worth of columns.
     pub fn panel_width(&self, columns: usize) -> usize {
-        even_share(columns.div_ceil(self.lanes), self.products.len()) * self.lanes
+        even_share(columns.div_ceil(self.lanes), self.microkernels.len()) * self.lanes
     }
 
     /// Whether elements of `dtype` that lie side by side are words as they stand.
@@ -140,31 +140,29 @@ impl Engine {
         dtype.size() * self.per_word == self.word
     }
 
-    pub unsafe fn multiply(&self, product: &Product) {
-        let vectors = product.columns.div_ceil(self.lanes);
+    pub unsafe fn multiply(&self, gemm: &Gemm) {
+        let vectors = gemm.columns.div_ceil(self.lanes);
         // SAFETY: the caller's contract is the kernels'.
         unsafe {
-            let done = match (self.narrow.filter(|_| vectors == 1), product.adjacent) {
-                (Some([steps, _]), Adjacent::Steps) if product.steps.len().is_multiple_of(2) => {
-                    steps(product)
-                }
-                (Some([_, rows]), Adjacent::Rows) => rows(product),
-                _ => return self.products[vectors - 1](product),
+            let done = match (self.narrow.filter(|_| vectors == 1), gemm.adjacent) {
+                (Some([steps, _]), Adjacent::Steps) if gemm.steps.len().is_multiple_of(2) => steps(gemm),
+                (Some([_, rows]), Adjacent::Rows) => rows(gemm),
+                _ => return self.microkernels[vectors - 1](gemm),
             };
-            self.products[0](&Product { rows: &product.rows[done..], ..*product });
+            self.microkernels[0](&Gemm { rows: &gemm.rows[done..], ..*gemm });
         }
     }
 
-    /// A product whose columns each have an A of their own. These lie side by side, in whole vectors.
-    pub unsafe fn multiply_lanewise(&self, product: &Product) {
-        for first in (0..product.columns).step_by(self.lanes) {
-            let vector = Product {
-                a: product.a.wrapping_add(first * self.word),
-                b: product.b.wrapping_add(first * self.word),
-                sums: product.sums.wrapping_add(first * self.word),
-                out: product.out.map(|(out, dtype)| (out.wrapping_add(first * dtype.size()), dtype)),
-                columns: self.lanes.min(product.columns - first),
-                ..*product
+    /// A matmul whose columns each have an A of their own. These lie side by side, in whole vectors.
+    pub unsafe fn multiply_lanewise(&self, gemm: &Gemm) {
+        for first in (0..gemm.columns).step_by(self.lanes) {
+            let vector = Gemm {
+                a: gemm.a.wrapping_add(first * self.word),
+                b: gemm.b.wrapping_add(first * self.word),
+                sums: gemm.sums.wrapping_add(first * self.word),
+                out: gemm.out.map(|(out, dtype)| (out.wrapping_add(first * dtype.size()), dtype)),
+                columns: self.lanes.min(gemm.columns - first),
+                ..*gemm
             };
             // SAFETY: these are some of the columns that the caller vouches for.
             unsafe { (self.lanewise)(&vector) };

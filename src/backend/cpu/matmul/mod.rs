@@ -23,10 +23,10 @@ use self::blocking::{Blocking, STRIP};
 use self::engine::Engine;
 use self::operand::{Operand, Part};
 use self::pack::{Panels, Rounding};
-use self::panel::{Adjacent, Product, Row};
+use self::panel::{Adjacent, Gemm, Row};
 use self::workspace::{CACHE_LINE, Workspace, piece, pieces};
 use super::isa::Isa;
-use super::threads::Threads;
+use super::thread_pool::ThreadPool;
 use crate::ir::DType;
 use crate::kernel;
 
@@ -74,7 +74,7 @@ struct Block {
 }
 
 impl Matmul {
-    /// Plans a product for `threads` threads of a CPU that has `isa`. The epilogue is left to the caller.
+    /// Plans a matmul for `threads` threads of a CPU that has `isa`. The epilogue is left to the caller.
     pub fn new(kernel: &kernel::Matmul, isa: Isa, threads: usize) -> Self {
         let engine = Engine::new(isa, kernel.a.dtype);
         let (mut batch, mut m) = (kernel.out.shape[0], kernel.out.shape[1]);
@@ -140,19 +140,19 @@ impl Matmul {
         self.workspace.bytes()
     }
 
-    /// Computes the product, and calls `tile_done` exactly once for each element, soon after it is stored.
+    /// Computes the matmul, and calls `tile_done` exactly once for each element, soon after it is stored.
     ///
     /// # Safety
     /// `a`, `b` and `out` point to the first elements of the kernel's views, and `workspace` to
     /// [`Self::workspace_bytes`] bytes of any content. Nothing else uses `out` or the workspace meanwhile, except
-    /// that `tile_done` may use its block. The CPU has the instruction set that the product was planned for.
+    /// that `tile_done` may use its block. The CPU has the instruction set that the matmul was planned for.
     pub unsafe fn run(
         &self,
         a: *const u8,
         b: *const u8,
         out: *mut u8,
         workspace: *mut u8,
-        threads: &Threads,
+        threads: &ThreadPool,
         tile_done: &TileDone,
     ) {
         let Self { batch, m, n, k, blocking, .. } = *self;
@@ -260,7 +260,7 @@ impl Matmul {
                     } else {
                         Ahead::new(out, rows.len(), self.n * dtype.size(), columns.len() * dtype.size())
                     };
-                    let product = Product {
+                    let gemm = Gemm {
                         a,
                         rows: &self.rows[..rows.len()],
                         steps: &self.steps[..k.len().div_ceil(engine.per_word)],
@@ -274,7 +274,7 @@ impl Matmul {
                         ahead: self.blocking.fetch_period.map(|period| (&ahead, period)),
                     };
                     // SAFETY: the tables describe the strip, and `sums` is reserved wherever it is used.
-                    unsafe { engine.multiply(&product) };
+                    unsafe { engine.multiply(&gemm) };
                     sums = sums.wrapping_add(sums_bytes);
                 }
                 if last {

@@ -20,7 +20,7 @@ pub(crate) struct Row {
 
 /// `out[row, column] = sum over steps of a[row + step] * b[step, column]`, for at most one panel of columns.
 #[derive(Clone, Copy)]
-pub(crate) struct Product<'a> {
+pub(crate) struct Gemm<'a> {
     pub a: *const u8,
     pub rows: &'a [Row],
     /// Offsets into A, in bytes.
@@ -30,7 +30,7 @@ pub(crate) struct Product<'a> {
     pub b: *const u8,
     pub b_stride: usize,
     pub columns: usize,
-    /// Unrounded sums, in whole vectors, which carry a product from one run of steps to the next.
+    /// Unrounded sums, in whole vectors, which carry a matmul from one run of steps to the next.
     pub sums: *mut u8,
     /// Whether `sums` holds the result of earlier steps.
     pub resume: bool,
@@ -40,7 +40,7 @@ pub(crate) struct Product<'a> {
     pub ahead: Option<(&'a Lookahead, usize)>,
 }
 
-impl Product<'_> {
+impl Gemm<'_> {
     /// The steps between calls of `fetch`.
     #[inline(always)]
     fn period(&self) -> usize {
@@ -55,7 +55,7 @@ impl Product<'_> {
     }
 }
 
-/// Which neighbours in a product's tables lie side by side in A, taken two by two from the first.
+/// Which neighbours in a matmul's tables lie side by side in A, taken two by two from the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Adjacent {
     Neither,
@@ -66,7 +66,7 @@ pub(crate) enum Adjacent {
 /// The sums of a tile. Only constants index it, so it lives in registers, and the part not in use vanishes.
 type Tile<S> = [[<S as Simd>::Vector; MAX_VECTORS]; MAX_HEIGHT];
 
-/// Runs a product in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
+/// Runs a matmul in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
 ///
 /// With `LANEWISE`, each column has an A of its own: they lie side by side, as B's columns do.
 #[inline(always)]
@@ -77,10 +77,10 @@ pub(super) unsafe fn multiply<
     const VECTORS: usize,
     const LANEWISE: bool,
 >(
-    product: &Product,
+    gemm: &Gemm,
 ) {
     let mut padded;
-    for rows in product.rows.chunks(HEIGHT) {
+    for rows in gemm.rows.chunks(HEIGHT) {
         let full: &[Row; HEIGHT] = match rows.try_into() {
             Ok(full) => full,
             Err(_) => {
@@ -91,47 +91,47 @@ pub(super) unsafe fn multiply<
             }
         };
         let mut tile = [[S::zero(); MAX_VECTORS]; MAX_HEIGHT];
-        // SAFETY: the caller vouches for the product's pointers.
+        // SAFETY: the caller vouches for the matmul's pointers.
         unsafe {
             if rows.len() > SHORT {
-                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(product, full, &mut tile);
+                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(gemm, full, &mut tile);
             } else {
-                accumulate::<S, SHORT, VECTORS, LANEWISE>(product, full, &mut tile);
+                accumulate::<S, SHORT, VECTORS, LANEWISE>(gemm, full, &mut tile);
             }
-            finish::<S, HEIGHT, VECTORS>(product, rows, &mut tile);
+            finish::<S, HEIGHT, VECTORS>(gemm, rows, &mut tile);
         }
     }
 }
 
-/// Runs the whole tiles of a product of one vector of columns, and returns how many rows they had.
+/// Runs the whole tiles of a matmul of one vector of columns, and returns how many rows they had.
 ///
-/// One load for each multiplication would hold such a product back. So a load here fetches two adjacent words,
+/// One load for each multiplication would hold such a matmul back. So a load here fetches two adjacent words,
 /// of two rows with `ROWS` and otherwise of two steps, and serves two vectors of half the columns each.
 #[inline(always)]
-pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &Product) -> usize {
+pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(gemm: &Gemm) -> usize {
     const LOADS: usize = 8;
     let (rows_at_once, steps_at_once) = if ROWS { (2, 1) } else { (1, 2) };
     // A step takes longer with more rows, and a run must not part two steps that are loaded together.
-    let period = product.period().div_ceil(rows_at_once).next_multiple_of(steps_at_once);
-    for rows in product.rows.chunks_exact(LOADS * rows_at_once) {
-        let mut starts = [product.a; LOADS];
+    let period = gemm.period().div_ceil(rows_at_once).next_multiple_of(steps_at_once);
+    for rows in gemm.rows.chunks_exact(LOADS * rows_at_once) {
+        let mut starts = [gemm.a; LOADS];
         unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
-            starts[LOAD] = product.a.wrapping_add(rows[LOAD * rows_at_once].a);
+            starts[LOAD] = gemm.a.wrapping_add(rows[LOAD * rows_at_once].a);
         });
-        let (mut sums, mut b) = ([[S::zero(); 2]; LOADS], product.b);
+        let (mut sums, mut b) = ([[S::zero(); 2]; LOADS], gemm.b);
         // SAFETY: as for `multiply`; the second word of each load is that of the next row or step.
         unsafe {
-            for run in product.steps.chunks(period) {
-                product.fetch();
+            for run in gemm.steps.chunks(period) {
+                gemm.fetch();
                 for steps in run.chunks_exact(steps_at_once) {
-                    let second = if ROWS { b } else { b.wrapping_add(product.b_stride) };
+                    let second = if ROWS { b } else { b.wrapping_add(gemm.b_stride) };
                     let right = S::interleave(get(b), get(second));
                     unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
                         let left = S::splat_two(starts[LOAD].wrapping_add(steps[0]));
                         sums[LOAD][0] = S::multiply_add(left, right[0], sums[LOAD][0]);
                         sums[LOAD][1] = S::multiply_add(left, right[1], sums[LOAD][1]);
                     });
-                    b = second.wrapping_add(product.b_stride);
+                    b = second.wrapping_add(gemm.b_stride);
                 }
             }
             let mut tiles = [[[S::zero(); MAX_VECTORS]; MAX_HEIGHT]; 2];
@@ -144,27 +144,27 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(product: &
                     tiles[0][LOAD][0] = S::add(first, second);
                 }
             });
-            finish::<S, LOADS, 1>(product, &rows[..LOADS], &mut tiles[0]);
+            finish::<S, LOADS, 1>(gemm, &rows[..LOADS], &mut tiles[0]);
             if ROWS {
-                finish::<S, LOADS, 1>(product, &rows[LOADS..], &mut tiles[1]);
+                finish::<S, LOADS, 1>(gemm, &rows[LOADS..], &mut tiles[1]);
             }
         }
     }
-    product.rows.len() - product.rows.len() % (LOADS * rows_at_once)
+    gemm.rows.len() - gemm.rows.len() % (LOADS * rows_at_once)
 }
 
 /// Adds the products of all steps to the first `HEIGHT` rows of a tile.
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const LANEWISE: bool>(
-    product: &Product,
+    gemm: &Gemm,
     rows: &[Row],
     tile: &mut Tile<S>,
 ) {
-    let mut starts = [product.a; MAX_HEIGHT];
-    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, { starts[ROW] = product.a.wrapping_add(rows[ROW].a) });
-    let mut b = product.b;
-    for run in product.steps.chunks(product.period()) {
-        product.fetch();
+    let mut starts = [gemm.a; MAX_HEIGHT];
+    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, { starts[ROW] = gemm.a.wrapping_add(rows[ROW].a) });
+    let mut b = gemm.b;
+    for run in gemm.steps.chunks(gemm.period()) {
+        gemm.fetch();
         for &step in run {
             let mut right = [S::zero(); MAX_VECTORS];
             // SAFETY: every row plus every step is a word of A, and B has `VECTORS` vectors for each step.
@@ -180,7 +180,7 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
                     });
                 });
             }
-            b = b.wrapping_add(product.b_stride);
+            b = b.wrapping_add(gemm.b_stride);
         }
     }
 }
@@ -188,7 +188,7 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
 /// Adds the earlier sums to a tile, and stores it.
 #[inline(always)]
 unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
-    product: &Product,
+    gemm: &Gemm,
     rows: &[Row],
     tile: &mut Tile<S>,
 ) {
@@ -205,7 +205,7 @@ unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
             })
         };
     }
-    let Product { sums, resume, out, columns, .. } = *product;
+    let Gemm { sums, resume, out, columns, .. } = *gemm;
     let carried = |row: Row, column: usize| sums.wrapping_add(row.sums + column * size_of::<S::Vector>());
     macro_rules! write_as {
         ($out:ident, $dtype:expr, $size:expr) => {{

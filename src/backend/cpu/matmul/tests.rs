@@ -10,11 +10,11 @@ use half::{bf16, f16};
 
 use super::Matmul;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::threads::Threads;
+use crate::backend::cpu::thread_pool::ThreadPool;
 use crate::backend::reference::Reference;
 use crate::backend::{Address, Device};
 use crate::ir::DType;
-use crate::kernel::{self, BufferId, Kernel, Step, View};
+use crate::kernel::{self, BufferId, Dispatch, Kernel, View};
 
 pub(crate) const FLOATS: [DType; 4] = [DType::Fp16, DType::Bf16, DType::Fp32, DType::Fp64];
 
@@ -85,8 +85,9 @@ pub(crate) fn reference(kernel: Kernel, buffers: &[Vec<f64>], target: usize) -> 
         address
     };
     let addresses: Vec<Address> = buffers.iter().map(upload).collect();
-    let schedule = device.load(&[Step { kernel, guard: None, label: String::new() }], &addresses).unwrap();
-    device.run(schedule).unwrap();
+    let executable =
+        device.load(&[Dispatch { kernel, guard: None, label: String::new() }], &addresses).unwrap();
+    device.run(executable).unwrap();
     let mut result = vec![0.0; buffers[target].len()];
     device.read(&mut [(addresses[target], bytemuck::cast_slice_mut(&mut result))]).unwrap();
     // The kernels' sums start from positive zero, so they never give a negative one.
@@ -105,8 +106,8 @@ fn operand(random: &mut Random, buffer: usize, shape: [usize; 3], transposed: bo
     (View { strides, ..View::dense(BufferId(buffer), DType::Fp64, &shape) }, values)
 }
 
-/// Runs a product, and checks that each output is reported once, and only when it has its final bits.
-fn multiply(kernel: &kernel::Matmul, inputs: [&[f64]; 2], isa: Isa, threads: &Threads) -> Vec<u8> {
+/// Runs a matmul, and checks that each output is reported once, and only when it has its final bits.
+fn multiply(kernel: &kernel::Matmul, inputs: [&[f64]; 2], isa: Isa, threads: &ThreadPool) -> Vec<u8> {
     let matmul = Matmul::new(kernel, isa, threads.count());
     let [mut a, mut b] = inputs.map(|values| Guarded::new(kernel.a.dtype, values));
     let (size, n) = (kernel.out.dtype.size(), kernel.out.shape[2]);
@@ -139,7 +140,7 @@ fn with_dtypes(kernel: &kernel::Matmul, inputs: DType, out: DType) -> kernel::Ma
     kernel
 }
 
-fn check(random: &mut Random, [batch, m, k, n]: [usize; 4], transposed: [bool; 2], pools: &[Threads]) {
+fn check(random: &mut Random, [batch, m, k, n]: [usize; 4], transposed: [bool; 2], pools: &[ThreadPool]) {
     let (a, left) = operand(random, 0, [batch, m, k], transposed[0]);
     let (b, right) = operand(random, 1, [batch, k, n], transposed[1]);
     let out = View::dense(BufferId(2), DType::Fp64, &[batch, m, n]);
@@ -160,12 +161,12 @@ fn check(random: &mut Random, [batch, m, k, n]: [usize; 4], transposed: [bool; 2
     }
 }
 
-pub(crate) fn pools() -> [Threads; 3] {
-    [1, 2, 3].map(Threads::new)
+pub(crate) fn pools() -> [ThreadPool; 3] {
+    [1, 2, 3].map(ThreadPool::new)
 }
 
 #[test]
-fn random_small_products_match_the_reference() {
+fn random_small_matmuls_match_the_reference() {
     let (mut random, pools) = (Random(1), pools());
     for _ in 0..200 {
         let mut size = || {
@@ -180,7 +181,7 @@ fn random_small_products_match_the_reference() {
 }
 
 #[test]
-fn products_of_many_blocks_and_tasks_match_the_reference() {
+fn matmuls_of_many_blocks_and_tasks_match_the_reference() {
     let (mut random, pools) = (Random(2), pools());
     let deep_and_wide = [1, 50, 1061, 210];
     let (tall, wide, huge_k, many_small) =
@@ -206,7 +207,7 @@ fn results_round_to_even_overflow_to_infinity_and_keep_nan() {
     for isa in Isa::available() {
         for (dtype, values) in expected {
             let result =
-                multiply(&with_dtypes(&kernel, dtype, dtype), [&left, &[1.0; 2]], isa, &Threads::new(1));
+                multiply(&with_dtypes(&kernel, dtype, dtype), [&left, &[1.0; 2]], isa, &ThreadPool::new(1));
             assert_eq!(result[..10], encode(dtype, &values), "{isa:?} {dtype}");
             let last = u16::from_ne_bytes([result[10], result[11]]);
             assert!(if dtype == DType::Fp16 {
@@ -220,7 +221,7 @@ fn results_round_to_even_overflow_to_infinity_and_keep_nan() {
 
 #[test]
 fn inexact_sums_repeat_to_the_bit() {
-    let (mut random, threads) = (Random(3), Threads::new(3));
+    let (mut random, threads) = (Random(3), ThreadPool::new(3));
     for [m, k, n] in [[100, 700, 300], [8, 50_000, 8]] {
         let [left, right] = [m * k, k * n]
             .map(|count| -> Vec<f64> { (0..count).map(|_| 1.0 / random.up_to(99) as f64).collect() });

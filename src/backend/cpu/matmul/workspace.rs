@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::threads::Threads;
+use crate::backend::cpu::thread_pool::ThreadPool;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
@@ -50,7 +50,7 @@ impl Workspace {
     pub unsafe fn run(
         &self,
         memory: *mut u8,
-        threads: &Threads,
+        threads: &ThreadPool,
         tasks: usize,
         task: &dyn Fn(usize, usize, *mut u8),
     ) {

@@ -58,26 +58,32 @@ pub(crate) fn log1p<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(crate) fn tanh<V: Vector>(x: V) -> V {
-    let (size, square, one) = (x.abs(), x * x, V::splat(1.0));
+    let (magnitude, square, one) = (x.abs(), x * x, V::splat(1.0));
     let series =
         polynomial!(square, -5.704_988_7e-3, 2.063_908_8e-2, -5.373_971_5e-2, 0.133_314_42, -0.333_332_8);
-    let near = (series * square).mul_add(size, size);
-    let far = one - V::splat(2.0) / (exp(size + size) + one);
-    size.lt(V::splat(0.625)).select(near, far) | (x & V::bits(SIGN))
+    let near = (series * square).mul_add(magnitude, magnitude);
+    let far = one - V::splat(2.0) / (exp(magnitude + magnitude) + one);
+    magnitude.lt(V::splat(0.625)).select(near, far) | (x & V::bits(SIGN))
 }
 
 #[inline(always)]
 pub(crate) fn erf<V: Vector>(x: V) -> V {
-    let size = V::splat(4.0).lesser(x.abs());
-    let square = size * size;
+    let magnitude = V::splat(4.0).lesser(x.abs());
+    let square = magnitude * magnitude;
     let near =
         polynomial!(square, -5.967_617e-4, 4.991_194e-3, -2.676_813_5e-2, 0.112_819_925, -0.376_125_34);
-    let near = near.mul_add(square, V::splat(0.128_379_17)).mul_add(size, size);
-    let far =
-        polynomial!(size, 1.728_534_7e-5, -3.831_971_3e-4, 3.883_964_4e-3, -2.425_462_2e-2, 0.106_777_88);
-    let far = far.mul_add(size, V::splat(0.634_846_7)).mul_add(size, V::splat(0.128_717_51));
-    let far = V::splat(1.0) - exp(far.mul_add(size, size) ^ V::bits(SIGN));
-    size.le(V::splat(0.927_734_4)).select(near, far.abs()) | (x & V::bits(SIGN))
+    let near = near.mul_add(square, V::splat(0.128_379_17)).mul_add(magnitude, magnitude);
+    let far = polynomial!(
+        magnitude,
+        1.728_534_7e-5,
+        -3.831_971_3e-4,
+        3.883_964_4e-3,
+        -2.425_462_2e-2,
+        0.106_777_88
+    );
+    let far = far.mul_add(magnitude, V::splat(0.634_846_7)).mul_add(magnitude, V::splat(0.128_717_51));
+    let far = V::splat(1.0) - exp(far.mul_add(magnitude, magnitude) ^ V::bits(SIGN));
+    magnitude.le(V::splat(0.927_734_4)).select(near, far.abs()) | (x & V::bits(SIGN))
 }
 
 /// [`crate::kernel::scalar::random`] at positions below 2^32, given the key derived for its stream.

@@ -1,4 +1,4 @@
-// Convolution's own kernels; cuBLAS does the products. Images are [n, height, width, channels].
+// Convolution's own kernels; cuBLAS does the matmuls. Images are [n, height, width, channels].
 // A thread handles V neighbouring channels. Geometry arrives as constants, so divisions by it are cheap.
 
 struct ConvAxis {

@@ -45,7 +45,7 @@ impl Lowering {
         Ok(())
     }
 
-    /// cuBLAS has no bf16 before sm_80. Widening is exact, so the product is the same in fp32.
+    /// cuBLAS has no bf16 before sm_80. Widening is exact, so the matmul is the same in fp32.
     fn multiply_widened(&mut self, a: &View, b: &View, out: &View, accumulate: bool) -> Result<()> {
         let scratch_used = self.scratch_used;
         let (a, b) = (self.widened(a)?, self.widened(b)?);

@@ -1,4 +1,4 @@
-//! Turns a schedule into CUDA source and a list of launches. Nothing here touches a GPU.
+//! Turns dispatches into CUDA source and a list of launches. Nothing here touches a GPU.
 
 mod body;
 mod conv;
@@ -17,9 +17,9 @@ pub(super) use matmul::{Gemm, Operand};
 use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
-use crate::kernel::{BufferId, Kernel, Step, View};
+use crate::kernel::{BufferId, Dispatch, Kernel, View};
 
-/// Workspace, which holds nothing from one step to the next.
+/// Workspace, which holds nothing from one dispatch to the next.
 pub(super) const SCRATCH: RegionId = RegionId(usize::MAX);
 /// Counters that are zero between launches.
 pub(super) const TICKETS: RegionId = RegionId(usize::MAX - 1);
@@ -46,8 +46,8 @@ pub(super) struct Lowered {
     pub source: String,
     /// The names of the kernels in `source`.
     pub kernels: Vec<String>,
-    /// The launches of each step.
-    pub steps: Vec<Vec<Launch>>,
+    /// The launches of each dispatch.
+    pub dispatches: Vec<Vec<Launch>>,
     /// The arguments of grouped loops.
     pub table: Vec<Argument>,
     pub scratch_bytes: usize,
@@ -82,7 +82,7 @@ pub(super) enum Argument {
     Number(usize),
 }
 
-pub(super) fn lower(steps: &[Step], buffers: &[Address], target: Target) -> Result<Lowered> {
+pub(super) fn lower(dispatches: &[Dispatch], buffers: &[Address], target: Target) -> Result<Lowered> {
     let mut lowering = Lowering {
         target,
         buffers: buffers.to_vec(),
@@ -95,22 +95,24 @@ pub(super) fn lower(steps: &[Step], buffers: &[Address], target: Target) -> Resu
         scratch_bytes: 0,
         tickets: 0,
     };
-    let steps = steps.iter().map(|step| lowering.step(step).map_err(|error| error.context(&step.label)));
-    let steps = steps.collect::<Result<_>>()?;
+    let dispatches = dispatches
+        .iter()
+        .map(|dispatch| lowering.launches_of(dispatch).map_err(|error| error.context(&dispatch.label)));
+    let dispatches = dispatches.collect::<Result<_>>()?;
     let (source, kernels) = lowering.source();
     let Lowering { table, scratch_bytes, tickets, .. } = lowering;
-    Ok(Lowered { source, kernels, steps, table, scratch_bytes, tickets })
+    Ok(Lowered { source, kernels, dispatches, table, scratch_bytes, tickets })
 }
 
 struct Lowering {
     target: Target,
-    /// The schedule's buffers, then those made in scratch memory.
+    /// The executable's buffers, then those made in scratch memory.
     buffers: Vec<Address>,
     /// Source is kept in sets, so that what differs only in its arguments is compiled once.
     files: IndexSet<&'static str>,
     bodies: IndexSet<String>,
     kernels: IndexSet<Entry>,
-    /// Those of the step in hand.
+    /// Those of the dispatch in hand.
     launches: Vec<Launch>,
     table: Vec<Argument>,
     scratch_used: usize,
@@ -141,16 +143,16 @@ struct Call<'a> {
 }
 
 impl Lowering {
-    fn step(&mut self, step: &Step) -> Result<Vec<Launch>> {
+    fn launches_of(&mut self, dispatch: &Dispatch) -> Result<Vec<Launch>> {
         self.scratch_used = 0;
-        match &step.kernel {
+        match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) | Kernel::Collective(_) => {}
             Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
             Kernel::Conv(conv) => self.conv(conv)?,
             Kernel::Pool(pool) => self.pool(pool)?,
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter)?,
         }
-        self.loops(step.kernel.loops(), step.guard)?;
+        self.loops(dispatch.kernel.loops(), dispatch.guard)?;
         Ok(std::mem::take(&mut self.launches))
     }
 
@@ -201,7 +203,7 @@ impl Lowering {
         self.launch(entry, call.threads.div_ceil(threads), arguments)
     }
 
-    /// A dense tensor that lasts until the end of the step.
+    /// A dense tensor that lasts until the end of the dispatch.
     fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
         let view = View::dense(BufferId(self.buffers.len()), dtype, shape);
         self.buffers.push(Address { region: SCRATCH, offset: self.scratch_used });

@@ -110,7 +110,7 @@ impl Lowering {
     }
 
     /// One thread may not overwrite an element that others still have to load. Such stores go to scratch memory,
-    /// and the loops returned copy them home afterwards.
+    /// and the loops returned copy them to their targets afterwards.
     fn divert_contested_stores(&mut self, body: &mut Loop) -> Vec<Loop> {
         let passes = self.passes(body);
         let walks = (0..passes.count).flat_map(|pass| {
@@ -120,16 +120,16 @@ impl Lowering {
         let loaded_by_all = needed(body, walks, |_| false);
         let mut copies = Vec::new();
         for index in 0..body.stores.len() {
-            let home = body.stores[index].to.clone();
-            let moves: Vec<bool> = home.at.strides.iter().map(|&stride| stride != 0).collect();
+            let target = body.stores[index].to.clone();
+            let moves: Vec<bool> = target.at.strides.iter().map(|&stride| stride != 0).collect();
             let once_a_row = passes.stores[index].is_none();
             let shared =
                 moves.iter().zip(&body.reduced).any(|(moves, reduced)| !(*moves || once_a_row && *reduced));
             let contested = |load: NodeId| shared || moves.contains(&false) && loaded_by_all[load];
-            if self.loads_from(body, &home).any(contested) {
-                let (shape, parked) = self.scratch_along(body, &moves, home.dtype);
+            if self.loads_from(body, &target).any(contested) {
+                let (shape, parked) = self.scratch_along(body, &moves, target.dtype);
                 body.stores[index].to = parked.clone();
-                let (nodes, stores) = (vec![Node::Load(parked)], vec![Store { to: home, value: 0 }]);
+                let (nodes, stores) = (vec![Node::Load(parked)], vec![Store { to: target, value: 0 }]);
                 copies.push(tidied(Loop { shape, reduced: body.reduced.clone(), nodes, stores }));
             }
         }

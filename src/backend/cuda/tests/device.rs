@@ -2,19 +2,19 @@
 
 use super::super::Cuda;
 use super::{Case, cuda};
-use crate::backend::{Address, Device, ScheduleId};
+use crate::backend::{Address, Device, ExecutableId};
 use crate::ir::DType::Int64;
 use crate::kernel::Expr;
 
-/// A schedule that adds the number at the first address to the one at the second, which starts at 0.
-fn accumulator(cuda: &mut Cuda) -> (ScheduleId, [Address; 2]) {
+/// An executable that adds the number at the first address to the one at the second, which starts at 0.
+fn accumulator(cuda: &mut Cuda) -> (ExecutableId, [Address; 2]) {
     let mut case = Case::default();
     let (term, total) = (case.alloc(Int64, &[]), case.alloc(Int64, &[]));
     case.map(&total, Expr::load(&total) + &term);
     let region = cuda.alloc(16).unwrap();
     let addresses = [0, 8].map(|offset| Address { region, offset });
     cuda.write(addresses[0], &[0; 16]).unwrap();
-    (cuda.load(&case.steps(), &addresses).unwrap(), addresses)
+    (cuda.load(&case.dispatches(), &addresses).unwrap(), addresses)
 }
 
 fn number(cuda: &mut Cuda, address: Address) -> i64 {
@@ -27,13 +27,13 @@ fn number(cuda: &mut Cuda, address: Address) -> i64 {
 #[ignore = "needs CUDA"]
 fn each_run_happens_once_and_sees_the_write_before_it() {
     let mut cuda = cuda();
-    let (schedule, [term, total]) = accumulator(&mut cuda);
+    let (executable, [term, total]) = accumulator(&mut cuda);
     for value in [1i64, 10, 100] {
         cuda.write(term, &value.to_le_bytes()).unwrap();
-        cuda.run(schedule).unwrap();
+        cuda.run(executable).unwrap();
     }
     assert_eq!(number(&mut cuda, total), 111);
-    assert_eq!(cuda.profile(schedule).unwrap().len(), 1);
+    assert_eq!(cuda.profile(executable).unwrap().len(), 1);
     assert_eq!(number(&mut cuda, total), 211);
 }
 
@@ -60,11 +60,11 @@ fn devices_move_between_threads_and_work_side_by_side() {
         let mut cuda = cuda();
         std::thread::spawn(move || {
             for _ in 0..10 {
-                let (schedule, [term, total]) = accumulator(&mut cuda);
+                let (executable, [term, total]) = accumulator(&mut cuda);
                 cuda.write(term, &value.to_le_bytes()).unwrap();
-                (0..3).for_each(|_| cuda.run(schedule).unwrap());
+                (0..3).for_each(|_| cuda.run(executable).unwrap());
                 assert_eq!(number(&mut cuda, total), 3 * value);
-                cuda.unload(schedule);
+                cuda.unload(executable);
                 cuda.free(total.region);
             }
         })

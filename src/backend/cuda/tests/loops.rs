@@ -185,7 +185,8 @@ fn later_passes_see_earlier_reductions_also_in_place() {
         case.normalise(&x, &y, &[axis]);
         case.normalise(&x, &x, &[axis]);
     }
-    let launches: Vec<usize> = case.lowered(H100).unwrap().steps.iter().step_by(2).map(Vec::len).collect();
+    let launches: Vec<usize> =
+        case.lowered(H100).unwrap().dispatches.iter().step_by(2).map(Vec::len).collect();
     assert_eq!(launches, [1, 1, 1, 3, 1, 3]);
     case.check(32.0);
 }
@@ -238,7 +239,7 @@ fn a_group_runs_only_under_a_true_guard() {
 fn a_group_is_one_launch_whose_members_share_code() {
     let bodies = |count: usize| {
         let lowered = many_parameters((0..count).map(|index| 8 + 24 * index)).lowered(H100).unwrap();
-        assert_eq!(lowered.steps[0].len(), 1);
+        assert_eq!(lowered.dispatches[0].len(), 1);
         lowered.source.matches("void body_").count()
     };
     assert!(bodies(300) <= 4, "{} bodies", bodies(300));

@@ -2,7 +2,7 @@
 
 mod device;
 mod loops;
-mod products;
+mod matmuls;
 mod samples;
 mod spills;
 
@@ -16,7 +16,7 @@ use crate::backend::reference::Reference;
 use crate::backend::{Address, Device, RegionId};
 use crate::ir::DType;
 use crate::kernel::scalar::random;
-use crate::kernel::{Buffer, BufferId, Emitter, Expr, Kernel, Step, View};
+use crate::kernel::{Buffer, BufferId, Dispatch, Emitter, Expr, Kernel, View};
 
 const H100: Target = Target { sm: 90, multiprocessors: 132, patch_bytes: super::PATCH_BYTES };
 
@@ -67,18 +67,18 @@ impl Case {
         self.kernels = vec![Kernel::Group(loops)];
     }
 
-    fn steps(&self) -> Vec<Step> {
-        let step = |(index, kernel): (usize, &Kernel)| Step {
+    fn dispatches(&self) -> Vec<Dispatch> {
+        let dispatch = |(index, kernel): (usize, &Kernel)| Dispatch {
             kernel: kernel.clone(),
             guard: self.guard,
-            label: format!("step {index}"),
+            label: format!("dispatch {index}"),
         };
-        self.kernels.iter().enumerate().map(step).collect()
+        self.kernels.iter().enumerate().map(dispatch).collect()
     }
 
     fn lowered(&self, target: Target) -> crate::Result<Lowered> {
         let buffers = (0..self.buffers.len()).map(|index| Address { region: RegionId(index), offset: 0 });
-        lower(&self.steps(), &Vec::from_iter(buffers), target)
+        lower(&self.dispatches(), &Vec::from_iter(buffers), target)
     }
 
     /// Every buffer after two runs, of which CUDA's second is a graph.
@@ -92,8 +92,9 @@ impl Case {
                 .unwrap();
             addresses.push(address);
         }
-        let schedule = device.load(&self.steps(), &addresses).unwrap_or_else(|error| panic!("{error}"));
-        (0..2).for_each(|_| device.run(schedule).unwrap());
+        let executable =
+            device.load(&self.dispatches(), &addresses).unwrap_or_else(|error| panic!("{error}"));
+        (0..2).for_each(|_| device.run(executable).unwrap());
         let mut results: Vec<Vec<u8>> = self.buffers.iter().map(|buffer| vec![0; size(buffer)]).collect();
         let mut reads: Vec<_> =
             addresses.into_iter().zip(results.iter_mut().map(Vec::as_mut_slice)).collect();

@@ -2,7 +2,7 @@
 
 use super::super::lower::Target;
 use super::super::nvrtc::options;
-use super::products::{DEPTHWISE, STRIDED};
+use super::matmuls::{DEPTHWISE, STRIDED};
 use super::{Case, H100, cuda};
 use crate::ir::DType::{self, Bf16, Fp16, Fp32, Int64};
 use crate::kernel::{Expr, PoolAxis, Reduce};

@@ -101,7 +101,7 @@ impl<'a> Editor<'a> {
                     node.attribute.push(cast_target(dtype));
                     continue;
                 }
-                Need::Any | Need::Like(_) => self.home(value),
+                Need::Any | Need::Like(_) => self.stored_name(value),
             };
             node.input.push(input);
         }
@@ -115,7 +115,7 @@ impl<'a> Editor<'a> {
                 .for_each(|to| *to = cast_target(dtype));
         }
         let outputs = node.output.clone();
-        node.output = outputs.iter().map(|value| self.home(value)).collect();
+        node.output = outputs.iter().map(|value| self.stored_name(value)).collect();
         // The model's own cast serves as well as a new one.
         if let ("Cast", Some(dtype), Some(result)) = (node.op_type(), precision, node.output.first())
             && let Some((value, _)) = plan.reads(index).next()
@@ -131,14 +131,14 @@ impl<'a> Editor<'a> {
     }
 
     /// The name that a value is stored or written under.
-    fn home(&self, value: &str) -> String {
+    fn stored_name(&self, value: &str) -> String {
         self.moved.get(value).map_or(value, String::as_str).to_owned()
     }
 
     /// The name that holds a value in `dtype`, cast now if there is none yet.
     fn copy_in(&mut self, value: &'a str, dtype: DType) -> String {
         if self.plan.dtype(value) == Some(dtype) {
-            return self.home(value);
+            return self.stored_name(value);
         }
         if let Some(copy) = self.copies.get(&(value, dtype)) {
             return copy.clone();
@@ -151,7 +151,7 @@ impl<'a> Editor<'a> {
 
     fn add_cast(&mut self, value: &str, result: &str, dtype: DType) {
         let name = self.node_names.fresh(&format!("{value}.to_{dtype}"));
-        let node = NodeProto { name: Some(name.clone()), ..cast(&self.home(value), result, dtype) };
+        let node = NodeProto { name: Some(name.clone()), ..cast(&self.stored_name(value), result, dtype) };
         self.nodes.push((name, node));
         self.cast_values.push(value.to_owned());
     }

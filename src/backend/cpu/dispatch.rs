@@ -1,25 +1,25 @@
-//! One step of a schedule, compiled, and what it runs with.
+//! One dispatch of an executable, compiled, and what it runs with.
 
 use std::ops::Range;
 
+use super::collectives::Transfer;
 use super::conv::Conv;
-use super::courier::Transfer;
 use super::loops::{Epilogue, Loops};
 use super::matmul::Matmul;
 use super::memory::{Buffers, Pointer};
-use super::pool::Pool;
+use super::pooling::Pool;
 use super::scatter::ScatterAdd;
-use super::{Isa, Threads};
+use super::{Isa, ThreadPool};
 use crate::error::Result;
 use crate::ir::DType;
-use crate::kernel::{Kernel, Step};
+use crate::kernel::{Dispatch, Kernel};
 
 /// Elements that a simple kernel must touch before they are worth a task.
 const SMALLEST_TASK: usize = 1 << 16;
 const TASKS_PER_THREAD: usize = 8;
 
 pub(super) struct Context<'a> {
-    pub threads: &'a Threads,
+    pub threads: &'a ThreadPool,
     pub workspace: Pointer,
     pub scratch: Pointer,
     pub scratch_stride: usize,
@@ -52,10 +52,10 @@ enum Code {
 }
 
 impl Compiled {
-    pub fn new(step: &Step, isa: Isa, threads: usize, buffers: &Buffers) -> Result<Self> {
-        let code = match &step.kernel {
+    pub fn new(dispatch: &Dispatch, isa: Isa, threads: usize, buffers: &Buffers) -> Result<Self> {
+        let code = match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) => {
-                Code::Loops(Loops::new(step.kernel.loops(), isa, threads, buffers)?)
+                Code::Loops(Loops::new(dispatch.kernel.loops(), isa, threads, buffers)?)
             }
             Kernel::Matmul(matmul) => {
                 let operands =
@@ -73,11 +73,11 @@ impl Compiled {
             Kernel::ScatterAdd(scatter) => Code::ScatterAdd(ScatterAdd::new(scatter, isa, buffers)?),
             Kernel::Collective(collective) => Code::Collective(Transfer::new(collective, buffers)?),
         };
-        let guard = step.guard.map(|guard| buffers.elements(guard, DType::Bool, 0, 1)).transpose()?;
+        let guard = dispatch.guard.map(|guard| buffers.elements(guard, DType::Bool, 0, 1)).transpose()?;
         Ok(Self { guard, code })
     }
 
-    /// Whether it is a loop or a product so short that moving its data to another core would cost more than it saves.
+    /// Whether it is a loop or a matmul so short that moving its data to another core would cost more than it saves.
     pub fn is_short(&self) -> bool {
         match &self.code {
             Code::Loops(loops) => !loops.is_long(),
@@ -107,13 +107,13 @@ impl Compiled {
         }
     }
 
-    /// The step's regions must be alive and in no other use, and the context must have the memory asked for.
+    /// The dispatch's regions must be alive and in no other use, and the context must have the memory asked for.
     ///
     /// A collective returns the exchange that is then to be started.
     pub unsafe fn run(&self, context: &Context) -> Option<Transfer> {
         let transfer = if let Code::Collective(transfer) = self.code { Some(transfer) } else { None };
         let (workspace, threads) = (context.workspace.at(0), context.threads);
-        // SAFETY: the caller's conditions; every pointer was checked when the step was compiled.
+        // SAFETY: the caller's conditions; every pointer was checked when the dispatch was compiled.
         unsafe {
             if self.guard.is_some_and(|guard| *guard.at::<u8>(0) == 0) {
                 return transfer.map(Transfer::skipped);

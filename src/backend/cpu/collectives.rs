@@ -1,4 +1,4 @@
-//! Runs a schedule's collectives, on a thread of their own if they are to overlap with its kernels.
+//! Runs an executable's collectives, on a thread of their own if they are to overlap with its kernels.
 
 use std::cell::Cell;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -39,31 +39,31 @@ impl Transfer {
     }
 
     unsafe fn perform(&self, link: HostLink) -> Result<()> {
-        // SAFETY: the conditions of `Courier::start`.
+        // SAFETY: the conditions of `CollectiveQueue::start`.
         unsafe { link.exchange(self.exchange, self.dtype, self.out.at(0), self.len) }
     }
 }
 
 #[derive(Default)]
-pub(super) enum Courier {
+pub(super) enum CollectiveQueue {
     #[default]
     Alone,
     Inline(HostLink),
     Thread {
         transfers: Sender<Transfer>,
         outcomes: Receiver<Result<()>>,
-        /// Both count from the start of the schedule.
+        /// Both count from the start of the executable.
         started: Cell<usize>,
         ended: Cell<usize>,
     },
 }
 
-impl Courier {
+impl CollectiveQueue {
     pub fn new(link: HostLink, overlaps: bool) -> Self {
         let ((transfers, inbox), (outbox, outcomes)) = (channel::<Transfer>(), channel());
         // SAFETY: the conditions of `start`, which alone sends transfers.
         let serve = move || inbox.iter().try_for_each(|it| outbox.send(unsafe { it.perform(link) }));
-        let thread = std::thread::Builder::new().name("halfpass-courier".to_owned());
+        let thread = std::thread::Builder::new().name("halfpass-comm".to_owned());
         if overlaps && thread.spawn(serve).is_ok() {
             return Self::Thread { transfers, outcomes, started: Cell::new(0), ended: Cell::new(0) };
         }
@@ -95,7 +95,7 @@ impl Courier {
         outcome
     }
 
-    /// Ends a schedule.
+    /// Ends an executable.
     pub fn finish(&self) -> Result<()> {
         let outcome = self.wait(usize::MAX);
         if let Self::Thread { started, ended, .. } = self {

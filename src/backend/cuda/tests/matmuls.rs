@@ -63,7 +63,7 @@ impl Case {
     }
 }
 
-fn products(dtypes: &[(DType, DType)]) -> Case {
+fn matmuls(dtypes: &[(DType, DType)]) -> Case {
     let mut case = Case::default();
     for &(dtype, out) in dtypes {
         for [batch, m, k, n] in [[1, 5, 7, 3], [2, 3, 5, 7], [2, 1, 4, 3], [1, 3, 1, 4], [3, 4, 3, 1]] {
@@ -86,13 +86,12 @@ fn products(dtypes: &[(DType, DType)]) -> Case {
 #[test]
 #[ignore = "needs CUDA"]
 fn matrices_multiply_in_every_layout() {
-    products(&[(Fp16, Fp16), (Fp16, Fp32), (Bf16, Bf16), (Bf16, Fp32), (Fp32, Fp32), (Fp64, Fp64)])
-        .check(0.0);
+    matmuls(&[(Fp16, Fp16), (Fp16, Fp32), (Bf16, Bf16), (Bf16, Fp32), (Fp32, Fp32), (Fp64, Fp64)]).check(0.0);
 }
 
 #[test]
 #[ignore = "needs CUDA"]
-fn an_epilogue_follows_its_product() {
+fn an_epilogue_follows_its_matmul() {
     let mut case = Case::default();
     let (a, b, bias) = (case.input(Fp16, &[1, 6, 5]), case.input(Fp16, &[1, 5, 8]), case.input(Fp16, &[8]));
     let out = case.matmul(a, b, Fp16).reshaped(&[6, 8]).unwrap();
@@ -129,7 +128,7 @@ fn convolutions_work_in_pieces_within_a_small_workspace() {
     case.conv(Bf16, STRIDED);
     let mut cuda = cuda();
     cuda.target.patch_bytes = 2000;
-    assert!(case.lowered(cuda.target).unwrap().steps.iter().all(|launches| launches.len() > 4));
+    assert!(case.lowered(cuda.target).unwrap().dispatches.iter().all(|launches| launches.len() > 4));
     case.check_on(cuda, 0.0);
 }
 
@@ -142,12 +141,15 @@ fn a_pointwise_convolution_copies_nothing() {
 }
 
 #[test]
-fn a_product_too_large_for_cublas_is_refused() {
+fn a_matmul_too_large_for_cublas_is_refused() {
     let mut case = Case::default();
     let (a, b) = (case.alloc(Fp16, &[1, 1 << 31, 2]), case.alloc(Fp16, &[1, 2, 2]));
     case.matmul(a, b, Fp16);
     let message = case.lowered(H100).err().unwrap().to_string();
-    assert!(message.starts_with("step 0: the number of rows in a matrix product is 2147483648"), "{message}");
+    assert!(
+        message.starts_with("dispatch 0: the number of rows in a matrix product is 2147483648"),
+        "{message}"
+    );
 }
 
 #[test]

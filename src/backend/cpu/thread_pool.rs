@@ -18,7 +18,7 @@ const SPINS: usize = 200;
 /// How long it then keeps offering its core before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(300);
 
-pub(crate) struct Threads {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -44,7 +44,7 @@ struct Queue {
     end: AtomicUsize,
 }
 
-impl Threads {
+impl ThreadPool {
     /// `count` includes the caller. If the system refuses a thread, the others take its share.
     pub fn new(count: usize) -> Self {
         let shared = Arc::new(Shared {
@@ -95,7 +95,7 @@ impl Threads {
     }
 }
 
-impl Drop for Threads {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, Release);
         self.shared.work.notify();
@@ -179,7 +179,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_on_a_worker_of_its_own() {
         for count in 1..=4 {
-            let threads = Threads::new(count);
+            let threads = ThreadPool::new(count);
             let busy: Vec<_> = (0..count).map(|_| AtomicBool::new(false)).collect();
             for tasks in (0..40).cycle().take(400) {
                 if tasks == 20 {
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_survives() {
-        let threads = Threads::new(2);
+        let threads = ThreadPool::new(2);
         assert!(catch_unwind(AssertUnwindSafe(|| threads.run(8, &|task, _| assert_ne!(task, 7)))).is_err());
         let total = AtomicUsize::new(0);
         threads.run(8, &|task, _| _ = total.fetch_add(task, Relaxed));

@@ -1,4 +1,4 @@
-//! A schedule on the GPU: its code, its workspace, and the graph that runs it.
+//! An executable on the GPU: its code, its workspace, and the graph that runs it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,18 +13,18 @@ use super::traffic::Traffic;
 use crate::backend::Address;
 use crate::error::Result;
 
-pub(super) struct Schedule {
-    /// Runs of steps, each with its graph once that is recorded. Without collectives there is one.
+pub(super) struct Executable {
+    /// Runs of dispatches, each with its graph once that is recorded. Without collectives there is one.
     stretches: Vec<(Range<usize>, Option<Graph>)>,
     traffic: Traffic,
-    /// The label and the launches of each step.
-    steps: Vec<(String, Vec<Launch<u64>>)>,
+    /// The label and the launches of each dispatch.
+    dispatches: Vec<(String, Vec<Launch<u64>>)>,
     functions: Vec<Function>,
     _module: Option<Module>,
     _workspace: [Memory; 3],
 }
 
-/// Where launches go. `blas` is there if the schedule has a matrix product.
+/// Where launches go. `blas` is there if the executable has a matrix product.
 #[derive(Clone, Copy)]
 pub(super) struct Queue<'a> {
     pub stream: &'a Stream,
@@ -35,8 +35,8 @@ pub(super) struct Queue<'a> {
 /// Bytes that must reach these device addresses before the first run.
 type Contents = [(u64, Vec<u8>); 2];
 
-impl Schedule {
-    /// `module` is compiled from `lowered`, and `locate` finds the schedule's own buffers.
+impl Executable {
+    /// `module` is compiled from `lowered`, and `locate` finds the executable's own buffers.
     pub fn new(
         context: &Arc<Context>,
         lowered: Lowered,
@@ -57,10 +57,10 @@ impl Schedule {
                 _ => locate(address),
             },
         };
-        let mut steps = Vec::new();
-        for (label, launches) in labels.into_iter().zip(lowered.steps) {
+        let mut dispatches = Vec::new();
+        for (label, launches) in labels.into_iter().zip(lowered.dispatches) {
             let launches = launches.into_iter().map(|launch| launch.resolved(resolve));
-            steps.push((label, launches.collect::<Result<_>>()?));
+            dispatches.push((label, launches.collect::<Result<_>>()?));
         }
         let words = lowered.table.into_iter().map(resolve).collect::<Result<Vec<u64>>>()?;
         let contents = [
@@ -70,14 +70,14 @@ impl Schedule {
         let functions =
             module.iter().flat_map(|module| lowered.kernels.iter().map(|name| module.function(name)));
         let functions = functions.collect::<Result<_>>()?;
-        let cuts = (0..steps.len()).filter(|&step| step == 0 || traffic.interrupts(step));
-        let cuts: Vec<usize> = cuts.chain([steps.len()]).collect();
+        let cuts = (0..dispatches.len()).filter(|&dispatch| dispatch == 0 || traffic.interrupts(dispatch));
+        let cuts: Vec<usize> = cuts.chain([dispatches.len()]).collect();
         let stretches = cuts.windows(2).map(|pair| (pair[0]..pair[1], None)).collect();
         Ok((
             Self {
                 stretches,
                 traffic,
-                steps,
+                dispatches,
                 functions,
                 _module: module,
                 _workspace: [scratch, tickets, table],
@@ -90,12 +90,13 @@ impl Schedule {
     /// are then recorded, while the GPU works, for all later runs.
     pub fn run(&mut self, queue: Queue) -> Result<()> {
         for index in 0..self.stretches.len() {
-            let (steps, graph) = &self.stretches[index];
-            self.traffic.reach(steps.start, queue)?;
+            let (dispatches, graph) = &self.stretches[index];
+            self.traffic.reach(dispatches.start, queue)?;
             if let Some(graph) = graph {
                 queue.stream.replay(graph)?;
-            } else if self.steps[steps.clone()].iter().any(|(_, launches)| !launches.is_empty()) {
-                let enqueue_all = || steps.clone().try_for_each(|step| self.enqueue(step, queue));
+            } else if self.dispatches[dispatches.clone()].iter().any(|(_, launches)| !launches.is_empty()) {
+                let enqueue_all =
+                    || dispatches.clone().try_for_each(|dispatch| self.enqueue(dispatch, queue));
                 enqueue_all()?;
                 self.stretches[index].1 = Some(queue.stream.capture(enqueue_all)?);
             }
@@ -104,22 +105,22 @@ impl Schedule {
     }
 
     pub fn profile(&self, queue: Queue) -> Result<Vec<Duration>> {
-        let events = (0..=self.steps.len()).map(|_| queue.stream.event()).collect::<Result<Vec<_>>>()?;
+        let events = (0..=self.dispatches.len()).map(|_| queue.stream.event()).collect::<Result<Vec<_>>>()?;
         queue.stream.record(&events[0])?;
-        for (step, end) in events[1..].iter().enumerate() {
-            self.traffic.reach(step, queue)?;
-            self.enqueue(step, queue)?;
-            self.traffic.settle(step, queue)?;
+        for (dispatch, end) in events[1..].iter().enumerate() {
+            self.traffic.reach(dispatch, queue)?;
+            self.enqueue(dispatch, queue)?;
+            self.traffic.settle(dispatch, queue)?;
             queue.stream.record(end)?;
         }
         queue.stream.synchronize()?;
         events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
     }
 
-    fn enqueue(&self, step: usize, queue: Queue) -> Result<()> {
-        let (label, launches) = &self.steps[step];
+    fn enqueue(&self, dispatch: usize, queue: Queue) -> Result<()> {
+        let (label, launches) = &self.dispatches[dispatch];
         let outcome = launches.iter().try_for_each(|launch| match launch {
-            // SAFETY: the schedule owns the module, and each kernel was written for its launches' arguments.
+            // SAFETY: the executable owns the module, and each kernel was written for its launches' arguments.
             Launch::Kernel { kernel, blocks, threads, arguments } => unsafe {
                 queue.stream.launch(self.functions[*kernel], *blocks, *threads, arguments)
             },
