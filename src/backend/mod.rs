@@ -1,5 +1,6 @@
 //! Devices that compile lists of kernels into executables and run them. They know nothing of ops or passes.
 
+#[expect(unsafe_code, reason = "kernels work on raw pointers, with SIMD intrinsics")]
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod ranks;

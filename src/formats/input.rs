@@ -30,6 +30,7 @@ pub(crate) fn read_bytes(path: &Path, limit: Limit) -> Result<Bytes> {
     }
     limit.check_u64(metadata.len()).map_err(refused)?;
     if metadata.is_file() && metadata.len() >= MAPPED_FROM_BYTES {
+        #[expect(unsafe_code, reason = "maps a file")]
         // SAFETY: the mapping is read-only, and halfpass replaces files by renaming, which leaves a mapping
         // intact. That no other process rewrites an input in place is a documented condition of use.
         if let Ok(map) = unsafe { memmap2::Mmap::map(&file) } {

@@ -203,9 +203,12 @@ pub(super) struct Memory {
 impl Memory {
     pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
         let mut pointer = 0;
-        // SAFETY: it writes one address. The driver refuses a size of 0.
-        let status =
-            if len == 0 { CUresult::CUDA_SUCCESS } else { unsafe { sys::cuMemAlloc_v2(&mut pointer, len) } };
+        let status = match len {
+            // The driver refuses a size of 0.
+            0 => CUresult::CUDA_SUCCESS,
+            // SAFETY: it writes one address.
+            _ => unsafe { sys::cuMemAlloc_v2(&mut pointer, len) },
+        };
         if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
             let free = context.free_bytes().unwrap_or(0);
             return Err(Error::device(format!(

@@ -3,18 +3,27 @@
 //! The driver and both libraries are loaded at run time, so nothing is needed to build this.
 
 mod cache;
+#[expect(unsafe_code, reason = "calls cuBLAS")]
 mod cublas;
+#[expect(unsafe_code, reason = "calls the driver")]
 mod driver;
+#[expect(unsafe_code, reason = "launches kernels")]
 mod executable;
+#[expect(unsafe_code, reason = "loads shared libraries")]
 mod library;
 mod lower;
+#[expect(unsafe_code, reason = "calls NCCL")]
 mod nccl;
+#[expect(unsafe_code, reason = "calls NVRTC")]
 mod nvrtc;
 mod probe;
+#[expect(unsafe_code, reason = "copies through pinned memory")]
 mod staging;
+#[expect(unsafe_code, reason = "calls the driver")]
 mod stream;
 #[cfg(test)]
 mod tests;
+#[expect(unsafe_code, reason = "hands device memory to NCCL")]
 mod traffic;
 
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! The processes of a data-parallel run, and the few things that they tell each other.
 
 #[cfg(feature = "mpi")]
+#[expect(unsafe_code, reason = "hands raw memory to MPI")]
 mod mpi;
 
 use std::fmt;
@@ -21,6 +22,7 @@ pub(crate) trait Communicator {
     ///
     /// # Safety
     /// The elements lie in the engine's kind of memory, and nothing else touches them until the exchange is over.
+    #[expect(unsafe_code, reason = "the memory may be a device's")]
     unsafe fn exchange(&self, exchange: Exchange, dtype: DType, data: *mut u8, len: usize) -> Result<()>;
 }
 
@@ -131,6 +133,7 @@ impl World {
         &rows[rows.len() * self.rank / self.size..rows.len() * (self.rank + 1) / self.size]
     }
 
+    #[expect(unsafe_code, reason = "a link takes raw memory")]
     fn exchange<T: Pod>(&self, exchange: Exchange, dtype: DType, values: &mut [T]) -> Result<()> {
         assert_eq!(size_of::<T>(), dtype.size());
         let Some(link) = self.link.filter(|_| self.size > 1) else { return Ok(()) };

@@ -88,6 +88,7 @@ fn the_probe_agrees_with_opening_a_gpu() {
         findings.iter().find_map(|finding| finding.outcome.clone().err()).map(|error| error.to_string());
     let refusal = Cuda::new(0).err().map(|error| error.to_string());
     assert_eq!(refusal.is_some(), problem.is_some());
+    #[expect(unsafe_code, reason = "loads the driver")]
     // SAFETY: loading the driver's library runs only its own initialisers.
     if !unsafe { cudarc::driver::sys::is_culib_present() } {
         assert_eq!(refusal, problem);
