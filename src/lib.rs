@@ -24,6 +24,8 @@ mod ops;
 mod passes;
 #[cfg(feature = "run")]
 mod plan;
+#[cfg(test)]
+mod schema_tests;
 #[cfg(feature = "run")]
 mod train;
 mod verify;

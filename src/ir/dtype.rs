@@ -88,6 +88,17 @@ impl FromStr for DType {
     }
 }
 
+#[cfg(test)]
+impl schemars::JsonSchema for DType {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "dtype".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"anyOf": [{"enum": TABLE.map(|row| row.1)}, {"enum": TABLE.map(|row| row.2)}]})
+    }
+}
+
 /// A dtype and a shape.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]

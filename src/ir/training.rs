@@ -5,9 +5,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::{DType, Program, VarKind};
 
 /// The variables that have a meaning in training. The pass that makes one writes it down here.
-///
-/// This is also the `training` object of native JSON, so a new field must be left out when it has its default.
+// This is also the `training` object of native JSON, so a new field must be left out when it has its default.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "training"))]
 #[serde(default, deny_unknown_fields, expecting = "an object that names the training variables")]
 pub(crate) struct Training {
     pub reduction: Reduction,
@@ -45,6 +45,7 @@ pub(crate) struct Training {
 
 /// How the loss combines its samples, and so how the losses of batches or ranks combine.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "reduction"))]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Reduction {
     #[default]
@@ -58,6 +59,7 @@ pub(crate) enum Reduction {
 
 /// The state of a program that updates only every few steps.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "accumulation"))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Accumulation {
     /// The persistables that each step adds its gradients to.
@@ -70,6 +72,7 @@ pub(crate) struct Accumulation {
 
 /// What a mixed-precision rewrite made of the program.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "rewritten"))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rewritten {
     #[serde(serialize_with = "write_dtype", deserialize_with = "read_dtype")]
@@ -80,6 +83,7 @@ pub(crate) struct Rewritten {
 
 /// The variables that weight a rank's gradients.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "ranks"))]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Ranks {
     /// The constant 1 / world size, which a run on another number of ranks changes.

@@ -11,23 +11,26 @@ use crate::error::suggest;
 use crate::formats::names_dtype;
 use crate::ir::{Attr, DType, Number};
 
-/// An attribute as the file has it.
+/// An attribute's value. A non-finite number is the string `inf`, `-inf` or `nan`.
 #[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "value"))]
 #[serde(untagged)]
 pub(super) enum Literal {
     Bool(bool),
     Int(i64),
-    /// Always finite; the other floats are text.
     Float(f64),
     Text(String),
     List(Vec<Literal>),
     Typed(Box<Typed>),
 }
 
+/// A value with its type, for where the op's definition gives none.
 #[derive(Deserialize, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "typed"))]
 #[serde(deny_unknown_fields)]
 pub(super) struct Typed {
     #[serde(rename = "type")]
+    #[cfg_attr(test, schemars(extend("enum" = TYPES.each_ref().map(|row| row.0))))]
     kind: String,
     value: Literal,
 }

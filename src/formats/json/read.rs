@@ -19,9 +19,9 @@ use crate::ir::{
 };
 use crate::ops;
 
-const KINDS: [VarKind; 4] = [VarKind::Data, VarKind::Param, VarKind::State, VarKind::Temp];
-const ROLES: [Role; 4] = [Role::Forward, Role::Backward, Role::Optimize, Role::Lr];
-const DIALECTS: [Dialect; 3] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx];
+pub(super) const KINDS: [VarKind; 4] = [VarKind::Data, VarKind::Param, VarKind::State, VarKind::Temp];
+pub(super) const ROLES: [Role; 4] = [Role::Forward, Role::Backward, Role::Optimize, Role::Lr];
+pub(super) const DIALECTS: [Dialect; 3] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx];
 
 /// The program, and the name of its weights file if it has one.
 pub(in crate::formats) fn parse(text: &str) -> Result<(Program, Option<String>), String> {

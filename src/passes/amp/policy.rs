@@ -1,4 +1,4 @@
-//! Precisions that the user chooses for single ops. `schema/policy.schema.json` describes their file.
+//! Precisions that the user chooses for single ops. `schema/policy.schema.json` is derived from [`Stored`].
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -21,14 +21,22 @@ pub struct Policy {
     pub half: Vec<String>,
 }
 
+/// Precisions chosen for single ops. An op's gradient follows the op, and fp32 beats half.
+///
+/// A pattern is an op's type, the name of one of its outputs, or its ONNX node's name or type.
+/// `*` and `?` are wildcards. It must match some op.
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "halfpass policy, version 1"))]
 #[serde(deny_unknown_fields)]
 struct Stored {
     #[serde(rename = "$schema", default, skip_serializing)]
     _schema: Option<String>,
+    #[cfg_attr(test, schemars(extend("const" = VERSION)))]
     version: serde_json::Number,
+    /// Patterns of the ops that stay in fp32.
     #[serde(default)]
     fp32: Vec<String>,
+    /// Patterns of the ops that run in half precision.
     #[serde(default)]
     half: Vec<String>,
 }
@@ -79,4 +87,12 @@ pub(super) fn labels(op: &Op) -> impl Iterator<Item = &str> {
 pub(super) fn matcher(pattern: &str) -> impl Fn(&Op) -> bool {
     let glob = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
     move |op| labels(op).any(|label| glob.as_ref().map_or(label == pattern, |glob| glob.matches(label)))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_policy_schema_is_up_to_date() {
+        crate::schema_tests::assert_up_to_date::<super::Stored>("policy");
+    }
 }
