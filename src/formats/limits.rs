@@ -47,11 +47,10 @@ impl Limit {
     }
 }
 
-/// Checks the rank and the element count. Unknown and empty axes count as 1, so that they hide nothing.
+/// Checks the rank and the element count.
 pub(crate) fn check_shape<T: Copy + TryInto<u64>>(shape: &[T]) -> Result<(), String> {
     RANK.check(shape.len())?;
-    let sizes = shape.iter().map(|&size| size.try_into().unwrap_or(1).max(1));
-    ELEMENTS.check_u64(sizes.fold(1, u64::saturating_mul))
+    ELEMENTS.check_u64(TensorType::bounded_elements(shape))
 }
 
 /// Refuses an archive that would unpack to far more than it could plausibly hold.

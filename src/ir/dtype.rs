@@ -133,10 +133,15 @@ impl TensorType {
         self.shape.iter().map(|&size| u64::try_from(size).unwrap_or(unknown)).fold(1, u64::saturating_mul)
     }
 
-    /// Whether a file may declare it. Unknown and empty axes count as 1, so that they hide nothing.
+    /// What [`Self::MOST_ELEMENTS`] bounds. Unknown and empty axes count as 1, so that they hide nothing.
+    pub(crate) fn bounded_elements<T: Copy + TryInto<u64>>(shape: &[T]) -> u64 {
+        shape.iter().map(|&size| size.try_into().unwrap_or(1).max(1)).fold(1, u64::saturating_mul)
+    }
+
+    /// Whether a file may declare it.
     pub(crate) fn is_within_limits(&self) -> bool {
-        let elements = self.shape.iter().map(|&size| size.max(1) as u64).fold(1, u64::saturating_mul);
-        self.shape.len() as u64 <= Self::MOST_AXES && elements <= Self::MOST_ELEMENTS
+        self.shape.len() as u64 <= Self::MOST_AXES
+            && Self::bounded_elements(&self.shape) <= Self::MOST_ELEMENTS
     }
 
     /// Whether some data gives both types the same shape.

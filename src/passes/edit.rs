@@ -126,12 +126,30 @@ pub(super) fn retype(block: &mut Block, name: &str, dtype: DType) {
 }
 
 /// Points the op's dtype attributes that `applies` accepts at `dtype`.
+///
+/// A cast's `in_dtype` chooses nothing, and is left to [`restate_cast_inputs`].
 pub(super) fn retype_attrs(op: &mut Op, applies: impl Fn(DType) -> bool, dtype: DType) {
     let def = crate::ops::find(&op.kind);
-    for name in ["dtype", "in_dtype", "out_dtype"] {
+    let names: &[&str] = if op.kind == "cast" { &["out_dtype"] } else { &["dtype", "in_dtype", "out_dtype"] };
+    for name in names {
         let current = op.attrs.get(name).or_else(|| def?.default_attr(name)).and_then(|attr| attr.as_dtype());
         if current.is_some_and(|current| current != dtype && applies(current)) {
-            op.attrs.set(name, dtype);
+            op.attrs.set(*name, dtype);
         }
     }
+}
+
+/// Makes each `in_dtype` that a cast states that of its input. `outer` holds the enclosing blocks, innermost first.
+pub(super) fn restate_cast_inputs(block: &mut Block, outer: &[&Block]) {
+    let mut ops = std::mem::take(&mut block.ops);
+    let scopes = [&[&*block], outer].concat();
+    for op in &mut ops {
+        op.blocks.iter_mut().for_each(|inner| restate_cast_inputs(inner, &scopes));
+        let Some(stated) = op.attrs.get("in_dtype").filter(|_| op.kind == "cast") else { continue };
+        let input = op.inputs.first("X").and_then(|name| scopes.iter().find_map(|scope| scope.var(name)));
+        if let Some(dtype) = input.and_then(Var::dtype).filter(|&dtype| stated.as_dtype() != Some(dtype)) {
+            op.attrs.set("in_dtype", dtype);
+        }
+    }
+    block.ops = ops;
 }

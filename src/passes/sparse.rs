@@ -1,6 +1,7 @@
 //! Makes the gradients of Paddle's sparse embeddings dense, since no op unscales, checks or casts sparse rows.
 
 use crate::collections::HashMap;
+use crate::error::{Error, Result};
 use crate::ir::{Attr, Block, Op, TensorType};
 
 fn is_set(op: &Op, attr: &str) -> bool {
@@ -36,8 +37,25 @@ pub(super) fn make_gradients_dense(block: &mut Block) {
     block.ops = ops;
 }
 
-/// The gradients that an optimizer reads and that are still no dense tensors, each with its parameter.
-pub(super) fn remaining_gradients(block: &Block) -> impl Iterator<Item = (&str, &str)> {
+/// Refuses a gradient that an optimizer reads, that is still no dense tensor, and that would be unscaled or widened.
+pub(super) fn refuse_remaining(
+    block: &Block,
+    is_scaled: bool,
+    has_master: impl Fn(&str) -> bool,
+) -> Result<()> {
     let pairs = block.nested_ops().filter_map(|op| op.inputs.first("Grad").zip(op.inputs.first("Param")));
-    pairs.filter(|(name, _)| block.var(name).is_some_and(|var| var.ty.is_none()))
+    for (name, param) in pairs.filter(|(name, _)| block.var(name).is_some_and(|var| var.ty.is_none())) {
+        let (edit, fix) = if is_scaled {
+            ("unscaled".to_owned(), "--loss-scale none")
+        } else if has_master(param) {
+            (format!("widened for a master of `{param}`"), "--level o1")
+        } else {
+            continue;
+        };
+        return Err(Error::program(format!(
+            "the gradient `{name}` is sparse, so it cannot be {edit}; \
+             build the model without `sparse=True`, or use {fix}"
+        )));
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Holds the modules to the table in `docs/architecture.md`.
 
-use std::path::{Path, PathBuf};
+use crate::support::{root, source_files};
 
 /// Imports within one row.
 const SIDEWAYS: [(&str, &str); 2] = [("build", "verify"), ("kernel", "ir")];
@@ -16,10 +16,6 @@ const FORBIDDEN: [(&str, &str); 7] = [
     ("cli", "kernel"),
 ];
 
-pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-}
-
 /// Each module with the number of its row.
 fn rows() -> Vec<(String, usize)> {
     let page = std::fs::read_to_string(root().join("docs/architecture.md")).unwrap();
@@ -32,14 +28,6 @@ fn rows() -> Vec<(String, usize)> {
         .enumerate()
         .flat_map(|(row, cell)| cell.split('`').skip(1).step_by(2).map(move |name| (name.to_owned(), row)));
     named.collect()
-}
-
-pub fn source_files(path: PathBuf) -> Vec<PathBuf> {
-    match std::fs::read_dir(&path) {
-        _ if path.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("tests")) => Vec::new(),
-        Ok(entries) => entries.flat_map(|entry| source_files(entry.unwrap().path())).collect(),
-        Err(_) => Vec::from_iter(path.extension().is_some_and(|extension| extension == "rs").then_some(path)),
-    }
 }
 
 #[test]

@@ -38,7 +38,7 @@ mod rewrite_properties;
 mod session;
 #[cfg(feature = "cli")]
 mod slow_reference;
-#[cfg(feature = "cli")]
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod support;
 #[cfg(feature = "cli")]
 mod targets;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use syn::{Attribute, Fields, ImplItem, Item, TraitItem, Type, UseTree, Visibility, parse_quote};
 
-use crate::layers::{root, source_files};
+use crate::support::{root, source_files};
 
 /// Attributes that a user's code can depend on.
 fn keep_binding(attributes: &mut Vec<Attribute>) {

@@ -7,7 +7,7 @@ use halfpass::{
     PassManager, Program, Session, SessionOptions, Tensor,
 };
 
-use crate::support::{fixture, floats};
+use crate::support::{fixture, floats, ints};
 
 /// Fits `w * x` to `label` in fp16, from `w` = 1.
 fn session() -> Session {
@@ -17,9 +17,13 @@ fn session() -> Session {
     amp.loss_scale = Some(LossScale::Static(128.0));
     let minimize = Minimize::new(Optimizer::new(OptimizerKind::Sgd, 0.125));
     PassManager::new().with(AddLoss::new(LossKind::Mse)).with(minimize).with(amp).run(&mut program).unwrap();
+    on_cpu(&program)
+}
+
+fn on_cpu(program: &Program) -> Session {
     let mut options = SessionOptions::default();
     options.device = DeviceChoice::Cpu;
-    Session::new(&program, options).unwrap()
+    Session::new(program, options).unwrap()
 }
 
 fn columns<const N: usize>(columns: [(&str, &[f32]); N]) -> BTreeMap<String, Tensor> {
@@ -52,4 +56,18 @@ fn a_refused_load_or_batch_changes_nothing() {
     assert!(refused.to_string().contains("`label`"), "{refused}");
     assert_eq!(session.state().unwrap(), before);
     assert_eq!(session.step(&columns([("x", &[1.0]), ("label", &[3.0])])).unwrap().step, 0);
+}
+
+#[test]
+fn a_fed_index_that_only_the_device_can_check_is_named_by_its_row_in_the_data() {
+    // The rows of `x` bound the indices, so the bound is the batch size.
+    let program = r#"{"format": "halfpass", "version": 1, "loss": "loss", "main": {
+        "vars": [{"name": "x", "kind": "data", "dtype": "fp32", "shape": [-1, 1]},
+                 {"name": "ids", "kind": "data", "dtype": "int64", "shape": [-1]}],
+        "ops": [{"type": "gather", "inputs": {"X": ["x"], "Index": ["ids"]}, "outputs": {"Out": ["y"]}},
+                {"type": "mean", "inputs": {"X": ["y"]}, "outputs": {"Out": ["loss"]}}]}}"#;
+    let mut data = columns([("x", &[1.0; 4])]);
+    data.insert("ids".to_owned(), ints(&[4], &[0, 1, 0, 2]));
+    let refused = on_cpu(&Program::from_json(program).unwrap()).evaluate(&data, 2).unwrap_err().to_string();
+    assert!(refused.contains("`ids` has the index 2 out of range in row 3"), "{refused}");
 }

@@ -8,9 +8,23 @@ use halfpass::Tensor;
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// The repository.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The Rust files at or under `path`, apart from tests.
+pub fn source_files(path: PathBuf) -> Vec<PathBuf> {
+    match std::fs::read_dir(&path) {
+        _ if path.file_stem().is_some_and(|stem| stem.to_string_lossy().ends_with("tests")) => Vec::new(),
+        Ok(entries) => entries.flat_map(|entry| source_files(entry.unwrap().path())).collect(),
+        Err(_) => Vec::from_iter(path.extension().is_some_and(|extension| extension == "rs").then_some(path)),
+    }
+}
+
 /// A file or folder under `tests/data`.
 pub fn fixture(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(path)
+    root().join("tests/data").join(path)
 }
 
 /// A temporary folder that commands run in, so that they name their files as a user would.

@@ -137,14 +137,8 @@ impl<'a> Writer<'a> {
         for ((_, name), read) in op.inputs.entries_mut().zip(&site.reads) {
             if let Some(dtype) = self.dtype(self.flow.read_need(read), read) {
                 *name = self.copy_in(read.value, dtype, site.op);
-            } else if let Some((dtype, holder)) = self.copies[read.value.0].first() {
+            } else if let Some((_, holder)) = self.copies[read.value.0].first() {
                 name.clone_from(holder);
-                if site.op.kind == "cast" {
-                    op.attrs.set("in_dtype", *dtype);
-                }
-            } else if site.op.kind == "cast" && site.op.attrs.get("in_dtype").is_none() {
-                // Retyping took the default, fp32, at its word, but this input is not a type that moves.
-                op.attrs.remove("in_dtype");
             }
         }
         let mut after = Vec::new();

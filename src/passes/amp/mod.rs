@@ -31,8 +31,8 @@ pub use steps::{
 };
 pub use target::Target;
 
-use super::edit::Editor;
-use super::{Pass, parallel, phases, recover};
+use super::edit::{Editor, restate_cast_inputs};
+use super::{Pass, parallel, phases, recover, sparse};
 use crate::error::{Error, Result};
 use crate::ir::{Names, Program, Rewritten, Role, Training};
 use crate::verify::{declare_temporaries, verify};
@@ -79,13 +79,6 @@ impl Amp {
         shipped: Option<&NodePlacement>,
     ) -> Result<AmpReport> {
         let (settings, phases, mut training) = self.prepare(program)?;
-        let sparse = super::sparse::remaining_gradients(&program.main).next();
-        if let Some((name, _)) = sparse.filter(|_| settings.loss_scale != LossScale::None) {
-            let fix = "build the model without `sparse=True`, or use --loss-scale none";
-            return Err(Error::program(format!(
-                "the gradient `{name}` is sparse, so it cannot be unscaled; {fix}"
-            )));
-        }
         // Gradients that come as data have no backward pass to scale; they are only checked.
         let differentiates = !phases.gradients.is_empty() && program.has_role(Role::Backward);
         if differentiates && phases.seed.is_none() && settings.loss_scale != LossScale::None {
@@ -98,15 +91,8 @@ impl Amp {
 
         let mut names = Names::of(program);
         let placement = Placement::new(program, &phases, self, &settings, shipped, &mut names)?;
-        let mut sparse = super::sparse::remaining_gradients(&program.main);
-        if let Some((name, param)) = sparse.find(|(_, param)| placement.storage.masters.contains_key(*param))
-        {
-            let fix = "build the model without `sparse=True`, or use --level o1";
-            return Err(Error::program(format!(
-                "the gradient `{name}` is sparse, so it cannot be widened for a master of `{param}`; {fix}"
-            )));
-        }
-        drop(sparse);
+        let has_master = |param: &str| placement.storage.masters.contains_key(param);
+        sparse::refuse_remaining(&program.main, settings.loss_scale != LossScale::None, has_master)?;
         let model = casts::rewrite(&placement, settings.target, &mut names);
         let Placement { storage, mut report, .. } = placement;
 
@@ -115,6 +101,7 @@ impl Amp {
         startup::rewrite(&mut editor, &storage);
         report.count_casts(&model);
         update::assemble(&mut editor, model, update, &phases, &storage, &settings, &mut training);
+        restate_cast_inputs(&mut program.main, &[]);
         parallel::agree_on_skips(program, &training);
         report.finish(program, &storage, &training);
         program.set_record(training);

@@ -77,7 +77,7 @@ impl Source {
     fn written(&self, x: &[f32]) -> Sandbox {
         let sandbox = Sandbox::new();
         let program = json!({
-            "format": "halfpass", "version": 1, "loss": "loss", "outputs": self.outputs,
+            "format": "halfpass", "version": 1, "loss": "loss", "outputs": self.outputs, "paddle": {"opaque": {}},
             "main": {"vars": self.vars, "ops": self.ops}, "startup": {"ops": self.startup},
         });
         sandbox.write("p.json", program.to_string());
@@ -272,4 +272,59 @@ fn a_cast_of_a_mask_need_not_name_its_input_dtype() {
         ],
     );
     assert_eq!(source.run(&[3.0], "--optimizer sgd --lr 0.125 --dtype bf16").fetched("w"), [[0.875]]);
+}
+
+/// The usual program, with its gradient computed in a branch that declares it too. Main gives it the shape `outer`.
+fn with_gradient_in_branch(outer: &[i64]) -> Source {
+    let mut source = Source::usual();
+    source.vars.extend([
+        var("dw", "temp", outer),
+        json!({"name": "due", "kind": "data", "dtype": "bool", "shape": [1]}),
+    ]);
+    let mut branch =
+        with(op("backward", "conditional_block", "Cond=due ->"), json!({"is_scalar_condition": true}));
+    branch["blocks"] = json!([{"vars": [var("dw", "temp", &[1, 1])], "ops": [source.ops[4]]}]);
+    source.ops[4] = branch;
+    source
+}
+
+#[test]
+fn a_gradient_may_not_be_declared_two_ways() {
+    let source = with_gradient_in_branch(&[2, 1]);
+    let refusal = "the gradient `dw` is fp32[2, 1] in main but fp32[1, 1] in a sub-block";
+    source.written(&[1.0]).run("rewrite p.json -o half.json").exits(1, &[refusal]);
+}
+
+#[test]
+fn a_gradient_that_only_a_branch_writes_is_not_taken_for_data() {
+    with_gradient_in_branch(&[1, 1]).written(&[1.0]).run("rewrite p.json --dtype bf16 -o half.json").ok();
+}
+
+#[test]
+fn a_gradient_whose_shape_depends_on_the_batch_cannot_be_accumulated() {
+    let mut source = Source::usual();
+    source.ops[4]["role"] = json!("optimize");
+    let sandbox = source.written(&[1.0]);
+    sandbox.run("rewrite p.json --accumulate 2 -o half.json").exits(1, &["`dy`", "depends on the batch"]);
+}
+
+#[test]
+fn a_parameter_must_be_a_tensor_in_startup_too() {
+    let sandbox = Source::usual().written(&[1.0]);
+    let mut program: Value = serde_json::from_slice(&sandbox.read("p.json")).unwrap();
+    program["startup"] = json!({"vars": [{"name": "w", "kind": "param", "paddle": "opaque"}]});
+    sandbox.write("p.json", program.to_string());
+    sandbox.run("check p.json").exits(1, &["`w`", "fp32[1, 1] in main but no tensor in startup"]);
+}
+
+#[test]
+fn a_sparse_gradient_cannot_be_widened_for_a_master() {
+    let mut source = Source::usual();
+    source.vars.push(json!({"name": "rows", "paddle": "opaque"}));
+    source.ops[5]["inputs"]["Grad"] = json!(["rows"]);
+    source.ops.insert(5, op("backward", "to_selected_rows", "X=dw -> Out=rows"));
+    let sandbox = source.written(&[1.0]);
+    let refusal = "`rows` is sparse, so it cannot be widened for a master of `w`";
+    sandbox.run("rewrite p.json --dtype bf16 -o half.json").exits(1, &[refusal]);
+    sandbox.run("rewrite p.json --dtype bf16 --level o1 -o half.json").ok();
 }

@@ -1,6 +1,7 @@
 //! Chooses how a matmul is cut into tasks and cache blocks.
 
 use super::engine::{Engine, even_share};
+use crate::backend::cpu::Isa;
 
 /// The rows of A that are packed, and multiplied by a block of B, at a time. Every tile height divides it.
 pub(super) const STRIP: usize = 48;
@@ -31,12 +32,18 @@ pub(super) struct Blocking {
     pub depth: usize,
     /// The columns of one panel.
     pub width: usize,
-    /// The steps between requests for lines that are needed next, unless the whole matmul fits in the cache.
+    /// The steps between requests for lines that are needed next, where such requests pay.
     pub fetch_period: Option<usize>,
 }
 
 impl Blocking {
-    pub fn new(engine: &Engine, [batch, m, n, steps]: [usize; 4], a_along_k: bool, workers: usize) -> Self {
+    pub fn new(
+        engine: &Engine,
+        isa: Isa,
+        [batch, m, n, steps]: [usize; 4],
+        a_along_k: bool,
+        workers: usize,
+    ) -> Self {
         let splits_steps = batch < workers && m * n <= 128 * 128 && steps >= 4 * m.max(n).max(64);
         let span = if splits_steps { steps.div_ceil(workers) } else { steps };
         let workers = if splits_steps { 1 } else { workers };
@@ -64,7 +71,9 @@ impl Blocking {
         // The less an operand or a sum is reused, the less time there is to fetch the next.
         let period = (2 * columns / width).min(rows / 24).min(depth / 24).clamp(2, 8);
         let bytes = batch * (steps * (m + n) + m * n) * engine.word;
-        let fetch_period = (bytes > 2 * BLOCK_BYTES).then_some(period);
+        let outgrows_cache = bytes > 2 * BLOCK_BYTES;
+        // Skylake decodes four instructions a cycle, and the microkernel leaves too few to pay for fetching.
+        let fetch_period = (outgrows_cache && isa != Isa::Avx512).then_some(period);
         Self { task_blocks, rows, columns, span, depth, width, fetch_period }
     }
 

@@ -86,11 +86,7 @@ impl Matmul {
         let (word, steps) = (engine.word, k.div_ceil(engine.per_word));
         let work = batch * m.max(8) * n.div_ceil(engine.lanes) * (steps + 4);
         let mut workspace = Workspace::new(threads, work);
-        let mut blocking = Blocking::new(engine, [batch, m, n, steps], a.along_k, workspace.workers);
-        if isa == Isa::Avx512 {
-            // Skylake decodes four instructions a cycle, and the microkernel leaves too few to pay for fetching.
-            blocking.fetch_period = None;
-        }
+        let blocking = Blocking::new(engine, isa, [batch, m, n, steps], a.along_k, workspace.workers);
         let Blocking { depth, width, .. } = blocking;
 
         let is_words = engine.reads_in_place(kernel.a.dtype) && k.is_multiple_of(engine.per_word);
