@@ -134,7 +134,7 @@ pub(super) fn retype_attrs(op: &mut Op, applies: impl Fn(DType) -> bool, dtype: 
     for name in names {
         let current = op.attrs.get(name).or_else(|| def?.default_attr(name)).and_then(|attr| attr.as_dtype());
         if current.is_some_and(|current| current != dtype && applies(current)) {
-            op.attrs.set(*name, dtype);
+            op.attrs.set(name, dtype);
         }
     }
 }
