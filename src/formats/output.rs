@@ -12,6 +12,9 @@ use crate::error::{Error, Result};
 /// As many links as Linux follows.
 const MOST_LINKS: usize = 40;
 
+const TEMPORARY_PREFIX: &str = ".halfpass-";
+const TEMPORARY_SUFFIX: &str = ".tmp";
+
 /// Replaces the file at `path` by `contents`.
 pub(crate) fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     write_atomic_with(path, |out| out.write_all(contents.as_ref()))
@@ -27,7 +30,7 @@ pub(crate) fn write_atomic_with(
     outputs.commit()
 }
 
-/// Fails now if writing to `path` would fail later for want of a folder or a permission. Changes nothing.
+/// Fails now if writing to `path` would fail later for want of a folder or a permission. Writes nothing.
 pub(crate) fn check_writable(path: &Path) -> Result<()> {
     let probe = || match Target::of(path)? {
         Target::Stream => Ok(()),
@@ -135,13 +138,36 @@ fn temporary_beside(target: &Path) -> io::Result<NamedTempFile> {
     if permissions.as_ref().is_some_and(fs::Permissions::readonly) {
         return Err(io::Error::other("the file is read-only"));
     }
-    let create = |path: &Path| OpenOptions::new().write(true).create_new(true).open(path);
+    let create = |path: &Path| {
+        let file = OpenOptions::new().write(true).create_new(true).open(path)?;
+        // The lock ends with the process. Where there are no locks, `clear_stale` gets none either.
+        file.lock().ok();
+        // Another process may have cleared it before it was locked; this error makes `tempfile` try again.
+        if path.exists() { Ok(file) } else { Err(io::ErrorKind::AlreadyExists.into()) }
+    };
+    let folder = folder_of(target);
+    clear_stale(folder);
     let temporary =
-        tempfile::Builder::new().prefix(".halfpass-").suffix(".tmp").make_in(folder_of(target), create)?;
+        tempfile::Builder::new().prefix(TEMPORARY_PREFIX).suffix(TEMPORARY_SUFFIX).make_in(folder, create)?;
     if let Some(permissions) = permissions {
         temporary.as_file().set_permissions(permissions)?;
     }
     Ok(temporary)
+}
+
+/// Deletes the temporary files that killed processes have left. One that is locked has a live writer.
+fn clear_stale(folder: &Path) {
+    let is_ours = |name: &str| name.starts_with(TEMPORARY_PREFIX) && name.ends_with(TEMPORARY_SUFFIX);
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(is_ours)
+            && entry.file_type().is_ok_and(|kind| kind.is_file())
+            && let Ok(file) = OpenOptions::new().write(true).open(entry.path())
+            && file.try_lock().is_ok()
+        {
+            // Litter that cannot be cleared is no reason to fail the write.
+            fs::remove_file(entry.path()).ok();
+        }
+    }
 }
 
 fn fill(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {

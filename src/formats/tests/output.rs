@@ -29,6 +29,18 @@ fn no_file_of_a_set_is_replaced_unless_all_are_written() {
 }
 
 #[test]
+fn temporary_files_are_cleared_unless_their_writer_lives() {
+    let folder = Folder::new();
+    let mut live = Outputs::default();
+    live.stage(&folder.path("live"), |out| out.write_all(b"new")).unwrap();
+    folder.write(".halfpass-killed.tmp", "half");
+    folder.write("other.tmp", "not ours");
+    write_atomic(&folder.path("a"), "").unwrap();
+    live.commit().unwrap();
+    assert_eq!(folder.files(), ["a", "live", "other.tmp"]);
+}
+
+#[test]
 fn an_unwritable_path_is_noticed_without_writing() {
     let folder = Folder::new();
     assert_fails(check_writable(&folder.path("no/such")), &["folder does not exist"]);
