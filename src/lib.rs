@@ -19,6 +19,7 @@ mod formats;
 mod fuzz_tests;
 mod ir;
 mod kernel;
+mod memory;
 mod onnx;
 mod ops;
 mod passes;

@@ -117,7 +117,7 @@ impl Device for Cpu {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        memory::free_bytes()
+        crate::memory::free_bytes()
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<RegionId> {
