@@ -1,35 +1,51 @@
 //! Tensor files of any format, and the `--data` flag that binds them to a program's data variables.
 
-use std::collections::HashSet;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
-
-use super::input::extension;
+use super::array::{Array, Arrays, read_all};
+use super::header::Header;
+use super::input::{Region, extension};
 use super::limits::{self, excerpt};
 use super::{Tensors, csv, foreign, npy, npz, read_bytes, safetensors};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Program, Role, Var};
 
-/// Reads each source, a `FILE` or `NAME=FILE`, and returns tensors by data variable.
+/// What a set of data files holds for a program.
+#[derive(Debug, Default)]
+pub(crate) struct Data {
+    /// For each data variable, its array and the file that holds it.
+    pub arrays: BTreeMap<String, (Array, PathBuf)>,
+    /// One for each CSV file.
+    pub headers: Vec<Header>,
+    /// What was passed over or assumed. Each names its file.
+    pub notes: Vec<String>,
+}
+
+/// Opens each source, a `FILE` or `NAME=FILE`.
 ///
-/// Tensors keep their file's dtype and shape; a CSV file's columns are shaped for their variables.
+/// Arrays keep their file's dtype and shape; a CSV file's columns are shaped for their variables.
 /// `label_column` is a CSV column's name, or its position from 0 (negative from the end).
+/// A CSV file with a header gives a variable the columns that it has in `like`, in that order.
 pub(crate) fn read_data(
     sources: &[String],
     label_column: Option<&str>,
     program: &Program,
-) -> Result<Tensors> {
+    like: &[Header],
+) -> Result<Data> {
     let sources: Vec<Source> =
         sources.iter().map(|text| Source::open(text, program)).collect::<Result<_>>()?;
     let is_bound =
         |var: &Var| sources.iter().any(|source| source.var.is_some_and(|own| own.name == var.name));
     let unbound: Vec<&Var> = program.data().filter(|var| !is_bound(var)).collect();
-    let (mut data, mut offered) = (Tensors::new(), Vec::new());
+    let (mut data, mut offered) = (Data::default(), Vec::new());
     for source in &sources {
-        let tensors = source.read(&unbound, label_column, &mut offered);
-        for (name, tensor) in tensors.map_err(|message| Error::file(source.path, message))? {
-            if data.insert(name.clone(), tensor).is_some() {
+        let arrays = match source.format {
+            TensorFormat::Csv => source.read_table(&unbound, label_column, like, &mut data),
+            _ => source.read(&unbound, &mut offered),
+        };
+        for (name, array) in arrays.map_err(|message| Error::file(source.path, message))? {
+            if data.arrays.insert(name.clone(), (array, source.path.to_owned())).is_some() {
                 let path = source.path.display();
                 return Err(Error::setting(format!(
                     "{path}: the data for `{name}` is given twice; keep one"
@@ -42,7 +58,8 @@ pub(crate) fn read_data(
     }
     let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
     let read: HashSet<&str> = forward.flat_map(|op| op.inputs.names()).collect();
-    match program.data().find(|var| read.contains(var.name.as_str()) && !data.contains_key(&var.name)) {
+    match program.data().find(|var| read.contains(var.name.as_str()) && !data.arrays.contains_key(&var.name))
+    {
         Some(var) => Err(missing(&var.name, &sources, &offered)),
         None => Ok(data),
     }
@@ -74,7 +91,7 @@ pub(super) fn read_named(path: &Path) -> Result<Tensors> {
         TensorFormat::Npy => {
             Err("a .npy file does not name its array; use numpy.savez or safetensors".to_owned())
         }
-        format => format.named(&bytes, &mut |_| true),
+        format => format.named(&Region::Memory(bytes), &mut |_| true).and_then(read_all),
     };
     tensors.map_err(|message| Error::file(path, message))
 }
@@ -103,10 +120,10 @@ impl TensorFormat {
         }
     }
 
-    fn named(self, bytes: &Bytes, wanted: &mut dyn FnMut(&str) -> bool) -> Result<Tensors, String> {
+    fn named(self, file: &Region, wanted: &mut dyn FnMut(&str) -> bool) -> Result<Arrays, String> {
         match self {
-            Self::Npz => npz::parse(bytes, wanted),
-            _ => safetensors::parse(bytes, wanted).map(|(tensors, _)| tensors),
+            Self::Npz => npz::parse(file, wanted),
+            _ => safetensors::parse(file, wanted).map(|(arrays, _)| arrays),
         }
     }
 }
@@ -115,15 +132,16 @@ struct Source<'a> {
     path: &'a Path,
     /// The variable before the `=`.
     var: Option<&'a Var>,
-    bytes: Bytes,
+    file: Region,
     format: TensorFormat,
 }
 
 impl<'a> Source<'a> {
     fn open(text: &'a str, program: &'a Program) -> Result<Self> {
         let (var, path) = Self::split(text, program)?;
-        let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;
-        Ok(Self { path, var, format: TensorFormat::of(path, &bytes), bytes })
+        let file = Region::open(path, limits::TENSOR_FILE_BYTES)?;
+        let head = file.head().map_err(|message| Error::file(path, message))?;
+        Ok(Self { path, var, format: TensorFormat::of(path, &head), file })
     }
 
     /// A path may hold `=` too, as in `split=train/data.npz`.
@@ -145,19 +163,28 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// `unbound` are the variables that no source names. The names in the file are added to `offered`.
-    fn read(
+    /// `unbound` are the variables that no source names. The table's header and notes are added to `data`.
+    fn read_table(
         &self,
         unbound: &[&Var],
         label: Option<&str>,
-        offered: &mut Vec<String>,
-    ) -> Result<Tensors, String> {
+        like: &[Header],
+        data: &mut Data,
+    ) -> Result<Arrays, String> {
+        let others = if self.var.is_some() && label.is_none() { &[] } else { unbound };
+        let vars = [self.var.as_slice(), others].concat();
+        let mut header = Header::new(self.path);
+        let (arrays, notes) = csv::parse(&self.file.read()?, &vars, label, (&mut header, like))?;
+        data.headers.push(header);
+        data.notes.extend(notes.iter().map(|note| format!("{}: {note}", self.path.display())));
+        Ok(arrays)
+    }
+
+    /// The names in the file are added to `offered`.
+    fn read(&self, unbound: &[&Var], offered: &mut Vec<String>) -> Result<Arrays, String> {
         match (self.format, self.var, unbound) {
-            (TensorFormat::Csv, Some(var), _) if label.is_none() => csv::parse(&self.bytes, &[var], None),
-            (TensorFormat::Csv, Some(var), _) => csv::parse(&self.bytes, &[&[var], unbound].concat(), label),
-            (TensorFormat::Csv, None, _) => csv::parse(&self.bytes, unbound, label),
             (TensorFormat::Npy, Some(var), _) | (TensorFormat::Npy, None, &[var]) => {
-                Ok([(var.name.clone(), npy::parse(&self.bytes)?)].into())
+                Ok([(var.name.clone(), npy::parse(&self.file)?)].into())
             }
             (TensorFormat::Npy, None, _) => {
                 let flags: Vec<String> =
@@ -166,16 +193,16 @@ impl<'a> Source<'a> {
             }
             (format, Some(var), _) => {
                 let mut names = Vec::new();
-                format.named(&self.bytes, &mut |name| {
+                format.named(&self.file, &mut |name| {
                     names.push(name.to_owned());
                     false
                 })?;
-                let mut tensors =
-                    format.named(&self.bytes, &mut |name| name == var.name || names.len() == 1)?;
+                let mut arrays =
+                    format.named(&self.file, &mut |name| name == var.name || names.len() == 1)?;
                 offered.extend(names);
-                Ok(tensors.pop_first().map(|(_, tensor)| (var.name.clone(), tensor)).into_iter().collect())
+                Ok(arrays.pop_first().map(|(_, array)| (var.name.clone(), array)).into_iter().collect())
             }
-            (format, None, _) => format.named(&self.bytes, &mut |name| {
+            (format, None, _) => format.named(&self.file, &mut |name| {
                 offered.push(name.to_owned());
                 unbound.iter().any(|var| var.name == name)
             }),

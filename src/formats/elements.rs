@@ -27,6 +27,15 @@ impl Stored {
         }
     }
 
+    /// The dtype that holds its values.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Native(dtype) => dtype,
+            Self::Int8 | Self::Int16 | Self::Uint16 => DType::Int32,
+            Self::Uint32 | Self::Uint64 => DType::Int64,
+        }
+    }
+
     /// The size in bytes of a tensor of this type, if its shape is within the limits.
     pub fn bytes_in(self, shape: &[usize]) -> Result<usize, String> {
         limits::check_shape(shape)?;
@@ -37,30 +46,24 @@ impl Stored {
     /// A tensor with the values of the little-endian `bytes`, which it shares if no conversion is needed.
     pub fn tensor(self, shape: &[usize], bytes: Bytes) -> Result<Tensor, String> {
         limits::check_shape(shape)?;
-        let (dtype, bytes) = match self {
+        let bytes = match self {
             Self::Native(DType::Bool) if bytes.iter().any(|&byte| byte > 1) => {
-                (DType::Bool, widen(&bytes, |[byte]| [u8::from(byte != 0)])?)
+                widen(&bytes, |[byte]| [u8::from(byte != 0)])?
             }
-            Self::Native(dtype) => (dtype, bytes),
-            Self::Int8 => {
-                (DType::Int32, widen(&bytes, |raw| i32::from(i8::from_le_bytes(raw)).to_le_bytes())?)
-            }
-            Self::Int16 => {
-                (DType::Int32, widen(&bytes, |raw| i32::from(i16::from_le_bytes(raw)).to_le_bytes())?)
-            }
-            Self::Uint16 => (DType::Int32, widen(&bytes, |[low, high]| [low, high, 0, 0])?),
-            Self::Uint32 => {
-                (DType::Int64, widen(&bytes, |raw| i64::from(u32::from_le_bytes(raw)).to_le_bytes())?)
-            }
+            Self::Native(_) => bytes,
+            Self::Int8 => widen(&bytes, |raw| i32::from(i8::from_le_bytes(raw)).to_le_bytes())?,
+            Self::Int16 => widen(&bytes, |raw| i32::from(i16::from_le_bytes(raw)).to_le_bytes())?,
+            Self::Uint16 => widen(&bytes, |[low, high]| [low, high, 0, 0])?,
+            Self::Uint32 => widen(&bytes, |raw| i64::from(u32::from_le_bytes(raw)).to_le_bytes())?,
             Self::Uint64 => {
                 let mut values = bytes.as_chunks().0.iter().map(|&raw| u64::from_le_bytes(raw));
                 if let Some(value) = values.find(|&value| i64::try_from(value).is_err()) {
                     return Err(format!("it holds {value}, which does not fit int64"));
                 }
-                (DType::Int64, bytes)
+                bytes
             }
         };
-        Tensor::from_shared(dtype, shape, bytes).map_err(|error| error.to_string())
+        Tensor::from_shared(self.dtype(), shape, bytes).map_err(|error| error.to_string())
     }
 }
 

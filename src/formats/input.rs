@@ -1,47 +1,150 @@
-//! Reads files within a size limit, and decodes text.
+//! Reads files within a size limit, notices when one changes meanwhile, and decodes text.
 
 use std::borrow::Cow;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
+use rawzip::ReaderAt;
 
 use super::limits::{self, Limit};
 use crate::error::{Error, Result, suggest};
 
-/// Smaller files are copied, which is as fast and is safe against later changes to them.
-const MAPPED_FROM_BYTES: u64 = 1 << 20;
+/// Up to this size, reading everything at once is faster than going back to the file for each piece.
+const SMALL_BYTES: usize = 1 << 20;
 
-/// A program, policy or other text file: UTF-8 or UTF-16, with or without a byte order mark.
+const CHANGED: &str = "it changed while it was being read; leave it as it is until halfpass is done, \
+    or replace it by renaming a new file over it";
+
+/// A program, policy or other text file.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let bytes = read_bytes(path, limits::PROGRAM_BYTES)?;
-    decode_text(&bytes).map(Cow::into_owned).map_err(|message| Error::file(path, message))
+    exact_text(&bytes).map(Cow::into_owned).map_err(|message| Error::file(path, message))
 }
 
-/// The contents of a file or pipe. A large file is mapped into memory.
+/// The contents of a file or pipe.
 pub(crate) fn read_bytes(path: &Path, limit: Limit) -> Result<Bytes> {
-    let failed = |error: io::Error| Error::file(path, unreadable(path, &error));
-    let refused = |message: String| Error::file(path, message);
-    let file = File::open(path).map_err(failed)?;
-    let metadata = file.metadata().map_err(failed)?;
-    if metadata.is_dir() {
-        return Err(Error::file(path, "this is a folder; name a file inside it"));
+    Region::open(path, limit)?.read().map_err(|message| Error::file(path, message))
+}
+
+/// A run of bytes, which may still be in its file. Reading fails once that file has changed.
+#[derive(Debug, Clone)]
+pub(crate) enum Region {
+    Memory(Bytes),
+    File(Arc<OpenFile>, Range<usize>),
+}
+
+impl Region {
+    /// All of a file. A pipe or a small file is read now.
+    pub(super) fn open(path: &Path, limit: Limit) -> Result<Self> {
+        let failed = |error: io::Error| Error::file(path, unreadable(path, &error));
+        let refused = |message: String| Error::file(path, message);
+        let file = File::open(path).map_err(failed)?;
+        let opened = file.metadata().map_err(failed)?;
+        if opened.is_dir() {
+            return Err(Error::file(path, "this is a folder; name a file inside it"));
+        }
+        limit.check_u64(opened.len()).map_err(refused)?;
+        let len = usize::try_from(opened.len()).map_err(|_| refused(limit.exceeded()))?;
+        let open = OpenFile { file, opened };
+        if open.opened.is_file() && len > SMALL_BYTES {
+            return Ok(Self::File(Arc::new(open), 0..len));
+        }
+        let limit = if limit.most < limits::COPIED_BYTES.most { limit } else { limits::COPIED_BYTES };
+        let mut bytes = Vec::with_capacity(len.min(SMALL_BYTES));
+        (&open.file).take(limit.most + 1).read_to_end(&mut bytes).map_err(failed)?;
+        limit.check(bytes.len()).and_then(|()| open.check_unchanged()).map_err(refused)?;
+        Ok(Self::Memory(bytes.into()))
     }
-    limit.check_u64(metadata.len()).map_err(refused)?;
-    if metadata.is_file() && metadata.len() >= MAPPED_FROM_BYTES {
-        // SAFETY: the mapping is read-only, and halfpass replaces files by renaming, which leaves a mapping
-        // intact. That no other process rewrites an input in place is a documented condition of use.
-        if let Ok(map) = unsafe { memmap2::Mmap::map(&file) } {
-            return Ok(Bytes::from_owner(map));
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File(_, range) => range.len(),
         }
     }
-    let limit = if limit.most < limits::COPIED_BYTES.most { limit } else { limits::COPIED_BYTES };
-    let mut bytes = Vec::new();
-    limits::reserve(&mut bytes, metadata.len() as usize).map_err(refused)?;
-    file.take(limit.most + 1).read_to_end(&mut bytes).map_err(failed)?;
-    limit.check(bytes.len()).map_err(refused)?;
-    Ok(bytes.into())
+
+    /// As much of `range` as lies within the region.
+    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+        let end = range.end.min(self.len());
+        let start = range.start.min(end);
+        match self {
+            Self::Memory(bytes) => Self::Memory(bytes.slice(start..end)),
+            Self::File(file, own) => Self::File(file.clone(), own.start + start..own.start + end),
+        }
+    }
+
+    /// Enough of the first bytes to tell a format by.
+    pub(super) fn head(&self) -> Result<Bytes, String> {
+        self.slice(0..64).read()
+    }
+
+    pub(super) fn read(&self) -> Result<Bytes, String> {
+        match self {
+            Self::Memory(bytes) => Ok(bytes.clone()),
+            Self::File(..) => self.gather(self.len(), std::iter::once(0..self.len())),
+        }
+    }
+
+    /// The bytes of `runs`, one after another. They are `total` bytes in all.
+    pub(super) fn gather(
+        &self,
+        total: usize,
+        mut runs: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Bytes, String> {
+        let mut bytes = Vec::new();
+        limits::reserve(&mut bytes, total)?;
+        let outcome = runs.try_for_each(|run| {
+            let start = bytes.len();
+            bytes.resize(start + run.len(), 0);
+            self.read_exact_at(&mut bytes[start..], run.start as u64)
+        });
+        // A file that was cut short also fails to read, and the change is the cause to give.
+        self.check_unchanged()?;
+        outcome.map(|()| bytes.into()).map_err(|error| format!("cannot read it: {error}"))
+    }
+
+    /// What was read through [`ReaderAt`] counts only if this passes afterwards.
+    pub(super) fn check_unchanged(&self) -> Result<(), String> {
+        match self {
+            Self::Memory(_) => Ok(()),
+            Self::File(file, _) => file.check_unchanged(),
+        }
+    }
+}
+
+impl ReaderAt for Region {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let (open, range) = match self {
+            Self::Memory(bytes) => return bytes[..].read_at(buffer, offset),
+            Self::File(open, range) => (open, range),
+        };
+        let offset = offset.min(range.len() as u64) as usize;
+        let count = buffer.len().min(range.len() - offset);
+        #[cfg(unix)]
+        let read_at = std::os::unix::fs::FileExt::read_at;
+        #[cfg(windows)]
+        let read_at = std::os::windows::fs::FileExt::seek_read;
+        read_at(&open.file, &mut buffer[..count], (range.start + offset) as u64)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct OpenFile {
+    file: File,
+    opened: Metadata,
+}
+
+impl OpenFile {
+    /// Asks the handle and not the path, so that deleting the file or renaming another over it does no harm.
+    fn check_unchanged(&self) -> Result<(), String> {
+        let stamp = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
+        let now = self.file.metadata().map_err(|error| format!("cannot read it: {error}"))?;
+        if now.is_file() && stamp(&now) != stamp(&self.opened) { Err(CHANGED.to_owned()) } else { Ok(()) }
+    }
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> String {
@@ -63,27 +166,23 @@ pub(super) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Decodes UTF-8 or UTF-16 and drops the byte order mark.
-pub(super) fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    match bytes {
-        [0xFF, 0xFE, 0, 0, ..] | [0, 0, 0xFE, 0xFF, ..] => Err("it is UTF-32; save it as UTF-8".to_owned()),
-        [0xFF, 0xFE, rest @ ..] => decode_utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => decode_utf16(rest, u16::from_be_bytes),
-        [1..=127, 0, 1..=127, 0, ..] => decode_utf16(bytes, u16::from_le_bytes),
-        [0, 1..=127, 0, 1..=127, ..] => decode_utf16(bytes, u16::from_be_bytes),
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => Ok(Cow::Borrowed(text.trim_start_matches('\u{FEFF}'))),
-            Err(error) => {
-                let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
-                Err(format!("line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8"))
-            }
-        },
+/// The text, and whether U+FFFD stands in it for bytes that are no UTF-8. A byte order mark selects UTF-16.
+pub(super) fn lossy_text(bytes: &[u8]) -> Result<(Cow<'_, str>, bool), String> {
+    let (text, _, is_lossy) = encoding_rs::UTF_8.decode(bytes);
+    if text.bytes().take(4096).any(|byte| byte == 0) {
+        return Err(
+            "it is binary, UTF-32, or UTF-16 without a byte order mark; save text as UTF-8".to_owned()
+        );
     }
+    Ok((text, is_lossy))
 }
 
-fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Cow<'static, str>, String> {
-    let (pairs, odd) = bytes.as_chunks();
-    let text: Option<String> = char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect();
-    let text = text.filter(|_| odd.is_empty());
-    text.map(Cow::Owned).ok_or_else(|| "it is damaged UTF-16 text; save it again, as UTF-8".to_owned())
+/// Text in which every character matters, as in the names of variables.
+pub(super) fn exact_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+    let (text, is_lossy) = lossy_text(bytes)?;
+    if !is_lossy {
+        return Ok(text);
+    }
+    let line = 1 + text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER)).count();
+    Err(format!("line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8"))
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use crate::ir::TensorType;
+use crate::memory;
 
 /// A bound on one quantity.
 #[derive(Debug, Clone, Copy)]
@@ -17,7 +18,8 @@ pub(crate) const PROGRAM_BYTES: Limit = Limit { most: GIB, unit: "bytes in a pro
 pub(crate) const ONNX_BYTES: Limit = Limit { most: 2 * GIB, unit: "bytes in an ONNX file" };
 pub(crate) const ONNX_FIELDS: Limit = Limit { most: 16_000_000, unit: "messages and texts in an ONNX file" };
 pub(crate) const TENSOR_FILE_BYTES: Limit = Limit { most: 1024 * GIB, unit: "bytes in a tensor file" };
-pub(crate) const COPIED_BYTES: Limit = Limit { most: 16 * GIB, unit: "bytes that cannot be mapped" };
+pub(crate) const COPIED_BYTES: Limit =
+    Limit { most: 16 * GIB, unit: "bytes that are piped, unpacked or converted" };
 pub(crate) const OPS: Limit = Limit { most: 2_000_000, unit: "ops" };
 pub(crate) const VARS: Limit = Limit { most: 4_000_000, unit: "variables" };
 pub(crate) const BLOCKS: Limit = Limit { most: 100_000, unit: "blocks" };
@@ -69,10 +71,14 @@ pub(crate) fn check_unpacked(archive_bytes: u64, unpacked_bytes: u64) -> Result<
 
 /// Room for `count` more items, or an error where a plain allocation would abort the process.
 pub(crate) fn reserve<T>(items: &mut Vec<T>, count: usize) -> Result<(), String> {
-    items.try_reserve(count).map_err(|_| {
-        let bytes = (items.len().saturating_add(count)).saturating_mul(size_of::<T>());
-        format!("there is not enough memory for its {bytes} bytes")
-    })
+    let bytes = |count: usize| count.saturating_mul(size_of::<T>());
+    // A vector that grows at least doubles.
+    let growth = if count <= items.capacity() - items.len() { 0 } else { count.max(items.len()) };
+    if memory::has_room(bytes(growth)) && items.try_reserve(count).is_ok() {
+        return Ok(());
+    }
+    let total = bytes(items.len().saturating_add(count));
+    Err(format!("there is not enough memory for its {total} bytes; free some, or use a smaller file"))
 }
 
 /// Text from a file, cut to a length that suits a message.
@@ -82,6 +88,11 @@ pub(crate) fn excerpt(text: impl Display) -> String {
         text.replace_range(end.., "...");
     }
     text
+}
+
+/// Names from a file, quoted for a message.
+pub(crate) fn listed(names: impl IntoIterator<Item: Display>) -> String {
+    excerpt(Vec::from_iter(names.into_iter().map(|name| format!("`{name}`"))).join(", "))
 }
 
 /// Running totals of a program that is being read.

@@ -1,9 +1,11 @@
 //! Programs and tensors in files.
 
+mod array;
 mod csv;
 mod data;
 mod elements;
 mod foreign;
+mod header;
 mod input;
 mod json;
 pub(crate) mod limits;
@@ -21,10 +23,14 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-pub(crate) use self::safetensors::{Metadata, read_safetensors, write_safetensors};
+pub(crate) use self::safetensors::{
+    Metadata, read_safetensors, read_safetensors_metadata, write_safetensors,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{Program, Tensor};
-pub(crate) use data::read_data;
+pub(crate) use array::Array;
+pub(crate) use data::{Data, read_data};
+pub(crate) use header::Header;
 pub(crate) use input::{read_bytes, read_text};
 pub(crate) use output::{Outputs, check_writable, write_atomic, write_atomic_with};
 pub(crate) use paddle::write_pdiparams;
@@ -150,10 +156,8 @@ impl Program {
 
 /// Reads named tensors: safetensors, `.npz`, or a `.pdiparams` that lies beside its `.pdmodel`.
 ///
-/// A large file is mapped into memory, so it must not be rewritten in place while its tensors are in use.
-///
 /// # Errors
-/// If the file cannot be read or understood.
+/// If the file cannot be read or understood, does not fit in memory, or changes while it is read.
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     data::read_named(path.as_ref())
 }

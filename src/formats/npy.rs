@@ -1,10 +1,12 @@
 //! NumPy's `.npy`: a header that is a Python dict, then one array's bytes.
 
-use bytes::Bytes;
+use std::ops::Range;
 
+use super::array::Array;
 use super::elements::{Stored, buffer};
+use super::input::Region;
 use super::limits::{self, excerpt};
-use crate::ir::{DType, Tensor};
+use crate::ir::DType;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 const DAMAGED: &str = "its .npy header is truncated or damaged";
@@ -13,42 +15,40 @@ pub(super) fn is_npy(bytes: &[u8]) -> bool {
     bytes.starts_with(MAGIC)
 }
 
-/// The array, sharing `bytes` unless its byte order, axis order or dtype has to change.
-pub(super) fn parse(bytes: &Bytes) -> Result<Tensor, String> {
-    let (text, start) = split_header(bytes)?;
-    let header = Header::parse(&String::from_utf8_lossy(text))?;
-    let mut data = bytes.slice(start..);
-    let (needed, shape) = (header.stored.bytes_in(&header.shape)?, &header.shape);
-    if data.len() != needed {
-        let cause = if data.len() < needed { "it is truncated" } else { "save one array in each file" };
-        return Err(format!("its shape {shape:?} takes {needed} bytes, but it has {}; {cause}", data.len()));
+/// The array, left where it is unless its byte order or axis order has to change.
+pub(super) fn parse(file: &Region) -> Result<Array, String> {
+    let text = header_range(&file.head()?)?;
+    if text.end > file.len() {
+        return Err(DAMAGED.to_owned());
     }
-    let size = header.stored.size();
-    let transposed = header.is_fortran && shape.iter().filter(|&&axis| axis > 1).count() > 1;
-    let swapped = header.is_big_endian && size > 1;
-    if transposed || swapped {
-        let mut copy = buffer(needed)?;
-        if transposed {
-            append_row_major(&mut copy, &data, shape, size);
-        } else {
-            copy.extend_from_slice(&data);
-        }
-        if swapped {
-            copy.chunks_exact_mut(size).for_each(<[u8]>::reverse);
-        }
-        data = copy.into();
+    let data = file.slice(text.end..file.len());
+    let Header { stored, is_big_endian, is_fortran, shape } =
+        Header::parse(&String::from_utf8_lossy(&file.slice(text).read()?))?;
+    let array = Array::new(stored, &shape, data.clone())?;
+    let size = stored.size();
+    let transposed = is_fortran && shape.iter().filter(|&&axis| axis > 1).count() > 1;
+    let swapped = is_big_endian && size > 1;
+    if !transposed && !swapped {
+        return Ok(array);
     }
-    header.stored.tensor(shape, data)
+    limits::COPIED_BYTES.check(data.len())?;
+    let data = data.read()?;
+    let mut copy = if transposed { row_major(&data, &shape, size)? } else { data.into() };
+    if swapped {
+        copy.chunks_exact_mut(size).for_each(<[u8]>::reverse);
+    }
+    Array::new(stored, &shape, Region::Memory(copy.into()))
 }
 
-/// The header's text, and where the data starts.
-fn split_header(bytes: &[u8]) -> Result<(&[u8], usize), String> {
-    let (length, rest) = match *bytes.strip_prefix(MAGIC).ok_or("this is not a .npy file")? {
+/// Where the header's text is. The data follows it.
+fn header_range(head: &[u8]) -> Result<Range<usize>, String> {
+    let (length, rest) = match *head.strip_prefix(MAGIC).ok_or("this is not a .npy file")? {
         [1, _, low, high, ref rest @ ..] => (usize::from(u16::from_le_bytes([low, high])), rest),
         [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
         _ => return Err(DAMAGED.to_owned()),
     };
-    Ok((rest.get(..length).ok_or(DAMAGED)?, bytes.len() - rest.len() + length))
+    let start = head.len() - rest.len();
+    Ok(start..start.saturating_add(length))
 }
 
 struct Header {
@@ -116,8 +116,9 @@ fn stored(code: &str) -> Result<Stored, String> {
     })
 }
 
-/// Appends the elements of a column-major array in row-major order.
-fn append_row_major(out: &mut Vec<u8>, data: &[u8], shape: &[usize], size: usize) {
+/// The elements of a column-major array in row-major order.
+fn row_major(data: &[u8], shape: &[usize], size: usize) -> Result<Vec<u8>, String> {
+    let mut out = buffer(data.len())?;
     let strides = shape.iter().scan(size, |stride, &axis| Some(std::mem::replace(stride, *stride * axis)));
     let strides: Vec<usize> = strides.collect();
     let mut index = vec![0; shape.len()];
@@ -134,4 +135,5 @@ fn append_row_major(out: &mut Vec<u8>, data: &[u8], shape: &[usize], size: usize
             index[axis] = 0;
         }
     }
+    Ok(out)
 }

@@ -2,15 +2,16 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
-use bytes::Bytes;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
 use serde_json::json;
 
+use super::array::{Array, Arrays, read_all};
 use super::elements::Stored;
-use super::input::read_bytes;
+use super::input::{Region, read_bytes};
 use super::limits::{self, excerpt};
 use super::output::write_atomic_with;
 use super::{Tensors, foreign};
@@ -23,11 +24,20 @@ pub(crate) type Metadata = BTreeMap<String, String>;
 const METADATA_KEY: &str = "__metadata__";
 /// The header's length comes first, as a `u64`.
 const LENGTH_BYTES: usize = 8;
+/// The format sets this limit.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
 
-/// Reads a safetensors file. The tensors of a large one borrow from a mapping of it.
+/// Reads a safetensors file into memory.
 pub(crate) fn read_safetensors(path: &Path) -> Result<(Tensors, Metadata)> {
-    let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;
-    parse(&bytes, &mut |_| true).map_err(|message| Error::file(path, message))
+    let file = Region::Memory(read_bytes(path, limits::TENSOR_FILE_BYTES)?);
+    let read = |(arrays, metadata)| Ok((read_all(arrays)?, metadata));
+    parse(&file, &mut |_| true).and_then(read).map_err(|message| Error::file(path, message))
+}
+
+/// Reads only the header of a safetensors file, and checks that the file is as long as that says.
+pub(crate) fn read_safetensors_metadata(path: &Path) -> Result<Metadata> {
+    let file = Region::open(path, limits::TENSOR_FILE_BYTES)?;
+    parse(&file, &mut |_| false).map(|(_, metadata)| metadata).map_err(|message| Error::file(path, message))
 }
 
 /// Writes a safetensors file atomically, with no copy of the tensors in memory.
@@ -39,27 +49,36 @@ pub(super) fn is_safetensors(bytes: &[u8]) -> bool {
     matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
-/// The tensors whose names are `wanted`, and the metadata.
+/// The arrays whose names are `wanted`, and the metadata.
 pub(super) fn parse(
-    bytes: &Bytes,
+    file: &Region,
     wanted: &mut dyn FnMut(&str) -> bool,
-) -> Result<(Tensors, Metadata), String> {
-    let (header_bytes, header) = SafeTensors::read_metadata(bytes).map_err(|error| {
-        if is_safetensors(bytes) {
-            format!("this safetensors file is truncated or damaged ({})", excerpt(error))
+) -> Result<(Arrays, Metadata), String> {
+    let head = file.head()?;
+    let damaged = |why: &dyn Display| {
+        if is_safetensors(&head) {
+            format!("this safetensors file is truncated or damaged ({})", excerpt(why))
         } else {
-            foreign::explain(bytes).unwrap_or_else(|| "this is not a safetensors file".to_owned())
+            foreign::explain(&head).unwrap_or_else(|| "this is not a safetensors file".to_owned())
         }
-    })?;
-    let data = bytes.slice(LENGTH_BYTES + header_bytes..);
-    let mut tensors = Tensors::new();
-    for (name, info) in BTreeMap::from_iter(header.tensors()).into_iter().filter(|(name, _)| wanted(name)) {
-        let (start, end) = info.data_offsets;
-        let tensor = stored(info.dtype).and_then(|stored| stored.tensor(&info.shape, data.slice(start..end)));
-        let tensor = tensor.map_err(|message| format!("tensor `{name}`: {message}"))?;
-        tensors.insert(name, tensor);
+    };
+    let length = head.first_chunk().map(|&length| u64::from_le_bytes(length));
+    let length = length.filter(|&length| length <= MOST_HEADER_BYTES);
+    let start = LENGTH_BYTES + length.ok_or_else(|| damaged(&"its header is too long"))? as usize;
+    let header: safetensors::tensor::Metadata =
+        serde_json::from_slice(&file.slice(LENGTH_BYTES..start).read()?).map_err(|error| damaged(&error))?;
+    let (expected, found) = (start.saturating_add(header.data_len()), file.len());
+    if expected != found {
+        return Err(damaged(&format_args!("it has {found} bytes, and its header describes {expected}")));
     }
-    Ok((tensors, header.metadata().clone().into_iter().flatten().collect()))
+    let mut arrays = Arrays::new();
+    for (name, info) in BTreeMap::from_iter(header.tensors()).into_iter().filter(|(name, _)| wanted(name)) {
+        let bytes = file.slice(start + info.data_offsets.0..start + info.data_offsets.1);
+        let array = stored(info.dtype).and_then(|stored| Array::new(stored, &info.shape, bytes));
+        let array = array.map_err(|message| format!("tensor `{name}`: {message}"))?;
+        arrays.insert(name, array);
+    }
+    Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
 }
 
 pub(super) fn write(out: &mut dyn Write, tensors: &Tensors, metadata: &Metadata) -> io::Result<()> {

@@ -177,7 +177,7 @@ fn damaged_data_never_panics() {
     ];
     let table = sample("a.csv", "Größe\r\n;a;b;label\r\n0;1,5;\"-2\";0\r\n\r\n1;1 000,25;1e3;2\r\n");
     fuzz(&Folder::new(), &Vec::from_iter(files.map(stored).into_iter().chain([table])), |path, _| {
-        let read = |label, program| read_data(&[path.display().to_string()], label, program).is_ok();
+        let read = |label, program| read_data(&[path.display().to_string()], label, program, &[]).is_ok();
         read(None, &pair) | read(Some("label"), &pair) | read(None, &single) | read_tensors(path).is_ok()
     });
 }

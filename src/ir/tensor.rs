@@ -32,7 +32,7 @@ impl Tensor {
         Self::from_shared(dtype, shape, bytes.into())
     }
 
-    /// Borrows from a larger buffer, such as a mapped file.
+    /// Borrows from a larger buffer, such as a file's contents.
     pub(crate) fn from_shared(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Self> {
         let needed = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
         if needed != Some(bytes.len()) {

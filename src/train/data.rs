@@ -1,15 +1,18 @@
 //! Data sets: tensors checked against a program's data variables, and cut into batches.
 //!
-//! A tensor keeps its file's dtype until a batch is taken, so a mapped file is never copied whole.
+//! Rows are read and converted when their batch is taken, so a large file is never in memory whole.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::domain::Domain;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Tensor, TensorType};
+use crate::formats::{self, Array, Data, Header};
+use crate::ir::{DType, Program, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
+use crate::memory;
 use crate::plan::BadIndex;
 
 pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
@@ -71,12 +74,17 @@ pub(crate) struct Dataset {
     columns: Vec<Column>,
     pub rows: usize,
     pub batch_size: usize,
+    /// What the reader passed over or assumed, for the user to see. Each names its file.
+    pub notes: Vec<String>,
+    headers: Vec<Header>,
 }
 
 #[derive(Debug, Clone)]
 struct Column {
     input: Input,
-    tensor: Tensor,
+    array: Array,
+    /// Names the array's file when reading it fails.
+    file: PathBuf,
     layout: Layout,
 }
 
@@ -98,13 +106,64 @@ impl Dataset {
         inputs: &[Input],
         batch_size: Option<usize>,
     ) -> Result<Self> {
+        let arrays = tensors.iter().map(|(name, tensor)| (name.clone(), (tensor.into(), source.into())));
+        Self::of(source, Data { arrays: arrays.collect(), ..Data::default() }, inputs, batch_size)
+    }
+
+    /// Opens `files`, each a `FILE` or `NAME=FILE`. The batch size is as for [`Dataset::new`].
+    ///
+    /// Where both have headers, the columns of a CSV file are taken in the order of those in `like`.
+    pub fn read(
+        files: &[String],
+        label_column: Option<&str>,
+        program: &Program,
+        inputs: &[Input],
+        batch_size: Option<usize>,
+        like: Option<&Self>,
+    ) -> Result<Self> {
+        let data = formats::read_data(files, label_column, program, like.map_or(&[], |like| &like.headers))?;
+        Self::of(&files.join(", "), data, inputs, batch_size)
+    }
+
+    fn of(source: &str, data: Data, inputs: &[Input], batch_size: Option<usize>) -> Result<Self> {
+        let Data { arrays, headers, notes } = data;
         let checked = || {
             let columns =
-                inputs.iter().map(|input| Column::new(input, tensors)).collect::<Result<Vec<_>>>()?;
+                inputs.iter().map(|input| Column::new(input, &arrays)).collect::<Result<Vec<_>>>()?;
             let (rows, batch_size) = count_rows(&columns, batch_size)?;
-            Ok(Self { source: source.into(), columns, rows, batch_size })
+            let data = Self { source: source.into(), columns, rows, batch_size, notes, headers };
+            data.check_batch().map(|()| data)
         };
-        checked().map_err(|error: Error| error.context(source))
+        let mut data = checked().map_err(|error: Error| error.context(source))?;
+        // What every step gets whole is read only once.
+        for column in &mut data.columns {
+            if column.layout == Layout::Whole || data.batch_size >= data.rows {
+                column.array =
+                    Array::from(&column.array.read().map_err(|why| Error::file(&column.file, why))?);
+            }
+        }
+        Ok(data)
+    }
+
+    fn check_batch(&self) -> Result<()> {
+        let rows = self.batch_size.min(self.rows);
+        let tensors = self
+            .columns
+            .iter()
+            .filter(|column| column.layout != Layout::Whole)
+            .map(|column| (column.input.ty.dtype, [&[rows], &column.array.shape()[1..]].concat()));
+        check_batch_fits(rows, tensors)
+    }
+
+    /// Fails if there is no room for the order that [`Dataset::shuffled_rows`] makes.
+    pub fn check_shuffle(&self) -> Result<()> {
+        if memory::has_room(self.rows.saturating_mul(size_of::<usize>())) {
+            return Ok(());
+        }
+        let Self { source, rows, .. } = self;
+        Err(Error::data(format!(
+            "{source}: the order of its {rows} rows does not fit in memory; leave out --shuffle"
+        )))
     }
 
     /// Data whose batches are cut into a slice for each of `ranks`. `make` gives it for one process and a batch size.
@@ -126,7 +185,7 @@ impl Dataset {
         if data.columns.iter().all(|column| column.layout == Layout::Whole) {
             data.rows *= ranks;
         }
-        Ok(data)
+        data.check_batch().map(|()| data)
     }
 
     /// All the rows as one batch.
@@ -161,16 +220,28 @@ impl Dataset {
         (0..rows).step_by(size).map(move |start| start..rows.min(start.saturating_add(size)))
     }
 
-    /// Converts and checks these rows.
+    /// Reads, converts and checks these rows. Fails if their file has been changed in place.
     pub fn batch(&self, rows: Vec<usize>) -> Result<Batch> {
         let take = |column: &Column| Ok((column.input.name.clone(), column.take(&rows)?));
-        let tensors = self.columns.iter().map(take).collect::<Result<_>>();
-        Ok(Batch {
-            tensors: tensors.map_err(|error| error.context(&self.source))?,
-            rows,
-            source: self.source.clone(),
-        })
+        let tensors = self.columns.iter().map(take).collect::<Result<_>>()?;
+        Ok(Batch { tensors, rows, source: self.source.clone() })
     }
+}
+
+/// Fails unless there is room for a batch of `rows` with tensors of these dtypes and shapes.
+pub(super) fn check_batch_fits(
+    rows: usize,
+    tensors: impl Iterator<Item = (DType, Vec<usize>)>,
+) -> Result<()> {
+    let sizes = tensors.map(|(dtype, shape)| shape.into_iter().fold(dtype.size(), usize::saturating_mul));
+    // A step lists the numbers of its rows twice, and a shuffled one also has the order of the epoch.
+    let bytes = sizes.fold(rows.saturating_mul(3 * size_of::<usize>()), usize::saturating_add);
+    if memory::has_room(bytes) {
+        return Ok(());
+    }
+    Err(Error::data(format!(
+        "a batch of {rows} rows needs {bytes} bytes of memory, more than is free; use a smaller batch"
+    )))
 }
 
 pub(crate) fn check_divides(batch_size: usize, ranks: usize) -> Result<()> {
@@ -189,9 +260,9 @@ fn count_rows(columns: &[Column], wanted: Option<usize>) -> Result<(usize, usize
     }
     let batched: Vec<&Column> = columns.iter().filter(|column| column.layout != Layout::Whole).collect();
     let Some(first) = batched.first() else { return count_fixed_rows(columns, wanted) };
-    let (name, rows) = (&first.input.name, first.tensor.shape()[0]);
-    if let Some(other) = batched.iter().find(|column| column.tensor.shape()[0] != rows) {
-        let (other, count) = (&other.input.name, other.tensor.shape()[0]);
+    let (name, rows) = (&first.input.name, first.array.shape()[0]);
+    if let Some(other) = batched.iter().find(|column| column.array.shape()[0] != rows) {
+        let (other, count) = (&other.input.name, other.array.shape()[0]);
         return Err(Error::data(format!(
             "`{name}` has {rows} rows but `{other}` has {count}; give every tensor one row for each sample"
         )));
@@ -210,9 +281,9 @@ fn count_rows(columns: &[Column], wanted: Option<usize>) -> Result<(usize, usize
 /// Every tensor is exactly one step's worth. Its rows are samples only if all have equally many.
 fn count_fixed_rows(columns: &[Column], wanted: Option<usize>) -> Result<(usize, usize)> {
     let Some(first) = columns.first() else { return Ok((wanted.unwrap_or(1), wanted.unwrap_or(1))) };
-    let leads = |size: usize| move |column: &Column| column.tensor.shape().first() == Some(&size);
-    let rows = first.tensor.shape().first().copied().unwrap_or(1).max(1);
-    let are_samples = columns.iter().all(leads(rows)) && first.tensor.shape().len() > 1;
+    let leads = |size: usize| move |column: &Column| column.array.shape().first() == Some(&size);
+    let rows = first.array.shape().first().copied().unwrap_or(1).max(1);
+    let are_samples = columns.iter().all(leads(rows)) && first.array.shape().len() > 1;
     match wanted {
         None => Ok((rows, rows)),
         Some(size) if columns.iter().any(leads(size)) || (size == 1 && !are_samples) => Ok((size, size)),
@@ -229,10 +300,10 @@ fn fixed_size_error(input: &Input, fixed: usize, asked: usize) -> Error {
 }
 
 impl Column {
-    fn new(input: &Input, tensors: &BTreeMap<String, Tensor>) -> Result<Self> {
+    fn new(input: &Input, arrays: &BTreeMap<String, (Array, PathBuf)>) -> Result<Self> {
         let Input { name, ty, .. } = input;
-        let Some(given) = tensors.get(name) else {
-            let names: Vec<&str> = tensors.keys().map(String::as_str).collect();
+        let Some((given, file)) = arrays.get(name) else {
+            let names: Vec<&str> = arrays.keys().map(String::as_str).collect();
             let listed = names.iter().take(8).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
             let held = if names.is_empty() { String::new() } else { format!(", only {listed}") };
             return Err(Error::data(format!(
@@ -240,7 +311,7 @@ impl Column {
                 suggest(name, names)
             )));
         };
-        check_dtype(input, given)?;
+        check_dtype(input, given.dtype())?;
         let Some((layout, shape)) = fit(&ty.shape, given.shape()) else {
             return Err(Error::data(format!(
                 "`{name}` has the shape {:?}, but the program declares {ty}; \
@@ -248,7 +319,7 @@ impl Column {
                 given.shape()
             )));
         };
-        Ok(Self { input: input.clone(), tensor: given.reshaped(&shape)?, layout })
+        Ok(Self { input: input.clone(), array: given.reshaped(shape), file: file.clone(), layout })
     }
 
     fn fixed_rows(&self) -> Option<usize> {
@@ -260,25 +331,26 @@ impl Column {
     }
 
     fn take(&self, rows: &[usize]) -> Result<Tensor> {
+        let unfit = |message: String| Error::data(message).context(self.file.display());
         if let Some(fixed) = self.fixed_rows().filter(|&it| self.input.needs_full_batch && it != rows.len()) {
-            return Err(Error::data(format!(
+            return Err(unfit(format!(
                 "the model fixes the batch size of `{}` at {fixed}, but the last batch has {} rows; \
                  give a multiple of {fixed} rows",
                 self.input.name,
                 rows.len()
             )));
         }
-        let taken = match self.layout {
-            Layout::Whole => self.tensor.clone(),
-            Layout::Rows { .. } => gather(&self.tensor, rows)?,
-            Layout::Stacked => gather(&self.tensor, rows)?.reshaped(&self.tensor.shape()[1..])?,
-        };
+        let read = if self.layout == Layout::Whole { self.array.read() } else { self.array.read_rows(rows) };
+        let mut taken = read.map_err(|why| Error::file(&self.file, why))?;
+        if self.layout == Layout::Stacked {
+            taken = taken.reshaped(&self.array.shape()[1..]).map_err(|error| unfit(error.to_string()))?;
+        }
         let Some((position, problem)) = first_bad_value(&self.input, &taken) else {
             return Ok(taken.cast(self.input.ty.dtype));
         };
-        let row = position / self.tensor.shape().iter().skip(1).product::<usize>();
+        let row = position / self.array.shape().iter().skip(1).product::<usize>();
         let row = if self.layout == Layout::Whole { row } else { rows[row] };
-        Err(Error::data(format!("row {row} of `{}` holds {problem}", self.input.name)))
+        Err(unfit(format!("row {row} of `{}` holds {problem}", self.input.name)))
     }
 }
 
@@ -306,8 +378,8 @@ fn fit(declared: &[i64], given: &[usize]) -> Option<(Layout, Vec<usize>)> {
 }
 
 /// Integers for a floating variable are usually raw pixels or the wrong tensor, so they are not converted.
-fn check_dtype(input: &Input, given: &Tensor) -> Result<()> {
-    let (name, declared, dtype) = (&input.name, input.ty.dtype, given.dtype());
+fn check_dtype(input: &Input, dtype: DType) -> Result<()> {
+    let (name, declared) = (&input.name, input.ty.dtype);
     let holds_whole_numbers =
         !input.domain.ranges.is_empty() || input.domain.floats == super::domain::Floats::Binary;
     if declared.is_float() && !dtype.is_float() && dtype != DType::Bool && !holds_whole_numbers {
@@ -350,22 +422,12 @@ fn first_bad_value(input: &Input, tensor: &Tensor) -> Option<(usize, String)> {
     tensor.values().enumerate().find_map(|(position, value)| Some((position, problem(value)?)))
 }
 
-fn gather(tensor: &Tensor, rows: &[usize]) -> Result<Tensor> {
-    let total = tensor.shape()[0];
-    if rows.iter().copied().eq(0..total) {
-        return Ok(tensor.clone());
-    }
-    let width = tensor.bytes().len() / total;
-    let mut bytes = Vec::with_capacity(rows.len() * width);
-    for row in rows {
-        bytes.extend_from_slice(&tensor.bytes()[row * width..][..width]);
-    }
-    Tensor::from_bytes(tensor.dtype(), &[&[rows.len()], &tensor.shape()[1..]].concat(), bytes)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+
     use super::*;
+    use crate::formats::tests::{Folder, with_inputs};
 
     fn input(name: &str, dtype: DType, shape: &[i64]) -> Input {
         Input {
@@ -423,6 +485,48 @@ mod tests {
         assert_eq!(data.batch(vec![0, 1]).unwrap().tensors["id"].dtype(), DType::Int32);
         let error = data.batch(vec![2, 0]).unwrap_err().to_string();
         assert!(error.starts_with("ids.npy: row 2 of `id` holds 1099511627776"), "{error}");
+    }
+
+    /// A file too large to be read on opening, whose rows count from 0.
+    fn large_file(folder: &Folder) -> (PathBuf, Dataset) {
+        let path = folder.path("x.safetensors");
+        crate::write_tensors(&path, &[counting("x", DType::Fp32, &[200_000, 2])].into()).unwrap();
+        let program = with_inputs(&[("x", DType::Fp32, &[-1, 2])]);
+        let (files, inputs) = ([path.display().to_string()], [input("x", DType::Fp32, &[-1, 2])]);
+        (path, Dataset::read(&files, None, &program, &inputs, None, None).unwrap())
+    }
+
+    #[test]
+    fn rows_come_from_the_file_that_was_opened_even_once_it_is_replaced() {
+        let folder = Folder::new();
+        let (path, data) = large_file(&folder);
+        formats::write_atomic(&path, "other").unwrap();
+        let batch = data.batch(vec![199_999, 3, 4, 0]).unwrap();
+        assert_eq!(batch.tensors["x"].to_f64(), [399_998.0, 399_999.0, 6.0, 7.0, 8.0, 9.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn a_file_that_is_changed_in_place_fails_the_next_batch() {
+        let folder = Folder::new();
+        let cut = |file: &File| file.set_len(100);
+        let rewritten = |file: &File| file.set_modified(std::time::UNIX_EPOCH);
+        for change in [cut, rewritten] {
+            let (path, data) = large_file(&folder);
+            change(&File::options().write(true).open(&path).unwrap()).unwrap();
+            let error = data.batch(vec![100_000]).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("{}: it changed while", path.display())), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_impossible_batch_is_refused_or_cut_to_the_rows_there_are() {
+        let (huge, inputs) = (Some(1 << 50), [input("x", DType::Fp32, &[-1])]);
+        for inputs in [&inputs[..], &[]] {
+            let error = Dataset::synthetic(inputs, huge, 0).unwrap_err().to_string();
+            assert!(error.contains("use a smaller batch"), "{error}");
+        }
+        let data = Dataset::new("data", &[counting("x", DType::Fp32, &[3])].into(), &inputs, huge).unwrap();
+        assert_eq!((data.spans().next(), data.shuffled_rows(0, 0)), (Some(0..3), vec![0, 1, 2]));
     }
 
     #[test]

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::data::{DEFAULT_BATCH_SIZE, Dataset, Input};
+use super::data::{DEFAULT_BATCH_SIZE, Dataset, Input, check_batch_fits};
 use super::domain::Floats;
 use super::session::Plan;
 use super::{Session, Stream};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::{Tensor, TensorType};
 use crate::kernel::scalar::random;
 
@@ -16,6 +16,10 @@ const OPEN_AXIS: usize = 16;
 impl Dataset {
     /// Exactly one batch, which every step reads again, so that the data costs neither time nor memory.
     pub fn synthetic(inputs: &[Input], batch_size: Option<usize>, seed: u64) -> Result<Self> {
+        // The size asked for counts only if some input takes it; else `new` explains what fixes it.
+        let shapes = inputs.iter().map(|input| (input.ty.dtype, shape(input, batch_size)));
+        let is_open = inputs.iter().any(|input| input.ty.shape.first() == Some(&-1));
+        check_batch_fits(batch_size.filter(|_| is_open).unwrap_or(1), shapes)?;
         let key = Stream::Synthetic.key(seed) as i64;
         let mut tensors = BTreeMap::new();
         for (stream, input) in inputs.iter().enumerate() {
@@ -47,13 +51,6 @@ fn shape(input: &Input, batch_size: Option<usize>) -> Vec<usize> {
 
 fn generate(input: &Input, shape: &[usize], uniform: impl Fn(usize) -> f64) -> Result<Tensor> {
     let dtype = input.ty.dtype;
-    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
-    let Some(bytes) = bytes.filter(|&bytes| Vec::<u8>::new().try_reserve_exact(bytes).is_ok()) else {
-        return Err(Error::data(format!(
-            "a batch of `{}` would be {dtype}{shape:?}, which does not fit in memory; lower the batch size",
-            input.name
-        )));
-    };
     let limit = input.domain.ranges.iter().map(|range| range.limit).min();
     let element = |position: usize| match (limit, input.domain.floats) {
         (Some(limit), _) => (uniform(position) * limit as f64).floor(),
@@ -69,5 +66,5 @@ fn generate(input: &Input, shape: &[usize], uniform: impl Fn(usize) -> f64) -> R
         // Mean 0 and variance 1, as normalised inputs have.
         _ => (uniform(position) - 0.5) * 12f64.sqrt(),
     };
-    Tensor::from_values(dtype, shape, (0..bytes / dtype.size()).map(element))
+    Tensor::from_values(dtype, shape, (0..shape.iter().product()).map(element))
 }

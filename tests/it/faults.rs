@@ -91,6 +91,11 @@ fn precision() {
 }
 
 #[test]
+fn csv() {
+    check("csv");
+}
+
+#[test]
 fn onnx() {
     check("onnx");
 }

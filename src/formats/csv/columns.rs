@@ -1,96 +1,83 @@
 //! Decides which columns go to which data variable.
 
+use std::collections::BTreeMap;
+
 use super::table::Table;
 use crate::error::suggest;
-use crate::formats::limits::excerpt;
+use crate::formats::header::{Column, Header, index_in, plain};
+use crate::formats::limits::listed;
 use crate::ir::{DType, Var};
 
 /// The columns of one variable.
 pub(super) struct Share<'a> {
     pub name: &'a str,
-    pub dtype: DType,
-    pub columns: Vec<usize>,
-    /// The shape that those columns have in one sample.
+    /// Wide enough that checking the values against the variable's own dtype can wait for the batch.
+    pub stored: DType,
+    pub cells: Vec<usize>,
+    /// The shape that those cells have in one sample.
     pub row_shape: Vec<usize>,
 }
 
-const LABEL_NAMES: [&str; 5] = ["label", "labels", "y", "target", "targets"];
-
+/// Records the names in `own`. Those in `like` decide the label's column and the order of the others.
 pub(super) fn assign<'a>(
     table: &Table,
     vars: &[&'a Var],
     label: Option<&str>,
+    (own, like): (&mut Header, &[Header]),
+    notes: &mut Vec<String>,
 ) -> Result<Vec<Share<'a>>, String> {
-    let header = table.header.as_deref().unwrap_or_default();
+    let name = |cell| table.header.as_ref().map_or("", |header| header.cell(cell));
+    let mut columns: Vec<Column> = table.cells.iter().map(|&cell| (name(cell), cell)).collect();
+    let has_header = table.header.is_some();
     // pandas and R write the row numbers first, under an empty name.
-    let has_index = header.len() > 1 && matches!(header[0].as_str(), "" | "Unnamed: 0");
-    let mut columns: Vec<usize> = (usize::from(has_index)..table.width()).collect();
-    let mut vars = vars.to_vec();
-    let mut shares = Vec::new();
+    let index = columns.first().copied().filter(|it| has_header && matches!(it.0, "" | "Unnamed: 0"));
+    let (mut vars, mut groups) = (vars.to_vec(), BTreeMap::new());
     if let Some(label) = label {
-        let column = find_column(table, label)?;
-        columns.retain(|&other| other != column);
+        let earlier = like.iter().find_map(|it| Some((it.label.as_ref()?, it.path.display())));
+        let column = columns.remove(match earlier.filter(|_| has_header) {
+            Some((label, path)) => find(&columns, label).map_err(|why| format!("unlike in {path}, {why}"))?,
+            None => find(&columns, label)?,
+        });
+        own.label = (has_header && columns.iter().all(|it| it.0 != column.0)).then(|| column.0.to_owned());
         // A program with one input has no use for labels.
         if vars.len() > 1 {
-            let var = label_var(&vars, header.get(column).map_or(label, String::as_str))?;
-            shares.push(share(vars.remove(var), vec![column], "")?);
+            let var = vars.remove(label_var(&vars, if has_header { column.0 } else { label })?);
+            groups.insert(&var.name, (var, vec![column]));
         }
     }
-    match vars[..] {
-        [] => Err("the program has no data variable left for this file".to_owned()),
-        [var] => {
-            let hint = if label.is_none() {
-                "; --label-column sets one aside"
-            } else {
-                " besides the label; remove any that are no features, such as ids"
-            };
-            share(var, columns, hint).map(|share| shares.push(share))
-        }
-        _ => by_name(header, &vars, &columns).map(|named| shares.extend(named)),
-    }?;
-    Ok(shares)
-}
-
-/// Column names are compared without case, spaces and punctuation.
-fn plain(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
-}
-
-fn find_column(table: &Table, wanted: &str) -> Result<usize, String> {
-    let header = table.header.as_deref().unwrap_or_default();
-    let matching = |spell: fn(&str) -> String| -> Vec<usize> {
-        (0..header.len()).filter(|&column| spell(&header[column]) == spell(wanted)).collect()
-    };
-    let position = wanted.trim().parse::<isize>().ok();
-    let exact = matching(str::to_owned);
-    match (if exact.is_empty() && position.is_none() { matching(plain) } else { exact }).as_slice() {
-        [column] => return Ok(*column),
-        [] => {}
-        _ => {
+    for column in columns.into_iter().filter(|&column| Some(column) != index) {
+        let owners = vars.iter().filter(|var| vars.len() == 1 || index_in(&var.name, column.0).is_some());
+        let Some(&var) = owners.max_by_key(|var| var.name.len()) else {
+            let (all, number) = (listed(vars.iter().map(|var| &var.name)), column.1 + 1);
             return Err(format!(
-                "several columns are named `{wanted}`; give --label-column a position, from 0"
+                "column {number} is named after none of the variables left ({all}); pick the label with \
+                 --label-column, rename the columns, or give each variable a file with --data NAME=FILE"
             ));
-        }
+        };
+        groups.entry(&var.name).or_insert((var, Vec::new())).1.push(column);
     }
-    let width = table.width();
-    match position {
-        Some(position) => {
-            (if position < 0 { width.checked_add_signed(position) } else { Some(position as usize) })
-                .filter(|&column| column < width)
-                .ok_or_else(|| {
-                    format!(
-                        "there is no column {position}: its {width} columns count from 0, and -1 is the last"
-                    )
-                })
+    for (var, columns) in groups.values_mut().filter(|_| has_header) {
+        notes.extend(own.arrange(&var.name, columns, like)?);
+    }
+    groups.values().map(|(var, columns)| share(var, columns)).collect()
+}
+
+/// The position of the column that `wanted` names or numbers.
+fn find(columns: &[Column], wanted: &str) -> Result<usize, String> {
+    let (width, names) = (columns.len(), Vec::from_iter(columns.iter().map(|column| column.0)));
+    let position = wanted.trim().parse::<isize>().ok();
+    let spell = if position.is_some() || names.contains(&wanted) { str::to_owned } else { plain };
+    let fix = "give --label-column a position, from 0 (-1 is the last)";
+    match (&Vec::from_iter((0..width).filter(|&at| spell(names[at]) == spell(wanted)))[..], position) {
+        (&[column], _) => Ok(column),
+        ([], Some(position)) => (if position < 0 { width } else { 0 }.checked_add_signed(position))
+            .filter(|&column| column < width)
+            .ok_or_else(|| format!("there is no column {position} among its {width}; {fix}")),
+        _ if names.concat().is_empty() => Err(format!("it has no header to name a column `{wanted}`; {fix}")),
+        ([], _) => {
+            Err(format!("there is no column `{wanted}`, only {}{}", listed(&names), suggest(wanted, names)))
         }
-        None if header.is_empty() => Err(format!(
-            "it has no header that could name a column `{wanted}`; give --label-column a position, from 0 (-1 is the last)"
-        )),
-        None => {
-            let (all, hint) =
-                (excerpt(header.join(", ")), suggest(wanted, header.iter().map(String::as_str)));
-            Err(format!("there is no column `{wanted}` (the columns are: {all}){hint}"))
-        }
+        _ => Err(format!("several columns are named `{wanted}`; {fix}")),
     }
 }
 
@@ -99,7 +86,7 @@ fn label_var(vars: &[&Var], column: &str) -> Result<usize, String> {
     let is_single = |var: &Var| row_shape(var, 1).is_some();
     let tests: [&dyn Fn(&Var) -> bool; 4] = [
         &|var| plain(&var.name) == plain(column),
-        &|var| LABEL_NAMES.contains(&plain(&var.name).as_str()),
+        &|var| matches!(plain(&var.name).as_str(), "label" | "labels" | "y" | "target" | "targets"),
         &is_single,
         &|var| is_single(var) && var.dtype().is_some_and(|dtype| !dtype.is_float()),
     ];
@@ -107,47 +94,23 @@ fn label_var(vars: &[&Var], column: &str) -> Result<usize, String> {
         let mut passing = (0..vars.len()).filter(|&index| test(vars[index]));
         passing.next().filter(|_| passing.next().is_none())
     };
-    tests.iter().find_map(only).ok_or_else(|| {
-        format!("it is unclear which of {} is the label; name the column after it", listed(vars))
-    })
+    let all = listed(vars.iter().map(|var| &var.name));
+    tests.iter().find_map(only).ok_or(format!("any of {all} could be the label; name the column after one"))
 }
 
-/// A column belongs to the variable that it is named after: `x`, or `x0`, `x_1`, `x[2]` and so on.
-fn by_name<'a>(header: &[String], vars: &[&'a Var], columns: &[usize]) -> Result<Vec<Share<'a>>, String> {
-    let names: Vec<String> = vars.iter().map(|var| plain(&var.name)).collect();
-    let mut groups = vec![Vec::new(); vars.len()];
-    for &column in columns {
-        let title = header.get(column).map(|title| plain(title));
-        let owns = |&var: &usize| {
-            let suffix = title.as_ref().and_then(|title| title.strip_prefix(&names[var]));
-            suffix.is_some_and(|suffix| suffix.bytes().all(|byte| byte.is_ascii_digit()))
-        };
-        let Some(var) = (0..vars.len()).filter(owns).max_by_key(|&var| names[var].len()) else {
-            return Err(format!(
-                "the program reads {}; say which column is the label with --label-column, name the columns \
-                 after the variables, or give each its own file with --data NAME=FILE",
-                listed(vars)
-            ));
-        };
-        groups[var].push(column);
-    }
-    let filled = vars.iter().zip(groups).filter(|(_, columns)| !columns.is_empty());
-    filled.map(|(var, columns)| share(var, columns, " named after it")).collect()
-}
-
-fn listed(vars: &[&Var]) -> String {
-    vars.iter().map(|var| format!("`{}`", var.name)).collect::<Vec<_>>().join(", ")
-}
-
-fn share<'a>(var: &'a Var, columns: Vec<usize>, hint: &str) -> Result<Share<'a>, String> {
-    let name = &var.name;
+fn share<'a>(var: &'a Var, columns: &[Column]) -> Result<Share<'a>, String> {
+    let (name, found) = (&var.name, columns.len());
     let ty = var.ty.as_ref().ok_or_else(|| format!("`{name}` is no tensor, so a table cannot feed it"))?;
-    let row_shape = row_shape(var, columns.len()).ok_or_else(|| {
-        let (found, each) = (columns.len(), ty.shape.iter().skip(1).map(|size| size.unsigned_abs()));
-        let needed = each.fold(1, u64::saturating_mul);
-        format!("`{name}` is {ty} and takes {needed} values a row, but the file has {found} for it{hint}")
+    let row_shape = row_shape(var, found).ok_or_else(|| {
+        let needed = ty.shape.iter().skip(1).map(|size| size.unsigned_abs()).fold(1, u64::saturating_mul);
+        format!(
+            "`{name}` is {ty} and takes {needed} values a row, but the file has {found} for it; \
+             --label-column sets the label aside, and other columns that are no features, such as ids, must go"
+        )
     })?;
-    Ok(Share { name, dtype: ty.dtype, columns, row_shape })
+    let float = if ty.dtype == DType::Fp64 { DType::Fp64 } else { DType::Fp32 };
+    let stored = if ty.dtype.is_float() { float } else { DType::Int64 };
+    Ok(Share { name, stored, cells: columns.iter().map(|column| column.1).collect(), row_shape })
 }
 
 /// The variable's shape after its first axis, if that holds `count` values. One axis may be left to the data.
@@ -156,5 +119,5 @@ fn row_shape(var: &Var, count: usize) -> Option<Vec<usize>> {
     let known = axes.iter().filter_map(|&size| usize::try_from(size).ok()).try_fold(1, usize::checked_mul)?;
     let free = count.checked_div(known)?;
     let shape: Vec<usize> = axes.iter().map(|&size| size.try_into().unwrap_or(free)).collect();
-    (count > 0 && shape.iter().copied().try_fold(1, usize::checked_mul) == Some(count)).then_some(shape)
+    (shape.iter().copied().try_fold(1, usize::checked_mul) == Some(count)).then_some(shape)
 }

@@ -4,79 +4,67 @@ mod columns;
 mod number;
 mod table;
 
-use std::borrow::Cow;
-
-use super::input::decode_text;
-use super::{Tensors, limits};
-use crate::ir::{DType, Tensor, Var, non_float};
-use columns::Share;
+use super::array::{Array, Arrays};
+use super::header::Header;
+use super::input::lossy_text;
+use super::limits;
+use crate::ir::{Attr, DType, Tensor, Var};
 use number::Mark;
-use table::{Row, Table};
+use table::Table;
 
-/// One tensor for each of `vars` that gets columns, with a row for each row of the table.
-pub(super) fn parse(bytes: &[u8], vars: &[&Var], label_column: Option<&str>) -> Result<Tensors, String> {
-    let text = decode(bytes)?;
-    let table = Table::find(&text)?;
-    let shares = columns::assign(&table, vars, label_column)?;
+/// An array for each of `vars` that gets columns, and notes for the user.
+pub(super) fn parse(
+    bytes: &[u8],
+    vars: &[&Var],
+    label: Option<&str>,
+    headers: (&mut Header, &[Header]),
+) -> Result<(Arrays, Vec<String>), String> {
+    // Numbers are ASCII in every 8-bit code page, so only names can lose letters.
+    let ((text, _), mut notes) = (lossy_text(bytes)?, Vec::new());
+    let table = Table::find(&text, &mut notes)?;
+    let shares = columns::assign(&table, vars, label, headers, &mut notes)?;
     let mark = decimal_mark(&table)?;
     let mut values = vec![Vec::new(); shares.len()];
-    let mut rows = 0;
-    let mut reader = table.rows();
-    while let Some(row) = reader.next_row()? {
+    let (mut rows, mut passed, mut shown) = (0, 0, Vec::new());
+    for row in table.rows() {
+        let Ok(row) = row.inspect_err(|row| shown.extend((passed < 3).then(|| row.to_string()))) else {
+            passed += 1;
+            continue;
+        };
         table.check_width(&row)?;
         for (share, values) in shares.iter().zip(&mut values) {
-            let bytes = share.columns.len() * stored_as(share.dtype).size();
+            let bytes = share.cells.len() * share.stored.size();
             limits::COPIED_BYTES.check(values.len() + bytes)?;
             limits::reserve(values, bytes)?;
-            for &column in &share.columns {
-                append(values, table.cell(&row, column), mark, share)
-                    .map_err(|why| format!("{}: {why}", table.place(&row, column)))?;
+            for &cell in &share.cells {
+                append(values, row.cell(cell), mark, share)
+                    .map_err(|why| format!("{}: {why}", table.place(&row, cell)))?;
             }
         }
         rows += 1;
     }
-    let tensor = |(share, values): (Share, Vec<u8>)| {
-        let shape = [&[rows], &share.row_shape[..]].concat();
-        let tensor = Tensor::from_bytes(stored_as(share.dtype), &shape, values);
-        Ok((share.name.to_owned(), tensor.map_err(|error| error.to_string())?))
+    shown.extend((passed > 3).then(|| format!("and {} more", passed - 3)));
+    notes.extend((passed > 0).then(|| format!("not read as data: {}", shown.join(", "))));
+    let array = |(share, values): (columns::Share, Vec<u8>)| {
+        let tensor = Tensor::from_bytes(share.stored, &[&[rows], &share.row_shape[..]].concat(), values);
+        Ok((share.name.to_owned(), Array::from(&tensor.map_err(|error| error.to_string())?)))
     };
-    shares.into_iter().zip(values).map(tensor).collect()
+    Ok((shares.into_iter().zip(values).map(array).collect::<Result<_, String>>()?, notes))
 }
 
-fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    // Numbers are ASCII in every 8-bit code page, and Latin-1 is the likeliest for the header.
-    let latin1 = |_| Cow::Owned(bytes.iter().copied().map(char::from).collect());
-    let is_text = |text: &Cow<str>| !text.chars().take(4096).any(|c| c == '\0');
-    Some(decode_text(bytes).unwrap_or_else(latin1))
-        .filter(is_text)
-        .ok_or_else(|| "this is no data file: use safetensors, .npy, .npz, or CSV in UTF-8".to_owned())
-}
-
-/// Wide enough that checking the values against the variable's own dtype can wait for the batch.
-fn stored_as(dtype: DType) -> DType {
-    match dtype {
-        DType::Fp64 => DType::Fp64,
-        DType::Fp16 | DType::Bf16 | DType::Fp32 => DType::Fp32,
-        non_float!() => DType::Int64,
-    }
-}
-
-fn append(values: &mut Vec<u8>, cell: &str, mark: Mark, share: &Share) -> Result<(), String> {
+fn append(values: &mut Vec<u8>, cell: &str, mark: Mark, share: &columns::Share) -> Result<(), String> {
     let value = mark.parse(cell).ok_or_else(|| number::why_not(cell, mark))?;
-    let (name, dtype) = (share.name, share.dtype);
-    match stored_as(dtype) {
+    match share.stored {
         DType::Fp64 => values.extend(value.to_le_bytes()),
         DType::Fp32 if value.is_finite() && (value as f32).is_infinite() => {
-            return Err(format!("{value:e} is too large for `{name}`, which is {dtype}"));
+            return Err(format!("{value:e} is too large for `{}`, even as fp32", share.name));
         }
         DType::Fp32 => values.extend((value as f32).to_le_bytes()),
-        _ => {
-            // A float holds only 53 bits of a long integer.
-            let whole = cell.parse().ok().or(crate::ir::Attr::Double(value).as_int());
-            let whole: i64 =
-                whole.ok_or_else(|| format!("{value} is no integer, and `{name}` is {dtype}"))?;
-            values.extend(whole.to_le_bytes());
-        }
+        // A float holds only 53 bits of a long integer.
+        _ => match cell.parse::<i64>().ok().or(Attr::Double(value).as_int()) {
+            Some(whole) => values.extend(whole.to_le_bytes()),
+            None => return Err(format!("{value} is no integer, and `{}` holds integers", share.name)),
+        },
     }
     Ok(())
 }
@@ -84,34 +72,25 @@ fn append(values: &mut Vec<u8>, cell: &str, mark: Mark, share: &Share) -> Result
 /// The first number that can be read in only one way decides for the whole file.
 fn decimal_mark(table: &Table) -> Result<Mark, String> {
     let mut doubt = None;
-    let mut reader = table.rows();
-    while let Some(row) = reader.next_row()? {
-        for column in 0..table.width() {
-            let cell = table.cell(&row, column);
-            if !cell.contains(['.', ',']) {
-                continue;
-            }
-            match (Mark::Point.parse(cell), Mark::Comma.parse(cell)) {
+    for row in table.rows().flatten() {
+        let cells = table.cells.iter().map(|&cell| (cell, row.cell(cell)));
+        for (cell, text) in cells.filter(|(_, text)| text.contains(['.', ','])) {
+            match (Mark::Point.parse(text), Mark::Comma.parse(text)) {
                 (Some(_), None) => return Ok(Mark::Point),
                 (None, Some(_)) => return Ok(Mark::Comma),
                 // Only where semicolons separate is a point likely to group thousands.
                 (Some(point), Some(comma))
-                    if doubt.is_none() && (cell.contains(',') || table.separator == b';') =>
+                    if doubt.is_none() && (text.contains(',') || table.separator == b';') =>
                 {
-                    doubt = Some(ambiguous(table, &row, column, [point, comma]));
+                    doubt = Some(format!(
+                        "{}: `{text}` is ambiguous: {point} with a decimal point, {comma} with a decimal comma; \
+                         save the file with commas between columns, decimal points and no thousands separators",
+                        table.place(&row, cell)
+                    ));
                 }
                 _ => {}
             }
         }
     }
     doubt.map_or(Ok(Mark::Point), Err)
-}
-
-fn ambiguous(table: &Table, row: &Row, column: usize, [point, comma]: [f64; 2]) -> String {
-    format!(
-        "{}: `{}` is ambiguous: {point} with a decimal point, {comma} with a decimal comma, and no other number \
-         tells which; save the file with commas between columns, decimal points and no thousands separators",
-        table.place(row, column),
-        table.cell(row, column)
-    )
 }

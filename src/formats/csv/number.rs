@@ -9,8 +9,8 @@ pub(super) enum Mark {
     Comma,
 }
 
-/// These group thousands whatever the decimal mark is.
-const GROUPERS: [char; 6] = [' ', '\u{A0}', '\u{202F}', '\u{2009}', '\'', '\u{2019}'];
+/// These group thousands whatever the decimal mark is. The last is what Latin-1's no-break space becomes.
+const GROUPERS: [char; 7] = [' ', '\u{A0}', '\u{202F}', '\u{2009}', '\'', '\u{2019}', '\u{FFFD}'];
 
 impl Mark {
     pub fn parse(self, cell: &str) -> Option<f64> {
@@ -28,14 +28,8 @@ impl Mark {
         let has_digits = |group: &str, least| {
             (least..=3).contains(&group.len()) && group.bytes().all(|c| c.is_ascii_digit())
         };
-        let is_grouped_well = match groups[..] {
-            [first, ref rest @ ..] if !rest.is_empty() => {
-                has_digits(first, 1)
-                    && !first.starts_with('0')
-                    && rest.iter().all(|group| has_digits(group, 3))
-            }
-            _ => true,
-        };
+        let starts_well = has_digits(groups[0], 1) && !groups[0].starts_with('0');
+        let is_grouped_well = groups[1..].iter().all(|group| starts_well && has_digits(group, 3));
         let point = if unsigned.contains(mark) { "." } else { "" };
         format!("{sign}{}{point}{fraction}", groups.concat()).parse().ok().filter(|_| is_grouped_well)
     }
@@ -45,27 +39,24 @@ pub(super) fn is_number(cell: &str) -> bool {
     Mark::Point.parse(cell).or_else(|| Mark::Comma.parse(cell)).is_some()
 }
 
-/// Whether the cell is one of the usual stand-ins for a missing value.
+/// Whether the cell is one of the usual stand-ins for a missing value, or a spreadsheet's error in any language.
 pub(super) fn is_missing(cell: &str) -> bool {
+    let is_error = |rest: &str| {
+        rest.starts_with(|c: char| !c.is_ascii() || c.is_uppercase() || c == '#')
+            && !rest.contains(|c: char| c.is_lowercase() || c.is_whitespace())
+    };
     ["", "na", "n/a", "null", "none", "?", "-"].iter().any(|word| word.eq_ignore_ascii_case(cell))
-        || ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!"].contains(&cell)
+        || cell.strip_prefix('#').is_some_and(is_error)
 }
 
 /// Why `mark` cannot read the cell, and what to do.
 pub(super) fn why_not(cell: &str, mark: Mark) -> String {
-    let shown = excerpt(cell);
-    if cell.is_empty() {
-        "the value is missing; fill it in, or remove the row".to_owned()
-    } else if is_missing(cell) {
-        format!("`{shown}` marks a missing value; fill it in, or remove the row")
-    } else if is_number(cell) {
-        let used = if mark == Mark::Point { "point" } else { "comma" };
-        format!(
-            "`{shown}` does not fit the decimal {used} of an earlier number; use one decimal mark throughout"
-        )
-    } else if cell.contains(|c: char| c.is_ascii_digit()) {
-        format!("`{shown}` is not a number; write plain numbers, without units")
-    } else {
-        format!("`{shown}` is not a number; number classes from 0, and remove rows of notes or totals")
-    }
+    let why = match mark {
+        _ if cell.is_empty() => return "the value is missing; fill it in, or remove the row".to_owned(),
+        _ if is_missing(cell) => "marks a missing value; fill it in, or remove the row",
+        Mark::Point if is_number(cell) => "follows a number with a decimal point; use one decimal mark",
+        Mark::Comma if is_number(cell) => "follows a number with a decimal comma; use one decimal mark",
+        _ => "is not a number; leave out units, notes and totals, and number classes from 0",
+    };
+    format!("`{}` {why}", excerpt(cell))
 }

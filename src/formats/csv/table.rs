@@ -1,222 +1,179 @@
-//! Finds the table in a text: its separator, its header, and where its rows start.
+//! Finds the table in a text: its separator, its header, and its rows.
 
-use csv::{ReaderBuilder, StringRecord};
+use std::io::{Cursor, SeekFrom};
+
+use csv::{Position, ReaderBuilder, StringRecord};
 
 use super::number::{is_missing, is_number};
 use crate::formats::limits::{self, excerpt};
 
-/// Of two that fit equally well, the earlier wins. A space stands for any run of spaces.
-const SEPARATORS: [u8; 5] = *b",;\t| ";
-/// The layout is judged from this many rows, or from as many as start within this many bytes.
-const SAMPLE_ROWS: usize = 100;
-const SAMPLE_BYTES: usize = 1 << 20;
+/// Of two that fit equally well, the later wins. A space stands for any run of spaces.
+const SEPARATORS: [u8; 5] = *b" |\t;,";
+const NO_NUMBERS: &str = "it has no rows of numbers; a CSV file needs one for each sample";
 
 pub(super) struct Table<'a> {
     text: &'a str,
     pub separator: u8,
-    /// The offset of the first row of numbers.
+    pub header: Option<Row<'a>>,
+    /// The offset of the first row of data.
     start: usize,
     /// Where each column is among a row's cells; a spreadsheet may leave empty columns around them.
-    cells: Vec<usize>,
-    /// A name for each column.
-    pub header: Option<Vec<String>>,
+    pub cells: Vec<usize>,
 }
 
 impl<'a> Table<'a> {
-    pub fn find(text: &'a str) -> Result<Self, String> {
+    pub fn find(text: &'a str, notes: &mut Vec<String>) -> Result<Self, String> {
         // Every candidate separator makes a column, so this bounds what a row can allocate.
         let separators = |line: &str| line.bytes().filter(|byte| SEPARATORS.contains(byte)).count();
         let long_lines = text.split(['\n', '\r']).filter(|line| line.len() as u64 > limits::COLUMNS.most);
         long_lines.map(separators).try_for_each(|count| limits::COLUMNS.check(count))?;
-        let (separator, sample) = choose_separator(text)?;
-        let usual_width = sample.last().map_or(0, Sample::width);
-        let first =
-            sample.iter().position(|row| row.is_data(usual_width)).ok_or_else(|| no_numbers(&sample))?;
-        let (above, rows) = sample.split_at(first);
-        check_not_numbered_header(above, rows)?;
-        let header = above.last().filter(|row| row.is_header_of(&rows[0]));
-        let width = rows[0].width().max(header.map_or(0, Sample::width));
-        let is_used = |&cell: &usize| header.into_iter().chain(rows).any(|row| !row.cell(cell).is_empty());
-        let cells: Vec<usize> = (0..width).filter(is_used).collect();
-        let names = |row: &Sample| cells.iter().map(|&cell| row.cell(cell).to_owned()).collect();
-        Ok(Self { text, separator, start: rows[0].offset, header: header.map(names), cells })
+        let sample = |separator| {
+            let rows = rows(text, separator).filter(|row| !row.is_aside).enumerate().take(100);
+            rows.take_while(|(index, row)| *index < 3 || row.offset < 1 << 20).map(|(_, row)| row)
+        };
+        let fit = |row: Row| (row.count(is_number), row.words() == 0 && row.count(is_number) > 1);
+        let add = |(clean, all), (numbers, is_clean)| (clean + usize::from(is_clean), all + numbers);
+        let best = SEPARATORS.into_iter().max_by_key(|&it| sample(it).map(fit).fold((0, 0), add));
+        let separator = best.unwrap_or(b',');
+
+        let sample: Vec<Row> = sample(separator).collect();
+        let model = sample.iter().filter(|row| row.values() > 0).min_by_key(|row| row.words());
+        let model = model.ok_or(NO_NUMBERS)?;
+        let above = || rows(text, separator).take_while(|row| row.offset < model.offset);
+        // NumPy writes its header as a comment.
+        let names = above().filter(|row| row.values() == 0 && row.spans(model));
+        let mut header = names.max_by_key(|row| !row.is_aside);
+        let is_below = |row: &&Row| header.as_ref().is_none_or(|header| row.offset > header.offset);
+        let is_data = |row: &&Row| row.values() > 0 && (row.spans(model) || row.offset == model.offset);
+        let mut data = sample.iter().skip_while(|row| !(is_below(row) && is_data(row))).collect::<Vec<_>>();
+        if let (None, [first, next, ..]) = (&header, &data[..]) {
+            let is_name = |cell: &str| cell.starts_with(char::is_alphabetic) && !is_value(cell);
+            // pandas numbers the columns that have no names.
+            let numbers = first.filled().filter(|cell| is_number(cell));
+            let is_numbered = first.values() > 1 && numbers.zip(0..).all(|(cell, n)| cell == n.to_string());
+            let stands_out = first.values() < first.width()
+                || (first.width() > 2 && next.count(|cell| cell.contains('.')) > 0);
+            if (first.offset < model.offset && first.count(is_name) > 0) || (is_numbered && stands_out) {
+                notes.push(format!("{first} is read as the header; if it is data, add a header above it"));
+                header = Some(data.remove(0).clone());
+            } else if is_numbered {
+                notes.push(format!("{first} is read as data; if it is a header, give the columns names"));
+            }
+        }
+        let is_used = |&cell: &usize| header.iter().chain(data.clone()).any(|row| !row.cell(cell).is_empty());
+        let cells = (0..header.as_ref().unwrap_or(model).width()).filter(is_used).collect();
+        Ok(Self { text, separator, start: data.first().ok_or(NO_NUMBERS)?.offset, header, cells })
     }
 
-    pub fn width(&self) -> usize {
-        self.cells.len()
-    }
-
-    pub fn rows(&self) -> Rows<'a> {
-        Rows::new(self.text, self.start, self.separator)
-    }
-
-    pub fn cell<'r>(&self, row: &Row<'r>, column: usize) -> &'r str {
-        row.cell(self.cells[column])
+    /// Every row but the header: `Ok` for data, and `Err` for one that is passed over.
+    pub fn rows(&self) -> impl Iterator<Item = Result<Row<'a>, Row<'a>>> {
+        let header = self.header.as_ref().map(|header| header.offset);
+        let rows = rows(self.text, self.separator).filter(move |row| Some(row.offset) != header);
+        rows.map(|row| if row.is_aside || row.offset < self.start { Err(row) } else { Ok(row) })
     }
 
     /// Fails if the row has a value outside the table's columns, or too few cells.
     pub fn check_width(&self, row: &Row) -> Result<(), String> {
-        let (found, width) = (row.filled(), self.width());
+        let (found, width) = (row.filled().count(), self.cells.len());
         let inside = self.cells.iter().filter(|&&cell| !row.cell(cell).is_empty()).count();
-        if found == inside && self.cells.last().is_some_and(|&last| last < row.record.len()) {
-            return Ok(());
-        }
-        let (line, model) = (self.line(row), if self.header.is_some() { "header" } else { "first row" });
-        Err(format!("line {line} has {found} values, which do not match the {width} columns of the {model}"))
-    }
-
-    pub fn place(&self, row: &Row, column: usize) -> String {
-        let name = self.header.as_ref().map(|names| format!(" (`{}`)", excerpt(&names[column])));
-        format!("line {}, column {}{}", self.line(row), self.cells[column] + 1, name.unwrap_or_default())
-    }
-
-    fn line(&self, row: &Row) -> usize {
-        // A row's offset may lie before the line breaks that precede it.
-        let bytes = self.text.as_bytes();
-        let breaks = bytes[row.offset..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
-        let count = |wanted: u8| bytes[..row.offset + breaks].iter().filter(|&&byte| byte == wanted).count();
-        1 + count(b'\n').max(count(b'\r'))
-    }
-}
-
-fn choose_separator(text: &str) -> Result<(u8, Vec<Sample>), String> {
-    let mut best = (None, SEPARATORS[0], Vec::new());
-    for separator in SEPARATORS {
-        let mut sample = Vec::new();
-        let mut rows = Rows::new(text, 0, separator);
-        while let Some(row) = rows.next_row()? {
-            if sample.len() == SAMPLE_ROWS || (sample.len() > 2 && row.offset > SAMPLE_BYTES) {
-                break;
-            }
-            sample.push(Sample::of(&row));
-        }
-        let clean_rows = sample.iter().filter(|row| row.filled > 1 && row.numbers == row.filled).count();
-        let fit = Some((clean_rows, sample.iter().map(|row| row.numbers).sum::<usize>()));
-        if fit > best.0 {
-            best = (fit, separator, sample);
+        let fits = found == inside && self.cells.last().is_some_and(|&last| last < row.record.len());
+        if fits {
+            Ok(())
+        } else {
+            Err(format!("{row} has {found} values, but the table has {width} columns"))
         }
     }
-    Ok((best.1, best.2))
-}
 
-fn no_numbers(sample: &[Sample]) -> String {
-    let shown = |row: &Sample| format!(" (one row is `{}`)", excerpt(row.cells.join(", ")));
-    let example = sample.last().map(shown).unwrap_or_default();
-    format!("it has no rows of numbers{example}; a CSV file needs one row of numbers for each sample")
-}
-
-/// pandas numbers the columns of a table that has no names, and such a header looks like a row of data.
-fn check_not_numbered_header(above: &[Sample], rows: &[Sample]) -> Result<(), String> {
-    let [first, second, ..] = rows else { return Ok(()) };
-    let is_numbered = first.filled > 2 && first.cell(0) == "0" && first.counts_up();
-    if above.is_empty() && is_numbered && second.cells.iter().any(|cell| cell.contains('.')) {
-        return Err(
-            "its first row, 0, 1, 2 and so on, could be a header or data; remove it if it is a header, \
-                    else add a header above it"
-                .to_owned(),
-        );
+    pub fn place(&self, row: &Row, cell: usize) -> String {
+        let name = self.header.as_ref().map(|header| format!(" (`{}`)", excerpt(header.cell(cell))));
+        format!("line {}, column {}{}", row.line(), cell + 1, name.unwrap_or_default())
     }
-    Ok(())
 }
 
-/// One of the first rows.
-struct Sample {
+/// A row for each line that is not blank, or for several where quotes hold a line break.
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row<'_>> {
+    let mut builder = ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(separator);
+    let (mut reader, mut record) = (builder.from_reader(Cursor::new(text)), StringRecord::new());
+    let rows = std::iter::from_fn(move || {
+        let rest = text[reader.position().byte() as usize..].trim_start_matches(['\n', '\r']);
+        // A flexible reader of text in memory cannot fail.
+        reader.read_record(&mut record).ok().filter(|&has_read| has_read)?;
+        let first = record.iter().map(clean).find(|cell| !cell.is_empty()).unwrap_or("#");
+        let is_kept = |cell: &&str| !matches!(*cell, "" | "#");
+        let record = if separator == b' ' { record.iter().filter(is_kept).collect() } else { record.clone() };
+        let mut row = Row { text, offset: text.len() - rest.len(), record, is_aside: false };
+        // A spreadsheet's errors start with `#` too, and are data that needs mending.
+        if first.starts_with('#') && (!is_missing(first) || row.source().bytes().all(|byte| byte == b'#')) {
+            row.is_aside = true;
+            // A quote that a comment opens must not swallow the rows below.
+            let end = (row.offset + row.source().len()) as u64;
+            reader.seek_raw(SeekFrom::Start(end), Position::new().set_byte(end).clone()).ok()?;
+        }
+        Some(row)
+    });
+    rows.filter(|row| !row.is_aside || !clean(row.source()).is_empty() || row.source().contains('"'))
+}
+
+#[derive(Clone)]
+pub(super) struct Row<'a> {
+    text: &'a str,
     offset: usize,
-    cells: Vec<String>,
-    filled: usize,
-    numbers: usize,
-}
-
-impl Sample {
-    fn of(row: &Row) -> Self {
-        let cells: Vec<String> = row.record.iter().map(|cell| clean(cell).to_owned()).collect();
-        let numbers = cells.iter().filter(|cell| is_number(cell)).count();
-        Self { offset: row.offset, filled: row.filled(), numbers, cells }
-    }
-
-    fn cell(&self, index: usize) -> &str {
-        self.cells.get(index).map_or("", String::as_str)
-    }
-
-    fn width(&self) -> usize {
-        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
-    }
-
-    /// A row with a slip in it counts, so that it is reported and not skipped as a title or header.
-    fn is_data(&self, usual_width: usize) -> bool {
-        let missing = self.cells.iter().filter(|cell| !cell.is_empty() && is_missing(cell)).count();
-        let has_words = self.numbers + missing < self.filled;
-        let follows_index_column = self.cell(0).is_empty() && self.cell(1) == "0" && self.filled > 1;
-        if self.counts_up() && missing == 0 && (has_words || follows_index_column) {
-            return false;
-        }
-        !has_words || (self.width() == usual_width && 2 * (self.numbers + missing) >= self.filled)
-    }
-
-    /// Whether its numbers are 0, 1, 2... or 1, 2, 3..., as in a header.
-    fn counts_up(&self) -> bool {
-        let numbers = || self.cells.iter().filter(|cell| is_number(cell));
-        (0..=1).any(|first: usize| numbers().zip(first..).all(|(cell, number)| *cell == number.to_string()))
-    }
-
-    /// A title fills a cell or two; a header names nearly every column.
-    fn is_header_of(&self, row: &Self) -> bool {
-        self.width() >= row.width() && (2 * self.filled > row.filled || self.cell(0).is_empty())
-    }
-}
-
-/// The rows that hold anything, comments apart.
-pub(super) struct Rows<'a> {
-    reader: csv::Reader<&'a [u8]>,
     record: StringRecord,
-    start: usize,
-    separator: u8,
+    /// A comment, or nothing but separators.
+    is_aside: bool,
 }
 
-pub(super) struct Row<'r> {
-    record: &'r StringRecord,
-    offset: usize,
-}
-
-impl<'a> Rows<'a> {
-    fn new(text: &'a str, start: usize, separator: u8) -> Self {
-        let mut builder = ReaderBuilder::new();
-        builder.has_headers(false).flexible(true).delimiter(separator);
-        Self {
-            reader: builder.from_reader(&text.as_bytes()[start..]),
-            record: StringRecord::new(),
-            start,
-            separator,
-        }
-    }
-
-    pub fn next_row(&mut self) -> Result<Option<Row<'_>>, String> {
-        loop {
-            let offset = self.start + self.reader.position().byte() as usize;
-            if !self.reader.read_record(&mut self.record).map_err(|error| error.to_string())? {
-                return Ok(None);
-            }
-            if self.separator == b' ' {
-                self.record = self.record.iter().filter(|cell| !cell.is_empty()).collect();
-            }
-            let first = self.record.iter().map(clean).find(|cell| !cell.is_empty());
-            // NumPy writes its header as a comment, so a comment on the first line is kept.
-            let is_comment = |cell: &str| cell.starts_with('#') && !is_missing(cell) && offset > 0;
-            if first.is_some_and(|cell| !is_comment(cell)) {
-                return Ok(Some(Row { record: &self.record, offset }));
-            }
-        }
-    }
-}
-
-impl<'r> Row<'r> {
-    fn cell(&self, index: usize) -> &'r str {
+impl Row<'_> {
+    pub fn cell(&self, index: usize) -> &str {
         self.record.get(index).map_or("", clean)
     }
 
-    fn filled(&self) -> usize {
-        self.record.iter().filter(|cell| !clean(cell).is_empty()).count()
+    fn filled(&self) -> impl Iterator<Item = &str> {
+        self.record.iter().map(clean).filter(|cell| !cell.is_empty())
     }
+
+    fn count(&self, test: impl Fn(&str) -> bool) -> usize {
+        self.filled().filter(|cell| test(cell)).count()
+    }
+
+    fn values(&self) -> usize {
+        self.count(is_value)
+    }
+
+    fn words(&self) -> usize {
+        self.count(|cell| !is_value(cell))
+    }
+
+    fn width(&self) -> usize {
+        (0..self.record.len()).rfind(|&index| !self.cell(index).is_empty()).map_or(0, |last| last + 1)
+    }
+
+    /// A title fills a cell or two; a header fills nearly every column.
+    fn spans(&self, model: &Self) -> bool {
+        let is_full = 2 * self.filled().count() > model.filled().count() || self.cell(0).is_empty();
+        is_full && if self.is_aside { self.width() == model.width() } else { self.width() >= model.width() }
+    }
+
+    fn line(&self) -> usize {
+        let count = |wanted: u8| self.text.bytes().take(self.offset).filter(|&byte| byte == wanted).count();
+        1 + count(b'\n').max(count(b'\r'))
+    }
+
+    /// Its first line, as the file has it.
+    fn source(&self) -> &str {
+        self.text[self.offset..].split(['\n', '\r']).next().unwrap_or_default()
+    }
+}
+
+impl std::fmt::Display for Row<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "line {} (`{}`)", self.line(), excerpt(self.source().trim()))
+    }
+}
+
+fn is_value(cell: &str) -> bool {
+    is_number(cell) || is_missing(cell)
 }
 
 /// Without blanks, quotes that follow a blank, and the marks that keep a spreadsheet from reformatting it.

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::input::{decode_text, folder_of};
+use super::input::{exact_text, folder_of};
 use super::output::is_stream;
 use super::{Metadata, Outputs, Source, limits, paddle, read_bytes, read_tensors, safetensors};
 use crate::error::{Error, Result};
@@ -26,7 +26,7 @@ pub(super) fn is_object(bytes: &[u8]) -> bool {
 }
 
 pub(super) fn load(source: &Source) -> Result<Program> {
-    let parsed = decode_text(&source.bytes).and_then(|text| parse(&text));
+    let parsed = exact_text(&source.bytes).and_then(|text| parse(&text));
     let (mut program, weights) = parsed.map_err(|message| {
         let misnamed = paddle::is_program(&source.bytes);
         Error::file(
@@ -88,5 +88,5 @@ fn weights_named_by(path: &Path) -> Option<String> {
         weights: String,
     }
     let bytes = read_bytes(path, limits::PROGRAM_BYTES).ok()?;
-    serde_json::from_str::<Named>(&decode_text(&bytes).ok()?).ok().map(|named| named.weights)
+    serde_json::from_str::<Named>(&exact_text(&bytes).ok()?).ok().map(|named| named.weights)
 }

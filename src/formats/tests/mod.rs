@@ -1,5 +1,6 @@
 //! Tests of the file formats, and the helpers that they share.
 
+mod input;
 mod json;
 mod output;
 mod tables;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use super::{Data, Tensors};
 use crate::error::Result;
 use crate::ir::{DType, Program, TensorType, Var, VarKind};
 
@@ -83,6 +85,10 @@ pub(crate) fn with_inputs(inputs: &[(&str, DType, &[i64])]) -> Program {
             .push(crate::ir::Op::new("assign").input("X", name).output("Out", format!("{name}.copy")));
     }
     program
+}
+
+fn tensors_of(data: Data) -> Tensors {
+    data.arrays.into_iter().map(|(name, (array, _))| (name, array.read().unwrap())).collect()
 }
 
 fn utf16(text: &str) -> Vec<u8> {

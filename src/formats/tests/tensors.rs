@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 
-use super::{Folder, assert_fails, fixture, with_inputs};
-use crate::formats::{Metadata, Tensors, read_data, read_safetensors, write_safetensors};
+use super::{Folder, assert_fails, fixture, tensors_of, with_inputs};
+use crate::formats::{
+    Metadata, Tensors, read_data, read_safetensors, read_safetensors_metadata, write_safetensors,
+};
 use crate::ir::{DType, Program, Tensor};
 use crate::{Result, read_tensors};
 
@@ -11,7 +13,8 @@ fn counting() -> Vec<f64> {
 
 fn data(sources: &[&str], program: &Program) -> Result<Tensors> {
     let folder = fixture("formats/").display().to_string();
-    read_data(&sources.iter().map(|source| source.replace('@', &folder)).collect::<Vec<_>>(), None, program)
+    let sources = Vec::from_iter(sources.iter().map(|source| source.replace('@', &folder)));
+    read_data(&sources, None, program, &[]).map(tensors_of)
 }
 
 fn classifier() -> Program {
@@ -76,7 +79,7 @@ fn safetensors_keep_every_dtype_and_the_metadata() {
     let mut tensors = BTreeMap::from(dtypes.map(|dtype| (dtype.to_string(), base.cast(dtype))));
     tensors.insert("scalar".into(), Tensor::from_f32(&[], &[0.5]).unwrap());
     tensors.insert("empty".into(), Tensor::from_f32(&[0, 2], &[]).unwrap());
-    // Large enough to be mapped.
+    // Too large to be read on opening.
     tensors.insert("large".into(), Tensor::from_f32(&[1 << 18], &vec![2.0; 1 << 18]).unwrap());
     let metadata = Metadata::from([("step".to_owned(), "7".to_owned())]);
     write_safetensors(&folder.path("a"), &tensors, &metadata).unwrap();
@@ -84,7 +87,7 @@ fn safetensors_keep_every_dtype_and_the_metadata() {
     assert!(read.values().all(|tensor| tensor.bytes().as_ptr().addr() % tensor.dtype().size() == 0));
     let truncated = folder.write("cut.safetensors", &folder.read("a")[..1000]);
     assert_fails(read_tensors(truncated), &["cut.safetensors", "truncated"]);
-    // Replacing a mapped file leaves its tensors as they were.
-    write_safetensors(&folder.path("a"), &Tensors::new(), &metadata).unwrap();
+    assert_fails(read_safetensors_metadata(&folder.path("cut.safetensors")), &["truncated"]);
+    assert_eq!(read_safetensors_metadata(&folder.path("a")).unwrap(), metadata);
     assert_eq!((read, read_metadata), (tensors, metadata));
 }

@@ -3,7 +3,7 @@
 use halfpass::{DType, Tensor};
 
 use super::{ONE, TAGGER, sandbox, write_x};
-use crate::support::{floats, ints};
+use crate::support::{floats, ints, number};
 
 #[test]
 fn safe_conversions_give_the_clean_files_result() {
@@ -28,6 +28,20 @@ fn safe_conversions_give_the_clean_files_result() {
 
     sandbox.write_tensors("wide.safetensors", [("x", floats(&[1], &[1.0]).cast(DType::Fp64))]);
     assert_eq!(sandbox.run(&format!("{ONE} --data wide.safetensors --fetch w")).ok().fetched("w"), [[0.875]]);
+}
+
+#[test]
+fn evaluation_columns_are_matched_to_the_training_file_by_name() {
+    let sandbox = sandbox();
+    sandbox.write("rows.csv", "word,tag\n0,1\n1,2\n2,2\n");
+    sandbox.write("reordered.csv", "tag,word\n1,0\n2,1\n2,2\n");
+    sandbox.write("other.csv", "token,tag\n0,1\n");
+    for label in ["tag", "1"] {
+        let run = format!("{TAGGER} --optimizer sgd --data rows.csv --label-column {label} --eval");
+        let loss = |file: &str| number(&sandbox.run(&format!("{run} {file}")).ok().summary()["eval"]["loss"]);
+        assert_eq!(loss("reordered.csv"), loss("rows.csv"));
+        sandbox.run(&format!("{run} other.csv")).exits(1, &["other.csv", "rows.csv", "`word`", "`token`"]);
+    }
 }
 
 #[test]

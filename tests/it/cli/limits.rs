@@ -70,6 +70,21 @@ fn data_larger_than_the_memory_is_not_copied() {
     file.set_len(8 + header.len() as u64 + 1_000_000_000).unwrap();
     let outcome = capped(&sandbox, &format!("{ONE} --data x.safetensors --steps 3 --threads 1")).ok();
     assert_eq!(outcome.column("loss"), [0.0; 3]);
+    for (flags, phrase) in [
+        ("--data x.safetensors --shuffle", "leave out --shuffle"),
+        ("--synthetic --weights x.safetensors", "not enough memory"),
+    ] {
+        capped(&sandbox, &format!("{ONE} {flags} --threads 1")).exits(1, &["x.safetensors", phrase]);
+    }
+}
+
+#[test]
+fn an_impossible_batch_size_is_refused_before_memory_is_taken() {
+    let sandbox = sandbox();
+    for command in ["audit one.json", "run one.json", "run one.json --optimizer sgd"] {
+        let flags = "--synthetic --batch-size 10000000000 --device cpu --threads 1";
+        capped(&sandbox, &format!("{command} {flags}")).exits(1, &["bytes of memory", "smaller batch"]);
+    }
 }
 
 #[test]

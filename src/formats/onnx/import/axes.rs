@@ -108,16 +108,16 @@ impl Model {
             let is_table = [".csv", ".tsv", ".txt"].iter().any(|end| source.to_lowercase().ends_with(end));
             !is_table && !source.split_once('=').is_some_and(is_other)
         };
-        let tensors = match read_data(&Vec::from_iter(dims.data.iter().filter(tells).cloned()), None, &inputs)
-        {
-            Ok(tensors) => tensors,
+        let sources = Vec::from_iter(dims.data.iter().filter(tells).cloned());
+        let arrays = match read_data(&sources, None, &inputs, &[]) {
+            Ok(data) => data.arrays,
             // The batch axis needs no size, and the fault is reported when the data is read for good.
             Err(_) if open.values().all(|&is_batch| is_batch) => return Ok(()),
             Err(error) => return Err(error),
         };
         for input in self.fed_inputs() {
-            let (Some(axes), Some(tensor)) = (axes(input), tensors.get(input.name())) else { continue };
-            for (axis, &size) in axes.iter().zip(tensor.shape()).filter(|&(_, &size)| size > 0) {
+            let (Some(axes), Some((array, _))) = (axes(input), arrays.get(input.name())) else { continue };
+            for (axis, &size) in axes.iter().zip(array.shape()).filter(|&(_, &size)| size > 0) {
                 let Axis::Symbol(name) = axis else { continue };
                 match open.get(name) {
                     Some(true) => dims.batch = dims.batch.map(|batch| batch.min(size)),

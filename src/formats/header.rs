@@ -1,0 +1,77 @@
+//! Puts named columns in order: by the numbers in their names, and as an earlier file has them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use super::limits::listed;
+
+/// A column's name, empty if there is no header, and its place among a row's cells.
+pub(super) type Column<'a> = (&'a str, usize);
+
+/// What a file calls the columns that were read from it. Other files are held to that.
+#[derive(Debug, Clone)]
+pub(crate) struct Header {
+    pub(super) path: PathBuf,
+    /// The label's column, if its name tells it from the others.
+    pub(super) label: Option<String>,
+    by_var: BTreeMap<String, Vec<String>>,
+}
+
+impl Header {
+    pub(super) fn new(path: &Path) -> Self {
+        Self { path: path.to_owned(), label: None, by_var: BTreeMap::new() }
+    }
+
+    /// Orders the columns of `var` and records their names. Returns a note if their numbers changed the order.
+    pub(super) fn arrange(
+        &mut self,
+        var: &str,
+        columns: &mut Vec<Column>,
+        like: &[Self],
+    ) -> Result<Option<String>, String> {
+        let index = |column: &Column| index_in(var, column.0);
+        let mut note = None;
+        if let Some((names, other)) = like.iter().find_map(|it| Some((it.by_var.get(var)?, &it.path))) {
+            let differs = |why| format!("its columns differ from those of {}: {why}", other.display());
+            *columns = reordered(columns.clone(), names).map_err(differs)?;
+        } else if columns.iter().all(|column| index(column).is_some()) && !columns.is_sorted_by_key(index) {
+            columns.sort_by_cached_key(index);
+            note =
+                Some(format!("the columns of `{var}` are taken in the order of the numbers in their names"));
+        }
+        self.by_var.insert(var.to_owned(), columns.iter().map(|column| column.0.to_owned()).collect());
+        Ok(note)
+    }
+}
+
+/// Names are compared by their ASCII letters and digits, which no encoding changes, if they have such letters.
+pub(super) fn plain(name: &str) -> String {
+    let is_latin = name.contains(|c: char| c.is_ascii_alphabetic());
+    let is_kept = |c: &char| c.is_alphanumeric() && (c.is_ascii() || !is_latin);
+    name.chars().filter(is_kept).flat_map(char::to_lowercase).collect()
+}
+
+/// The numbers in the name of a column that is named after `var`: `x`, or `x0`, `x_1`, `x[2][3]` and so on.
+pub(super) fn index_in(var: &str, column: &str) -> Option<Vec<u64>> {
+    let is_named = plain(column).strip_prefix(&plain(var))?.bytes().all(|byte| byte.is_ascii_digit());
+    is_named.then(|| column.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect())
+}
+
+/// The columns in the order of `names`. Those with one name keep their order.
+fn reordered<'a>(mut columns: Vec<Column<'a>>, names: &[String]) -> Result<Vec<Column<'a>>, String> {
+    let mut wanted: Vec<Column> = names.iter().map(String::as_str).zip(0..).collect();
+    columns.sort_by_cached_key(|&(name, _)| (plain(name), name));
+    wanted.sort_by_cached_key(|&(name, _)| (plain(name), name));
+    if columns.iter().map(|it| plain(it.0)).eq(wanted.iter().map(|it| plain(it.0))) {
+        return Ok(BTreeMap::from_iter(wanted.iter().map(|it| it.1).zip(columns)).into_values().collect());
+    }
+    let only = |verb: &str, list: &[Column], others: &[Column]| {
+        let others: HashSet<String> = others.iter().map(|it| plain(it.0)).collect();
+        let own = Vec::from_iter(list.iter().map(|it| it.0).filter(|name| !others.contains(&plain(name))));
+        (!own.is_empty()).then(|| format!("{verb} {}", listed(own)))
+    };
+    let faults = [only("lacks", &wanted, &columns), only("adds", &columns, &wanted)];
+    let faults = faults.into_iter().flatten().reduce(|lacks, adds| format!("{lacks} and {adds}"));
+    let faults = faults.as_deref().unwrap_or("repeats other names");
+    Err(format!("it {faults}; give both files the same columns"))
+}
