@@ -47,6 +47,9 @@ impl Trainer {
                 "{source}: its {rows} rows do not fill one batch of {batch_size}; lower --batch-size"
             )));
         }
+        if shuffle {
+            data.check_shuffle()?;
+        }
         Ok(Self { session, data, shuffle, progress: Progress::default(), shuffled: None, suspect: None })
     }
 

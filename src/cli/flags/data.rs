@@ -4,7 +4,6 @@ use clap::Args;
 
 use super::{at_least_one, refuse};
 use crate::error::{Error, Result};
-use crate::formats;
 use crate::ir::Program;
 use crate::train::data::{Dataset, Input};
 
@@ -43,7 +42,7 @@ impl DataFlags {
     /// The data that `--data` or `--synthetic` asks for. A program without inputs needs neither.
     pub fn dataset(&self, program: &Program, inputs: &[Input], seed: u64) -> Result<Dataset> {
         if !self.data.is_empty() {
-            return self.read(&self.data, program, inputs);
+            return self.read(&self.data, program, inputs, None);
         }
         if let Some(input) = inputs.first().filter(|_| !self.synthetic) {
             let name = &input.name;
@@ -55,8 +54,16 @@ impl DataFlags {
     }
 
     /// Reads files given like `--data`, to be taken in batches of `--batch-size`.
-    pub fn read(&self, sources: &[String], program: &Program, inputs: &[Input]) -> Result<Dataset> {
-        let tensors = formats::read_data(sources, self.label_column.as_deref(), program)?;
-        Dataset::new(&sources.join(", "), &tensors, inputs, self.batch_size)
+    pub fn read(
+        &self,
+        sources: &[String],
+        program: &Program,
+        inputs: &[Input],
+        like: Option<&Dataset>,
+    ) -> Result<Dataset> {
+        let data =
+            Dataset::read(sources, self.label_column.as_deref(), program, inputs, self.batch_size, like)?;
+        data.notes.iter().for_each(|note| eprintln!("note: {note}"));
+        Ok(data)
     }
 }

@@ -134,7 +134,12 @@ impl Run {
     }
 
     /// The data of `--eval`, if there is any.
-    fn evaluation_data(&self, program: &Program, session: &mut Session) -> Result<Option<Dataset>> {
+    fn evaluation_data(
+        &self,
+        program: &Program,
+        session: &mut Session,
+        like: Option<&Dataset>,
+    ) -> Result<Option<Dataset>> {
         if self.schedule.eval.is_empty() {
             return Ok(None);
         }
@@ -142,7 +147,7 @@ impl Run {
             return Err(Error::setting("--eval needs a loss to measure; give --loss NAME or --add-loss"));
         }
         let flags = self.data.with_batch_size(self.slice_size(session.world()));
-        let data = flags.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]))?;
+        let data = flags.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]), like)?;
         // A bad row should not wait to be found until the training is over.
         data.spans().try_for_each(|span| data.batch(span.collect()).map(drop))?;
         Ok(Some(data))
@@ -165,7 +170,7 @@ impl Run {
             "needs the optimizer that wrote the checkpoint; to evaluate it, add --steps 0 --eval FILE",
         )?;
         let mut session = self.open(program, self.device.options(), console)?;
-        let (held_out, world) = (self.evaluation_data(program, &mut session)?, session.world());
+        let (held_out, world) = (self.evaluation_data(program, &mut session, None)?, session.world());
         session.follow_first_rank()?;
         let results = train::results(program);
         let fetch = if self.fetch.is_empty() && program.loss.is_none() { &results } else { &self.fetch };

@@ -41,7 +41,7 @@ impl Run {
         let inputs = if needs_data { session.inputs() } else { &[] };
         let read = |batch_size| self.data.with_batch_size(batch_size).dataset(program, inputs, seed);
         let data = Dataset::for_ranks(world.size, inputs, self.data.batch_size, read)?;
-        let held_out = self.evaluation_data(program, &mut session)?;
+        let held_out = self.evaluation_data(program, &mut session, Some(&data))?;
         let mut trainer = Trainer::new(session, data, self.schedule.shuffle)?;
         let total = self.total_steps(&trainer);
         if let Some((checkpoint, path)) = checkpoint.zip(self.state.resume.as_deref()) {

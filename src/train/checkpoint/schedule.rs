@@ -102,7 +102,7 @@ impl Checkpointer {
         steps.sort_unstable();
         for old in steps.into_iter().rev().skip(keep).map(|step| self.path(step)) {
             // A file that merely has such a name is not ours to remove.
-            let metadata = formats::read_safetensors(&old).map(|(_, metadata)| metadata).unwrap_or_default();
+            let metadata = formats::read_safetensors_metadata(&old).unwrap_or_default();
             if metadata.get("format").is_some_and(|format| format == super::FORMAT) {
                 fs::remove_file(&old)
                     .map_err(|error| Error::file(&old, format!("cannot remove it: {error}")))?;
