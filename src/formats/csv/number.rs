@@ -42,7 +42,7 @@ pub(super) fn is_number(cell: &str) -> bool {
 /// Whether the cell is one of the usual stand-ins for a missing value, or a spreadsheet's error in any language.
 pub(super) fn is_missing(cell: &str) -> bool {
     let is_error = |rest: &str| {
-        rest.starts_with(|c: char| !c.is_ascii() || c.is_uppercase() || c == '#')
+        (rest.starts_with("##") || rest.starts_with(|c: char| !c.is_ascii() || c.is_uppercase()))
             && !rest.contains(|c: char| c.is_lowercase() || c.is_whitespace())
     };
     ["", "na", "n/a", "null", "none", "?", "-"].iter().any(|word| word.eq_ignore_ascii_case(cell))

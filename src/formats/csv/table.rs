@@ -37,11 +37,12 @@ impl<'a> Table<'a> {
         let separator = best.unwrap_or(b',');
 
         let sample: Vec<Row> = sample(separator).collect();
-        let model = sample.iter().filter(|row| row.values() > 0).min_by_key(|row| row.words());
-        let model = model.ok_or(NO_NUMBERS)?;
-        let above = || rows(text, separator).take_while(|row| row.offset < model.offset);
-        // NumPy writes its header as a comment.
-        let names = above().filter(|row| row.values() == 0 && row.spans(model));
+        // The first of the cleanest rows shows what data looks like. One above it may have a slip.
+        let flaws = |row: &&Row| (row.values() <= row.words(), row.words());
+        let model = sample.iter().filter(|row| row.values() > 0).min_by_key(flaws).ok_or(NO_NUMBERS)?;
+        let above = rows(text, separator).take_while(|row| row.offset < model.offset);
+        // A comment may be the header, as NumPy writes it, but any other line of names comes first.
+        let names = above.filter(|row| row.values() == 0 && row.spans(model));
         let mut header = names.max_by_key(|row| !row.is_aside);
         let is_below = |row: &&Row| header.as_ref().is_none_or(|header| row.offset > header.offset);
         let is_data = |row: &&Row| row.values() > 0 && (row.spans(model) || row.offset == model.offset);
@@ -104,7 +105,7 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row<'_>> {
         let record = if separator == b' ' { record.iter().filter(is_kept).collect() } else { record.clone() };
         let mut row = Row { text, offset: text.len() - rest.len(), record, is_aside: false };
         // A spreadsheet's errors start with `#` too, and are data that needs mending.
-        if first.starts_with('#') && (!is_missing(first) || row.source().bytes().all(|byte| byte == b'#')) {
+        if first.starts_with('#') && !(is_missing(first) && (row.width() > 1 || first.contains(['/', '!']))) {
             row.is_aside = true;
             // A quote that a comment opens must not swallow the rows below.
             let end = (row.offset + row.source().len()) as u64;

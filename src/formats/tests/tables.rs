@@ -62,6 +62,8 @@ fn every_usual_form_gives_the_clean_result() {
         "#a,b,kind\r1.5,-2,0\r#####\r#0,0,\"1\r0.25,1000,2\r",
         "\"\",\"a\",\"b\",\"kind\"\n\"Mazda RX4\",1.5,-2,0\n\"Fiat 128\",0.25,1000,2\n",
         "a,\"b\n(mm)\",kind\n1.5,-2,0\n0.25,1000,2\n",
+        "#TODO\na b kind\n1.5 -2 0\n## part 2\n0.25 1000 2\n",
+        "Year,2024\n,a,b,kind\n2024-01-01,1.5,-2,0\n2024-01-02,0.25,1000,2\n",
         "  a     b kind\n1.5    -2    0\n0.25 1000    2\n",
     ];
     for text in with_header {
