@@ -1,6 +1,7 @@
 //! One definition per op: slots, attributes, shape rule, gradient, precision class, traits and lowering.
 
 mod activation;
+mod average;
 mod call;
 mod collective;
 mod compare;
@@ -86,6 +87,7 @@ const FAMILIES: &[Family] = &[
     ("Softmax", softmax::defs),
     ("Losses", loss::defs),
     ("Optimizers", optimizer::defs),
+    ("Averaged weights", average::defs),
     ("Loss scaling", scaler::defs),
     ("Collectives", collective::defs),
     ("Control flow", control::defs),

@@ -389,6 +389,12 @@ def updates() -> None:
         attrs = steps | {"stop_update": stop}
         added = case("update_loss_scaling", attrs, X=[(2,)], FoundInfinite=np.array([found]), **state)
         added.smooth = scale < 2.0**127
+    # Too few steps, a window that the rate or the limit fills, one that neither does, and a spill.
+    for count, steps, most in (0, 1, 9), (2, 6, 9), (3, 99, 4), (3, 99, 9), (3, 16383, 9), (8, 16383, 9):
+        counts = {"num_accumulates": count, "old_num_accumulates": 5, "num_updates": steps}
+        state = {f"in_{name}": longs([value]) for name, value in counts.items()}
+        attrs = {"average_window": 0.5, "min_average_window": 2, "max_average_window": most}
+        case("average_accumulates", attrs, param=(2,), in_sum_1=(2,), in_sum_2=(2,), in_sum_3=(2,), **state)
 
 
 def rearrangements() -> None:

@@ -63,6 +63,8 @@ def output_slots(case: Case, inputs: Slots) -> Slots:
         updated = IN_PLACE.get(slot.name, slot.name.removesuffix("Out"))
         if case.op == "update_loss_scaling" and slot.name == "Out":
             updated = "X"
+        if case.op == "average_accumulates":
+            updated = slot.name.replace("out_", "in_")
         if updated in inputs:
             outputs[slot.name] = inputs[updated]
         elif slot.name != "MasterParamOut":
