@@ -1,6 +1,6 @@
 //! Compiles the protobuf schemas, with no need for `protoc`.
 
-const SCHEMAS: [&str; 3] = ["onnx.proto", "paddle.proto", "paddle_extras.proto"];
+const SCHEMAS: [&str; 4] = ["onnx.proto", "paddle.proto", "paddle_extras.proto", "tensorboard.proto"];
 /// Large and rarely set, in a message that a model has many of.
 const BOXED: [&str; 4] = ["t", "g", "tp", "sparse_tensor"];
 

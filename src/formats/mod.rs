@@ -13,6 +13,8 @@ pub(crate) mod onnx;
 mod output;
 pub(crate) mod paddle;
 mod safetensors;
+#[cfg(feature = "run")]
+pub(crate) mod tensorboard;
 #[cfg(test)]
 pub(crate) mod tests;
 
