@@ -2,6 +2,7 @@
 
 mod amp;
 mod backward;
+mod dropout;
 mod edit;
 mod evaluation;
 mod guard;
@@ -20,7 +21,7 @@ pub use amp::{
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
-pub(crate) use evaluation::{append_loss_without, forward_only};
+pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
 pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
