@@ -28,8 +28,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{Program, Tensor};
 pub(crate) use data::read_data;
 pub(crate) use input::{read_bytes, read_text};
-pub(crate) use output::{Outputs, check_writable, write_atomic, write_atomic_with};
-pub(crate) use paddle::write_pdiparams;
+pub(crate) use output::{Outputs, check_writable, write_atomic};
+pub(crate) use paddle::{pdiparams_variables, write_pdiparams};
 
 /// Tensors by name.
 pub(crate) type Tensors = BTreeMap<String, Tensor>;

@@ -11,6 +11,7 @@ mod diagnose;
 mod domain;
 pub(crate) mod engine;
 mod evaluate;
+mod export;
 mod ranks;
 mod replay;
 mod session;

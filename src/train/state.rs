@@ -70,30 +70,6 @@ impl Session {
         names.into_iter().map(|name| Ok((name.clone(), self.engine.get(&name)?))).collect()
     }
 
-    /// The parameters and statistics in fp32, under the names they had before the rewrite.
-    ///
-    /// # Errors
-    /// If the device fails.
-    pub fn export(&mut self) -> Result<BTreeMap<String, Tensor>> {
-        let read: HashSet<String> =
-            self.forward().block.nested_ops().flat_map(|op| op.inputs.names()).map(str::to_owned).collect();
-        let masters: HashMap<String, String> = self.training.masters.iter().cloned().collect();
-        let copies: HashSet<&String> = masters.values().collect();
-        let of_model =
-            self.initialised().filter(|var| var.kind == VarKind::Param || read.contains(&var.name));
-        let names: Vec<String> =
-            of_model.map(|var| var.name.clone()).filter(|name| !copies.contains(name)).collect();
-        let mut exported = BTreeMap::new();
-        for name in names {
-            let tensor = match self.unrounded.get(&name) {
-                Some(tensor) => tensor.cast(crate::ir::DType::Fp32),
-                None => self.engine.get(masters.get(&name).unwrap_or(&name))?,
-            };
-            exported.insert(name, tensor.cast(tensor.dtype().widened()));
-        }
-        Ok(exported)
-    }
-
     pub(super) fn persistables(&self) -> impl Iterator<Item = &Var> {
         self.program.main.vars().filter(|var| var.is_persistable() && var.ty.is_some())
     }
@@ -108,7 +84,7 @@ impl Session {
         names.into_iter().map(|name| Ok((name.clone(), mean(&self.engine.get(&name)?)))).collect()
     }
 
-    fn initialised(&self) -> impl Iterator<Item = &Var> {
+    pub(super) fn initialised(&self) -> impl Iterator<Item = &Var> {
         self.persistables().filter(|var| self.engine.is_initialised(&var.name))
     }
 

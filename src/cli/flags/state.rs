@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use super::{ProgramFlags, at_least_one};
+use crate::cli::console::Console;
 use crate::error::{Error, Result};
 use crate::formats;
 use crate::onnx::OnnxModel;
@@ -84,17 +85,21 @@ impl StateFlags {
     }
 
     /// Writes `--save` and `--export`. If one fails, the other is still tried.
-    pub fn write(&self, session: &mut Session) -> Result<()> {
+    pub fn write(&self, session: &mut Session, console: &Console) -> Result<()> {
         let saved = self.save.iter().try_for_each(|path| formats::write_tensors(path, &session.state()?));
-        let exported = self.export.iter().try_for_each(|path| self.write_export(path, session));
+        let exported = self.export.iter().try_for_each(|path| self.write_export(path, session, console));
         saved.and(exported)
     }
 
-    fn write_export(&self, path: &Path, session: &mut Session) -> Result<()> {
+    fn write_export(&self, path: &Path, session: &mut Session, console: &Console) -> Result<()> {
+        if has_extension(path, "pdiparams") {
+            return session
+                .export_pdiparams(path)
+                .map(|notes| notes.iter().for_each(|note| console.note(note)));
+        }
         let weights = session.export()?;
         match self.original.borrow_mut().as_mut() {
             Some(model) => model.set_weights(&weights).and_then(|()| model.save(path)),
-            None if has_extension(path, "pdiparams") => formats::write_pdiparams(path, &weights),
             None => formats::write_tensors(path, &weights),
         }
     }

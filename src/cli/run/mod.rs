@@ -115,6 +115,13 @@ impl Run {
 
     fn prepare(&self, program: &mut Program, amp: Option<Amp>, console: &Console) -> Result<()> {
         self.pipeline.apply(program)?;
+        crate::passes::eval_mode_note(program).into_iter().for_each(|note| console.note(note));
+        if !self.schedule.eval.is_empty() || !train::trains(program) {
+            let random = crate::passes::random_in_evaluation(program);
+            if !random.is_empty() {
+                console.note(format_args!("evaluation still draws random numbers: {}", random.join(", ")));
+            }
+        }
         self.amp.tuning.check_against(program)?;
         if let Some(amp) = amp {
             let unrounded = program.weights.clone();
@@ -194,7 +201,7 @@ impl Run {
             evaluation = Some(session.evaluate_all(data)?);
         }
         reporter.summary(None, evaluation);
-        world.on_first(|| self.state.write(&mut session))
+        world.on_first(|| self.state.write(&mut session, reporter.console))
     }
 
     fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {

@@ -144,7 +144,8 @@ impl Run {
             }
             Ok(())
         });
-        let written = if world.is_first() { self.state.write(&mut trainer.session) } else { Ok(()) };
+        let written =
+            if world.is_first() { self.state.write(&mut trainer.session, reporter.console) } else { Ok(()) };
         let written = world.agree(checkpointed.and(written));
         let evaluated = match (evaluation, held_out) {
             (None, Some(data)) => trainer.session.evaluate_all(&data).map(Some),

@@ -27,7 +27,7 @@ use super::{Format, Metadata, Outputs, Source, json, read_tensors, safetensors};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
-pub(crate) use params::write_pdiparams;
+pub(crate) use params::{pdiparams_variables, write_pdiparams};
 pub(super) use var::scope_extras;
 pub(super) use wire::is_program;
 use wire::{ProgramExtras, pack};

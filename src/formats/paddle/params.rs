@@ -1,7 +1,7 @@
 //! `.pdiparams`: one record for each persistable tensor of a program, sorted by name, without the names.
 
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::{Buf, Bytes};
 use prost::Message;
@@ -10,15 +10,35 @@ use super::var;
 use super::wire::TensorDesc;
 use crate::error::{Error, Result};
 use crate::formats::elements::Stored;
-use crate::formats::{Tensors, foreign, limits, read_bytes, write_atomic_with};
+use crate::formats::{Metadata, Outputs, Source, Tensors, foreign, limits, read_bytes, safetensors};
 use crate::ir::{Block, DType, Program, Tensor, Var};
 
 const TRUNCATED: &str = "the file ends here; it is truncated, or belongs to another program";
 const DAMAGED: &str = "its record is damaged";
 
-/// Writes tensors as Paddle's `.pdiparams`. They must be all the persistables of the program that will load them.
-pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors) -> Result<()> {
-    write_atomic_with(path, |out| write(out, tensors))
+/// Writes `tensors` as Paddle's `.pdiparams`. They must be all the persistables of the program that will load them.
+///
+/// The `rest` goes beside them with its names, to the file that is returned.
+pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors, rest: &Tensors) -> Result<Option<PathBuf>> {
+    let (mut outputs, rest_path) = (Outputs::default(), path.with_extension("pdiparams.safetensors"));
+    outputs.stage(path, |out| write(out, tensors))?;
+    if rest.is_empty() {
+        // One that is there belongs to the weights that are being replaced.
+        outputs.remove(&rest_path);
+    } else {
+        outputs.stage(&rest_path, |out| safetensors::write(out, rest, &Metadata::new()))?;
+    }
+    outputs.commit().map(|()| (!rest.is_empty()).then_some(rest_path))
+}
+
+/// What the `.pdmodel` beside a `.pdiparams` expects in it, in order, if there is one.
+pub(crate) fn pdiparams_variables(path: &Path) -> Result<Option<Vec<Var>>> {
+    let program = path.with_extension("pdmodel");
+    if !program.is_file() {
+        return Ok(None);
+    }
+    let file = super::read_file(&Source::open(&program)?)?;
+    Ok(Some(recorded(&file.block).into_iter().cloned().collect()))
 }
 
 pub(super) fn write(out: &mut dyn Write, tensors: &Tensors) -> io::Result<()> {

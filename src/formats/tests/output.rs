@@ -1,7 +1,8 @@
 use std::io;
 
 use super::{Folder, assert_fails};
-use crate::formats::{Outputs, check_writable, write_atomic, write_atomic_with};
+use crate::formats::output::write_atomic_with;
+use crate::formats::{Outputs, check_writable, write_atomic};
 
 fn disk_fills(out: &mut dyn io::Write) -> io::Result<()> {
     out.write_all(&[0; 100_000])?;
