@@ -9,6 +9,7 @@ mod hand_written;
 #[cfg(target_os = "linux")]
 mod limits;
 mod losses;
+mod modes;
 mod ordinary_programs;
 mod paddle_cases;
 mod paddle_exports;
