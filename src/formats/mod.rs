@@ -15,6 +15,8 @@ pub(crate) mod onnx;
 mod output;
 pub(crate) mod paddle;
 mod safetensors;
+#[cfg(feature = "run")]
+pub(crate) mod tensorboard;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -32,8 +34,8 @@ pub(crate) use array::Array;
 pub(crate) use data::{Data, read_data};
 pub(crate) use header::Header;
 pub(crate) use input::{read_bytes, read_text};
-pub(crate) use output::{Outputs, check_writable, write_atomic, write_atomic_with};
-pub(crate) use paddle::write_pdiparams;
+pub(crate) use output::{Outputs, check_writable, write_atomic};
+pub(crate) use paddle::{pdiparams_variables, write_pdiparams};
 
 /// Tensors by name.
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
