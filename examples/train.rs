@@ -2,15 +2,12 @@
 //!
 //!     cargo run --release --example train
 
-use std::collections::BTreeMap;
-
 use halfpass::{
-    Amp, Builder, Conv2d, DType, Minimize, Optimizer, OptimizerKind, PassManager, Program, Result, Session,
-    SessionOptions, Tensor, read_tensors,
+    Amp, Builder, Conv2d, DType, Data, Event, Minimize, Optimizer, OptimizerKind, Pipeline, Program, Result,
+    Session, SessionOptions, TrainOptions, Trainer,
 };
 
 const DIGITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/digits");
-const BATCH: usize = 32;
 
 fn main() -> Result<()> {
     println!("test accuracy {:.1}%", train()? * 100.0);
@@ -29,34 +26,25 @@ fn classifier() -> Result<Program> {
 }
 
 fn train() -> Result<f64> {
-    let mut program = classifier()?;
-    PassManager::new()
-        .with(Minimize::new(Optimizer::new(OptimizerKind::Adam, 0.005)))
-        .with(Amp::new(DType::Bf16))
-        .run(&mut program)?;
+    let mut pipeline = Pipeline::default();
+    pipeline.minimize = Some(Minimize::new(Optimizer::new(OptimizerKind::Adam, 0.005)));
+    pipeline.amp = Some(Amp::new(DType::Bf16));
+    let (program, _) = pipeline.apply(classifier()?)?;
 
-    let mut session = Session::new(&program, SessionOptions::default())?;
-    let data = read_tensors(format!("{DIGITS}/train.safetensors"))?;
-    let steps = data["label"].shape()[0] / BATCH;
-    for epoch in 1..=3 {
-        let mut total = 0.0;
-        for step in 0..steps {
-            total += session.step(&batch(&data, step)?)?.loss.unwrap_or_default();
+    let mut options = TrainOptions::default();
+    options.epochs = Some(3);
+    let mut trainer = Trainer::new(Session::new(&program, SessionOptions::default())?, options);
+    let data = Data::files([format!("{DIGITS}/train.safetensors")]).batch_size(32).shuffle(true);
+    let test = Data::files([format!("{DIGITS}/test.safetensors")]).batch_size(120);
+    let report = trainer.run(data, Some(test), |event| {
+        if let Event::Step { report, .. } = event
+            && report.step % 20 == 0
+        {
+            println!("step {}: {report}", report.step);
         }
-        println!("epoch {epoch}: loss {:.4}", total / steps as f64);
-    }
-    let test = read_tensors(format!("{DIGITS}/test.safetensors"))?;
-    Ok(session.evaluate(&test, 120)?.accuracy.unwrap_or_default())
-}
-
-/// The rows of one step, from each tensor.
-fn batch(data: &BTreeMap<String, Tensor>, step: usize) -> Result<BTreeMap<String, Tensor>> {
-    let rows = |tensor: &Tensor| {
-        let size = tensor.bytes().len() / tensor.shape()[0] * BATCH;
-        let shape = [&[BATCH], &tensor.shape()[1..]].concat();
-        Tensor::from_bytes(tensor.dtype(), &shape, tensor.bytes()[step * size..][..size].to_vec())
-    };
-    data.iter().map(|(name, tensor)| Ok((name.clone(), rows(tensor)?))).collect()
+        Ok(())
+    })?;
+    Ok(report.evaluation.and_then(|evaluation| evaluation.accuracy).unwrap_or_default())
 }
 
 #[test]

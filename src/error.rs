@@ -1,19 +1,26 @@
 //! The one error type of the library, and the faults that the verifier finds.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
+use std::sync::Arc;
+
+use crate::setting::{self, Spelling};
+use crate::text::escape_controls;
 
 /// The result of anything in halfpass that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure, worded for the person who has to fix it.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}{}", list_faults(.faults))]
+#[derive(Debug, Clone)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    /// Has its settings marked, and its names as they are.
+    pub(crate) message: String,
     faults: Vec<Fault>,
+    source: Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>,
     /// Every rank of a data-parallel run has met it at the same point, so they can still talk to each other.
+    #[cfg(feature = "run")]
     pub(crate) is_on_all_ranks: bool,
 }
 
@@ -38,7 +45,40 @@ pub enum ErrorKind {
 impl Error {
     /// Makes an error; custom passes report their failures with it.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), faults: Vec::new(), is_on_all_ranks: false }
+        Self {
+            kind,
+            message: message.into(),
+            faults: Vec::new(),
+            source: None,
+            #[cfg(feature = "run")]
+            is_on_all_ranks: false,
+        }
+    }
+
+    /// Keeps the failure behind this one, for [`std::error::Error::source`].
+    #[must_use]
+    pub fn with_source(self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self { source: Some(Arc::new(AssertUnwindSafe(source.into()))), ..self }
+    }
+
+    /// Says where the error happened, such as in which file or pass.
+    #[must_use]
+    pub fn context(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    /// The settings that the message names, such as `batch_size`.
+    pub fn settings(&self) -> impl Iterator<Item = &str> {
+        setting::named_in(&self.message)
+    }
+
+    /// What `Display` gives, with the settings in a front end's own spelling.
+    pub fn spelled(&self, spelling: Spelling) -> String {
+        // Only a device's errors have lines of their own, such as a compiler's log.
+        let lines = self.message.split(|c| c == '\n' && self.kind == ErrorKind::Device);
+        let lines = lines.map(|line| setting::spell(line, spelling));
+        Vec::from_iter(lines.chain(self.faults.iter().map(|fault| format!("  {fault}")))).join("\n")
     }
 
     /// What the error is about.
@@ -67,6 +107,7 @@ impl Error {
         Self::new(ErrorKind::Data, message)
     }
 
+    #[cfg(feature = "run")]
     pub(crate) fn device(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Device, message)
     }
@@ -75,14 +116,21 @@ impl Error {
         Self { faults, ..Self::program(message) }
     }
 
+    #[cfg(feature = "run")]
     pub(crate) fn on_all_ranks(self) -> Self {
         Self { is_on_all_ranks: true, ..self }
     }
+}
 
-    /// Says where the error happened, such as in which file or pass.
-    pub(crate) fn context(mut self, place: impl fmt::Display) -> Self {
-        self.message = format!("{place}: {}", self.message);
-        self
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.spelled(setting::plainly))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_ref()?.0.as_ref())
     }
 }
 
@@ -100,16 +148,12 @@ pub struct Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.place, self.message)?;
+        write!(f, "{}: {}", escape_controls(&self.place), escape_controls(&self.message))?;
         if !self.source.is_empty() {
-            write!(f, "\n    | {}", self.source)?;
+            write!(f, "\n    | {}", escape_controls(&self.source))?;
         }
         Ok(())
     }
-}
-
-fn list_faults(faults: &[Fault]) -> String {
-    faults.iter().map(|fault| format!("\n  {fault}")).collect()
 }
 
 /// `; did you mean ...?` if one of `known` is close to `name`, else nothing.

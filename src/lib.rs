@@ -1,10 +1,12 @@
 //! A mixed-precision compiler for training programs.
 
 #![warn(missing_docs, unnameable_types)]
-// Lowerings, data readers and the like are part of every build, but only sessions and commands call them.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+// The command line names the library as any other user does.
 #[cfg(feature = "cli")]
+extern crate self as halfpass;
+
+#[cfg(feature = "run")]
 mod audit;
 #[cfg(feature = "run")]
 mod backend;
@@ -17,8 +19,10 @@ mod error;
 mod formats;
 #[cfg(all(test, feature = "run"))]
 mod fuzz_tests;
+mod inspect;
 mod ir;
 mod kernel;
+mod load;
 mod memory;
 mod onnx;
 mod ops;
@@ -27,24 +31,34 @@ mod passes;
 mod plan;
 #[cfg(test)]
 mod schema_tests;
+mod setting;
+mod text;
 #[cfg(feature = "run")]
 mod train;
 mod verify;
 
+#[cfg(feature = "run")]
+pub use audit::{AuditOptions, AuditReport, ModeReport, audit};
 pub use build::{Builder, Conv2d, Init, Value};
 #[cfg(feature = "cli")]
 pub use cli::command_line;
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
 pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
+pub use load::{LoadOptions, ProgramFile};
 pub use onnx::OnnxModel;
 pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
-    AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, Level, LossKind, LossScale,
-    Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Policy, Reason, Schedule, Target,
-    UpdateRule, append_backward, append_cast_op, append_optimizer, copy_to_master_param,
+    AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, LearningRate, Level, LossKind,
+    LossScale, Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Pipeline, Policy, Reason,
+    Schedule, Target, UpdateRule, append_backward, append_cast_op, append_optimizer, copy_to_master_param,
     create_master_params_grads, master_param_to_train_param,
 };
+pub use setting::Spelling;
+pub use text::escape_controls;
 #[cfg(feature = "run")]
-pub use train::{DeviceChoice, Evaluation, Session, SessionOptions, StepReport};
+pub use train::{
+    BenchOptions, BenchReport, Checkpoint, Data, DeviceChoice, Evaluation, Event, LoadReport, Session,
+    SessionOptions, StepReport, TrainOptions, TrainReport, Trainer, World, bench, check_outputs, doctor,
+};
 pub use verify::verify;

@@ -22,9 +22,9 @@ use crate::passes::{Amp, AmpReport};
 /// ```
 #[derive(Debug)]
 pub struct OnnxModel {
-    model: Model,
+    pub(crate) model: Model,
     /// The external data that it came with, which the original still needs after a save.
-    data_files: Vec<PathBuf>,
+    pub(crate) data_files: Vec<PathBuf>,
 }
 
 impl OnnxModel {
@@ -33,7 +33,7 @@ impl OnnxModel {
     /// # Errors
     /// If the file cannot be read or is no ONNX model.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Model::read(path.as_ref()).map(Self::new)
+        Model::read(path.as_ref()).map(|model| Self { data_files: model.data_files(), model })
     }
 
     /// Rewrites the graph to mixed precision, and says what was done and why.
@@ -45,7 +45,7 @@ impl OnnxModel {
     /// As [`Amp::apply`], and if the model's opset lacks the dtype. The model is then unchanged.
     pub fn rewrite(&mut self, amp: &Amp) -> Result<AmpReport> {
         let program = self.translate(&Dims { stand_ins: true, ..Dims::default() })?;
-        self.rewrite_as(program, amp)
+        self.rewrite_from(program, amp)
     }
 
     /// Replaces weights by those of the same names, such as all that `Session::export` returns.
@@ -67,16 +67,16 @@ impl OnnxModel {
         self.model.write(path.as_ref(), &self.data_files)
     }
 
-    pub(crate) fn new(model: Model) -> Self {
-        Self { data_files: model.data_files(), model }
-    }
-
     pub(crate) fn translate(&self, dims: &Dims) -> Result<Program> {
         self.model.translate(dims)
     }
 
-    /// As [`Self::rewrite`], given the model's translation.
-    pub(crate) fn rewrite_as(&mut self, mut program: Program, amp: &Amp) -> Result<AmpReport> {
+    /// As [`Self::rewrite`], given the [`ProgramFile::program`](crate::ProgramFile::program) that was loaded with
+    /// this model, and so with sizes of your own for its axes.
+    ///
+    /// # Errors
+    /// As [`Self::rewrite`].
+    pub fn rewrite_from(&mut self, mut program: Program, amp: &Amp) -> Result<AmpReport> {
         let placement = amp.place_nodes(&mut program)?;
         let (nodes, values, mut report) = (&placement.nodes, &placement.values, placement.report);
         report.state_bytes_before = self.model.weight_bytes();

@@ -8,17 +8,18 @@ use std::collections::{BTreeSet, HashSet};
 
 use indexmap::IndexMap;
 
-use super::headroom::{Risks, is_product};
+use super::headroom::{Risks, is_matmul_or_conv};
 use super::measure::{Auditor, Measurement};
 use super::model::Subject;
 use super::report::Report;
 use crate::error::Result;
 use crate::ir::{DType, Role};
+use crate::setting::setting;
 
 use crate::passes::{Amp, Policy, Reason, Target};
 use crate::train::cause::Cause;
 
-/// Mere caution keeps products in fp32 only while this share of the FLOPs stays in half precision.
+/// Mere caution keeps matmuls in fp32 only while this share of the FLOPs stays in half precision.
 const CAUTIOUS_HALF_FLOPS: f64 = 0.8;
 /// The share of the tolerance that the search uses up; the rest is for unseen batches.
 const MARGIN: f64 = 0.75;
@@ -28,7 +29,7 @@ const TRIALS: usize = 64;
 pub(crate) enum Search {
     Found(Cure),
     /// Says why no policy works.
-    Hopeless(String),
+    NotFound(String),
 }
 
 pub(crate) struct Cure {
@@ -44,20 +45,20 @@ pub(crate) struct Cure {
 #[derive(Default)]
 struct Candidate {
     pattern: String,
-    is_product: bool,
+    is_matmul_or_conv: bool,
     is_hot: bool,
     is_suspect: bool,
-    /// Its place among the products that feed a running sum near the limit.
+    /// Its place among the matmuls that feed a running sum near the limit.
     feeder: Option<usize>,
 }
 
 impl Auditor {
     /// Finds one policy under which all the reports' modes pass, for their targets and for ours.
     /// `on_trial` is called after each measurement.
-    pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut()) -> Result<Search> {
+    pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut() -> Result<()>) -> Result<Search> {
         let mut ours = Vec::new();
         for report in reports.iter().filter(|report| report.amp.target != Target::Halfpass) {
-            ours.push(self.audit(&Amp { target: Target::Halfpass, ..report.amp.clone() }, &mut || ())?);
+            ours.push(self.audit(&Amp { target: Target::Halfpass, ..report.amp.clone() }, &mut || Ok(()))?);
         }
         let mut added: Vec<String> = Vec::new();
         for report in reports.iter().chain(&ours) {
@@ -65,7 +66,7 @@ impl Auditor {
             if let Some(cause) =
                 cause.filter(|&cause| cause.is_beyond_precision() || cause == Cause::UpdatesLost)
             {
-                return Ok(Search::Hopeless(format!("keeping ops in fp32 does not help against {cause}")));
+                return Ok(Search::NotFound(format!("keeping ops in fp32 does not help against {cause}")));
             }
             let candidates = candidates(&self.subject, report);
             if report.passes() {
@@ -77,7 +78,7 @@ impl Auditor {
                 Searcher { auditor: self, amp, candidates, target: MARGIN, trials: 0, on_trial };
             match searcher.search()? {
                 Some(patterns) => added.extend(patterns),
-                None => return Ok(Search::Hopeless(hopeless(report))),
+                None => return Ok(Search::NotFound(why_none_works(report))),
             }
         }
         let mut seen = HashSet::new();
@@ -88,7 +89,7 @@ impl Auditor {
             let measurement = self.measure(&amp, f64::INFINITY)?;
             if !measurement.passes() {
                 let mode = report.mode();
-                return Ok(Search::Hopeless(format!(
+                return Ok(Search::NotFound(format!(
                     "what cures the other modes fails {mode}; audit one mode at a time"
                 )));
             }
@@ -102,9 +103,11 @@ impl Auditor {
     }
 }
 
-fn hopeless(report: &Report) -> String {
-    let hint =
-        if report.amp.keep.half.is_empty() { "" } else { "; --keep-half beats any policy, so drop it" };
+fn why_none_works(report: &Report) -> String {
+    let hint = match report.amp.keep.half.is_empty() {
+        true => String::new(),
+        false => format!("; {} beats any policy, so drop it", setting("keep_half")),
+    };
     format!("{} fails even with every op in fp32 that a policy can keep there{hint}", report.mode())
 }
 
@@ -134,7 +137,7 @@ fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
         let pattern = decision.node.as_deref().filter(|name| !name.is_empty()).unwrap_or(&decision.output);
         let candidate = candidates.entry(pattern).or_default();
         pattern.clone_into(&mut candidate.pattern);
-        candidate.is_product |= is_product(&model.nodes[op]);
+        candidate.is_matmul_or_conv |= is_matmul_or_conv(&model.nodes[op]);
         candidate.is_hot |= risks.is_hot[op];
         candidate.feeder = candidate.feeder.or(risks.feeders.iter().position(|&feeder| feeder == op));
         candidate.is_suspect |= suspects.contains(decision.output.as_str());
@@ -150,24 +153,25 @@ struct Searcher<'a> {
     target: f64,
     /// How many more measurements the current stage may take.
     trials: usize,
-    on_trial: &'a mut dyn FnMut(),
+    on_trial: &'a mut dyn FnMut() -> Result<()>,
 }
 
 impl Searcher<'_> {
     fn search(&mut self) -> Result<Option<Vec<String>>> {
         let mut kept: BTreeSet<usize> = self.those(|candidate| candidate.is_hot).into_iter().collect();
-        if kept.is_empty() || self.strain(&kept, self.target)? > self.target {
+        if kept.is_empty() || self.tolerance_used(&kept, self.target)? > self.target {
             kept = (0..self.candidates.len()).collect();
-            let best = self.strain(&kept, 1.0)?;
+            let best = self.tolerance_used(&kept, 1.0)?;
             if best > 1.0 {
                 return Ok(None);
             }
             self.target = self.target.max((best + 1.0) / 2.0);
-            for products in [true, false] {
+            for matmuls in [true, false] {
                 self.trials = TRIALS;
                 for suspects in [false, true] {
-                    let group =
-                        self.those(|it| !it.is_hot && it.is_product == products && it.is_suspect == suspects);
+                    let group = self.those(|it| {
+                        !it.is_hot && it.is_matmul_or_conv == matmuls && it.is_suspect == suspects
+                    });
                     self.release(&mut kept, group)?;
                     self.trials = self.trials.max(TRIALS / 4);
                 }
@@ -190,7 +194,7 @@ impl Searcher<'_> {
                 more.remove(&feeder);
             }
         }
-        if more != *kept && self.strain(&more, self.target)? <= self.target {
+        if more != *kept && self.tolerance_used(&more, self.target)? <= self.target {
             *kept = more;
         }
         Ok(())
@@ -211,7 +215,7 @@ impl Searcher<'_> {
         while let Some(mut part) = parts.pop_front().filter(|part| !part.is_empty() && self.trials > 0) {
             self.trials -= 1;
             let fewer: BTreeSet<usize> = kept.iter().copied().filter(|index| !part.contains(index)).collect();
-            if self.strain(&fewer, self.target)? <= self.target {
+            if self.tolerance_used(&fewer, self.target)? <= self.target {
                 *kept = fewer;
             } else if part.len() > 1 {
                 let second = part.split_off(part.len() / 2);
@@ -221,9 +225,9 @@ impl Searcher<'_> {
         Ok(())
     }
 
-    fn strain(&mut self, kept: &BTreeSet<usize>, limit: f64) -> Result<f64> {
-        let strain = self.auditor.measure(&self.amp_keeping(kept), limit)?.strain();
-        (self.on_trial)();
-        Ok(strain)
+    fn tolerance_used(&mut self, kept: &BTreeSet<usize>, limit: f64) -> Result<f64> {
+        let tolerance_used = self.auditor.measure(&self.amp_keeping(kept), limit)?.tolerance_used();
+        (self.on_trial)()?;
+        Ok(tolerance_used)
     }
 }

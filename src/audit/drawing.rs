@@ -4,8 +4,11 @@
 //! labels one size however long the program is. An edge that leaves its line is drawn as a stub at both ends.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, OTHER, RULE, WIDE, colour, tail};
+use crate::error::Result;
+use crate::formats::write_atomic;
 use crate::ir::{Block, DType, Op, Program, Role, TensorType};
 
 const COLUMNS: usize = 8;
@@ -17,10 +20,15 @@ const MARGIN: f64 = 16.0;
 const WIDTH: f64 = 2.0 * MARGIN + (COLUMNS - 1) as f64 * PITCH.0 + BOX.0;
 const LABEL_LENGTH: usize = 18;
 
-/// The main program as an SVG document. Its temporaries must be declared.
-pub(crate) fn draw(program: &Program) -> String {
-    let ops: Vec<&Op> = program.main.nested_ops().collect();
-    draw_ops(&program.main, &ops, None).0
+impl Program {
+    /// Draws the main program as an SVG file, coloured by precision. Call [`Self::infer_types`] first.
+    ///
+    /// # Errors
+    /// If the file cannot be written, which leaves it as it was.
+    pub fn save_svg(&self, path: impl AsRef<Path>) -> Result<()> {
+        let ops: Vec<&Op> = self.main.nested_ops().collect();
+        write_atomic(path.as_ref(), draw_ops(&self.main, &ops, None).0)
+    }
 }
 
 /// `block` declares the variables of `ops`. `fault` is the position of an op to mark; how far down the

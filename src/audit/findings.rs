@@ -11,6 +11,7 @@ use super::updates::LostUpdates;
 use crate::error::Result;
 use crate::ir::{DType, Role, VarKind, grad_name};
 use crate::passes::Amp;
+use crate::setting::setting_at;
 use crate::train::cause::Cause;
 use crate::train::data::Batch;
 
@@ -111,7 +112,7 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
         let middle = ((lowest.log2() + highest.log2()) / 2.0).ceil().exp2();
         // The usual scale, if that leaves room for both larger and smaller gradients.
         let advised = USUAL_SCALE.clamp(middle.min(lowest * 1024.0), middle.max(highest / 16.0));
-        remedy = format!("Use --loss-scale {advised}");
+        remedy = format!("Use {}", setting_at("loss_scale", advised));
     }
     let first_bad_op = name_op(model, origin);
     let mut suspects = vec![op];
@@ -170,7 +171,7 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
         }
         Origin::Constant { constant, .. } => {
             format!(
-                "a constant of size {} becomes {} in {dtype}; {range}",
+                "a constant of magnitude {} becomes {} in {dtype}; {range}",
                 figure(constant.abs()),
                 figure(dtype.round(constant).abs())
             )
@@ -197,7 +198,7 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
 /// Such as `spans 0.5 to 90000`.
 pub(super) fn span(reading: &Reading) -> String {
     match figure(reading.least.min(reading.peak)) {
-        least if least == figure(reading.peak) => format!("has the size {least}"),
+        least if least == figure(reading.peak) => format!("has the magnitude {least}"),
         least => format!("spans {least} to {}", figure(reading.peak)),
     }
 }
@@ -220,12 +221,12 @@ fn bad_element(batch: &Batch, name: &str) -> Option<String> {
 
 impl Finding {
     pub(super) fn of_updates(model: &Model, lost: &LostUpdates, dtype: DType) -> Self {
-        let LostUpdates { share, weight, size, step, .. } = lost;
+        let LostUpdates { share, weight, magnitude, step, .. } = lost;
         let value = model.values.iter().position(|value| value.name == *weight);
         let detail = format!(
             "{} of the updates change nothing in {dtype}. The elements of `{weight}` are about {}, and their updates about {}",
             percent(*share),
-            figure(*size),
+            figure(*magnitude),
             figure(*step)
         );
         Self {

@@ -3,7 +3,7 @@
 //! A running sum, such as a transformer's residual stream, needs more room than its measured range suggests. In
 //! flan-t5-small, a term that peaks at 869 on four prompts reaches 64,000 on others. So once such a sum comes near
 //! the limit anywhere, all of it stays in fp32 with the model's other cheap arithmetic, and the
-//! products that feed it are next.
+//! matmuls that feed it are next.
 
 use petgraph::unionfind::UnionFind;
 
@@ -14,17 +14,17 @@ use crate::ops::{self, Form};
 
 /// Values must be able to grow by this factor before a half op overflows.
 pub(super) const HEADROOM: f64 = 4.0;
-/// The same for the products that feed a running sum which is near the limit.
+/// The same for the matmuls that feed a running sum which is near the limit.
 const FEEDER_HEADROOM: f64 = 256.0;
 
 pub(super) struct Risks {
     /// For each op, whether it must stay in fp32.
     pub is_hot: Vec<bool>,
-    /// Products that had better stay in fp32 too, those with the largest results first.
+    /// Matmuls that had better stay in fp32 too, those with the largest results first.
     pub feeders: Vec<usize>,
 }
 
-pub(super) fn is_product(node: &Node) -> bool {
+pub(super) fn is_matmul_or_conv(node: &Node) -> bool {
     matches!(ops::form(&node.op.kind), Form::Matmul | Form::Convolution)
 }
 
@@ -45,13 +45,13 @@ impl Risks {
         let sums = running_sums(model, |op| model.writes(op).iter().any(is_risky));
         let terms = sums.iter().flat_map(|&sum| &model.nodes[sum].operands);
         let is_large = |op: &usize| model.output(*op).is_some_and(|it| peak(it) > largest / FEEDER_HEADROOM);
-        risks.feeders = terms.filter_map(|&term| product_behind(model, term)).filter(is_large).collect();
+        risks.feeders = terms.filter_map(|&term| matmul_behind(model, term)).filter(is_large).collect();
         // The spikes come from a few steep features, which magnify every rounding on the way to them.
         let combines = |op: &usize| !sums.is_empty() && model.nodes[*op].operands.len() > 1;
-        let around = between_products(model, (0..model.nodes.len()).filter(combines).collect());
+        let around = between_matmuls(model, (0..model.nodes.len()).filter(combines).collect());
         risks.is_hot.iter_mut().zip(around).for_each(|(is_hot, is_around)| *is_hot |= is_around);
-        let size = |op: &usize| model.output(*op).map_or(0.0, peak);
-        risks.feeders.sort_by(|a, b| size(b).total_cmp(&size(a)));
+        let magnitude = |op: &usize| model.output(*op).map_or(0.0, peak);
+        risks.feeders.sort_by(|a, b| magnitude(b).total_cmp(&magnitude(a)));
         risks
     }
 }
@@ -66,21 +66,22 @@ fn running_sums(model: &Model, wanted: impl Fn(usize) -> bool) -> Vec<usize> {
     (0..model.nodes.len()).filter(|&op| is_in_chain[op]).collect()
 }
 
-/// The product whose result becomes `value`, through ops of one operand such as reshapes.
-fn product_behind(model: &Model, mut value: usize) -> Option<usize> {
+/// The matmul whose result becomes `value`, through ops of one operand such as reshapes.
+fn matmul_behind(model: &Model, mut value: usize) -> Option<usize> {
     loop {
         let op = model.writer(value)?;
         match model.nodes[op].operands[..] {
-            _ if is_product(&model.nodes[op]) => return Some(op),
+            _ if is_matmul_or_conv(&model.nodes[op]) => return Some(op),
             [only] => value = only,
             _ => return None,
         }
     }
 }
 
-/// For each op, whether forward ops other than products join it to one of `starts`.
-fn between_products(model: &Model, starts: Vec<usize>) -> Vec<bool> {
-    let is_cheap = |op: &usize| model.nodes[*op].op.role == Role::Forward && !is_product(&model.nodes[*op]);
+/// For each op, whether forward ops other than matmuls join it to one of `starts`.
+fn between_matmuls(model: &Model, starts: Vec<usize>) -> Vec<bool> {
+    let is_cheap =
+        |op: &usize| model.nodes[*op].op.role == Role::Forward && !is_matmul_or_conv(&model.nodes[*op]);
     joined(model, is_cheap, starts.into_iter().filter(is_cheap))
 }
 

@@ -1,12 +1,12 @@
 //! The report as one page that needs no script, no other file and no network.
 
-use super::charts;
 use super::cure::Search;
 use super::drawing::draw_ops;
-use super::model::Model;
 use super::report::{Report, Row};
 use super::svg::escape;
+use super::{AuditReport, charts};
 use crate::ir::Op;
+use crate::setting::{Spelling, spell};
 
 const HISTOGRAMS: usize = 12;
 const TABLE_ROWS: usize = 200;
@@ -40,14 +40,14 @@ td:first-child { white-space: normal; overflow-wrap: anywhere; }
 </style>
 "#;
 
-/// `title` names the program.
-pub(crate) fn page(title: &str, model: &Model, reports: &[Report], search: Option<&Search>) -> String {
+pub(super) fn page(audit: &AuditReport) -> String {
+    let AuditReport { title, model, reports, search, spelling, .. } = audit;
     let title = format!("Audit of {}", escape(title));
     let mut page = format!("{HEAD}<title>{title}</title>\n<h1>{title}</h1>\n");
     for (index, report) in reports.iter().enumerate() {
         let fault_id = format!("fault-{index}");
         page += &format!("<section>\n{}", verdict(report));
-        page += &search.map_or_else(String::new, |search| policy(search, index, report));
+        page += &search.as_ref().map_or_else(String::new, |search| policy(search, index, report, *spelling));
         page += &part(
             "Error along the graph",
             "The relative L2 error of each op's result against fp32, in program order. Hover over a point for its op.",
@@ -55,7 +55,7 @@ pub(crate) fn page(title: &str, model: &Model, reports: &[Report], search: Optio
         );
         page += &part(
             "Exponents",
-            "The sizes of the elements in fp32, times the loss scale for gradients; the dot is the largest. \
+            "The magnitudes of the elements in fp32, times the loss scale for gradients; the dot is the largest. \
              Red is out of range, and amber is subnormal.",
             &charts::histograms(&report.ranked(model, HISTOGRAMS)),
         );
@@ -119,12 +119,12 @@ fn verdict(report: &Report) -> String {
     card(report.passes(), &heading, &fields)
 }
 
-fn policy(search: &Search, index: usize, report: &Report) -> String {
+fn policy(search: &Search, index: usize, report: &Report, spelling: Spelling) -> String {
     const SHOWN: usize = 12;
     match search {
         Search::Found(cure) if cure.added.is_empty() => String::new(),
-        Search::Hopeless(_) if report.passes() => String::new(),
-        Search::Hopeless(reason) => card(false, "No policy works", &[("Why", reason.clone())]),
+        Search::NotFound(_) if report.passes() => String::new(),
+        Search::NotFound(reason) => card(false, "No policy works", &[("Why", spell(reason, spelling))]),
         Search::Found(cure) => {
             let mut kept = cure.added[..cure.added.len().min(SHOWN)].join(", ");
             if cure.added.len() > SHOWN {

@@ -6,8 +6,8 @@ use super::trace::{Probes, Trace, half_types};
 use crate::error::Result;
 use crate::ir::DType;
 use crate::passes::{Amp, DynamicScale, LossScale};
-use crate::train::Session;
-use crate::train::data::{Batch, Dataset};
+use crate::train::data::Batch;
+use crate::train::{Batches, Session};
 
 /// The gradient's tolerance is this many times that of an output.
 pub(super) const GRADIENT_ALLOWANCE: f64 = 10.0;
@@ -15,10 +15,10 @@ pub(super) const GRADIENT_ALLOWANCE: f64 = 10.0;
 /// Holds the fp32 weights and the batches that every rewrite is measured on. The weights never change.
 pub(crate) struct Auditor {
     pub subject: Subject,
-    /// Where a dynamic scale starts if the flags do not say: at a checkpoint's.
+    /// Where a dynamic scale starts if the settings do not say: at a checkpoint's.
     pub first_scale: Option<f64>,
     pub(super) session: Session,
-    data: Dataset,
+    data: Batches,
     steps: u64,
     tolerance: Option<f64>,
     reference: Trace,
@@ -69,7 +69,7 @@ impl Auditor {
     pub fn new(
         subject: Subject,
         mut session: Session,
-        data: Dataset,
+        data: Batches,
         steps: u64,
         tolerance: Option<f64>,
     ) -> Result<Self> {
@@ -92,7 +92,7 @@ impl Auditor {
     }
 
     fn step_numbers(&self) -> std::ops::Range<u64> {
-        self.session.next_step()..self.session.next_step().saturating_add(self.steps)
+        self.session.step..self.session.step.saturating_add(self.steps)
     }
 
     /// Measures results and gradients only, and stops at the first batch that uses more than `limit` of the tolerance.
@@ -116,7 +116,11 @@ impl Auditor {
         })
     }
 
-    pub(super) fn examine(&mut self, amp: &Amp, on_batch: &mut dyn FnMut()) -> Result<Examination> {
+    pub(super) fn examine(
+        &mut self,
+        amp: &Amp,
+        on_batch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Examination> {
         let rewrite = self.subject.rewrite(amp)?;
         let half_types = half_types(&self.subject.model, &rewrite);
         let (mut measurement, mut scaler) = (self.empty_measurement(&rewrite), self.scaler(amp, &rewrite));
@@ -134,11 +138,15 @@ impl Auditor {
                         .zip(latest.iter().flatten())
                         .for_each(|(all, one)| all.merge(one));
                 }
-                if measurement.steps.get(worst.0).is_none_or(|other| step.strain() > other.strain()) {
+                if measurement
+                    .steps
+                    .get(worst.0)
+                    .is_none_or(|other| step.least_tolerance() > other.least_tolerance())
+                {
                     worst = (measurement.steps.len(), latest);
                 }
                 measurement.steps.push(step);
-                on_batch();
+                on_batch()?;
             }
             Ok(trace.scaled.clone())
         })?;
@@ -151,7 +159,7 @@ impl Auditor {
         probes: Probes,
         work: impl FnOnce(&mut Self, &Trace) -> Result<T>,
     ) -> Result<T> {
-        let batch = self.batch(self.session.next_step())?;
+        let batch = self.batch(self.session.step)?;
         let trace = Trace::new(&mut self.session, &self.subject.model, rewrite, probes, &batch)?;
         let outcome = work(self, &trace);
         self.session.unload_block(trace.plan);
@@ -168,7 +176,7 @@ impl Auditor {
         let mut measurement = self.empty_measurement(rewrite);
         for number in self.step_numbers() {
             measurement.steps.push(self.run_step(trace, number, &mut scaler)?);
-            if measurement.strain() > limit {
+            if measurement.tolerance_used() > limit {
                 break;
             }
         }
@@ -255,10 +263,8 @@ impl Auditor {
 }
 
 /// The rows that an unshuffled run takes in this step.
-fn batch_of(data: &Dataset, step: u64) -> Result<Batch> {
-    let size = data.batch_size.min(data.rows);
-    let start = (step % (data.rows / size) as u64) as usize * size;
-    data.batch((start..start + size).collect())
+fn batch_of(data: &Batches, step: u64) -> Result<Batch> {
+    data.get((step % data.count_full() as u64) as usize)
 }
 
 fn mean((dtype, bytes): (DType, &[u8])) -> f64 {
@@ -285,19 +291,22 @@ impl Step {
     }
 
     /// The smallest tolerance that the step meets.
-    fn strain(&self) -> f64 {
+    fn least_tolerance(&self) -> f64 {
         self.result_error().max(self.gradient().error() / GRADIENT_ALLOWANCE)
     }
 }
 
 impl Measurement {
     /// How much of the tolerance the worst batch uses; above 1, the rewrite fails.
-    pub(super) fn strain(&self) -> f64 {
-        super::reading::ratio(self.steps.iter().map(Step::strain).fold(0.0, f64::max), self.tolerance)
+    pub(super) fn tolerance_used(&self) -> f64 {
+        super::reading::ratio(
+            self.steps.iter().map(Step::least_tolerance).fold(0.0, f64::max),
+            self.tolerance,
+        )
     }
 
     pub fn passes(&self) -> bool {
-        self.strain() <= 1.0
+        self.tolerance_used() <= 1.0
     }
 
     pub fn result_error(&self) -> f64 {

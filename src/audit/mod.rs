@@ -11,6 +11,8 @@ mod drawing;
 mod findings;
 mod headroom;
 mod html;
+mod json;
+mod listing;
 mod measure;
 mod model;
 mod probe;
@@ -19,11 +21,154 @@ mod report;
 mod svg;
 mod trace;
 mod updates;
+mod verdict;
 
-pub(crate) use cure::{Cure, Search};
-pub(crate) use drawing::draw;
-pub(crate) use findings::Finding;
-pub(crate) use html::page;
-pub(crate) use measure::{Auditor, Measurement};
-pub(crate) use model::{Model, Subject};
-pub(crate) use report::{Report, Row};
+use std::collections::BTreeMap;
+
+use self::measure::Auditor;
+use self::model::Subject;
+pub use self::verdict::{AuditReport, ModeReport};
+use crate::error::{Error, Result};
+use crate::formats::onnx::Dims;
+use crate::ir::Tensor;
+use crate::load::ProgramFile;
+use crate::passes::{Amp, Pipeline, Target};
+use crate::setting::setting;
+use crate::train::{Batches, Checkpoint, Data, Event, Observer, Session, SessionOptions};
+
+/// The default number of batches, if the data has that many.
+const STEPS: u64 = 8;
+
+/// What [`audit()`] compares, and from which state. Start from `default()` and set fields.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct AuditOptions {
+    /// The passes of the run in question. Data parallelism plays no part.
+    pub pipeline: Pipeline,
+    /// The rewrites to compare with fp32; by default that of the pipeline, or else [`Amp::default`].
+    pub modes: Vec<Amp>,
+    /// Where to run, and with which seed.
+    pub session: SessionOptions,
+    /// Batches to measure; by default 8, or all if there are fewer.
+    pub steps: Option<u64>,
+    /// The relative L2 error allowed in each output and the loss; the gradient may have ten times that.
+    /// By default 0.01 for fp16 and 0.05 for bf16.
+    pub tolerance: Option<f64>,
+    /// Whether to search for ops to keep in fp32, and measure that policy.
+    pub cure: bool,
+    /// Values for any parameters or other state, loaded after startup.
+    pub weights: Option<BTreeMap<String, Tensor>>,
+    /// The checkpoint to take the weights, the step and the loss scale from.
+    pub resume: Option<Checkpoint>,
+}
+
+/// Runs rewrites of a program beside fp32 on the same weights and batches, and names the first op at fault.
+///
+/// A forward-only [`ProgramFile`] is measured as its own format would hold the rewrite, unless the pipeline has a
+/// `source_target`.
+///
+/// ```
+/// use halfpass::{AuditOptions, Builder, DType, Data, audit};
+///
+/// let net = Builder::new();
+/// net.output(net.data("x", DType::Fp32, &[-1, 64]).linear("layer", 64));
+/// let report = audit(net.finish()?, Data::synthetic(), AuditOptions::default(), |_| Ok(()))?;
+/// assert!(report.passed && report.error < 1e-3, "{report}");
+/// # Ok::<(), halfpass::Error>(())
+/// ```
+///
+/// # Errors
+/// If the program cannot run or the data does not fit. A rewrite that is outside the tolerance is no error.
+pub fn audit(
+    program: impl Into<ProgramFile>,
+    data: Data<'_>,
+    mut options: AuditOptions,
+    mut observer: impl FnMut(Event<'_>) -> Result<()>,
+) -> Result<AuditReport> {
+    let mut observer = Observer { send: &mut observer, spelling: options.session.spelling };
+    options.check()?;
+    let ProgramFile { program, target, onnx, path, .. } = program.into();
+    options.pipeline.source_target.get_or_insert(target);
+    let (program, _) = options.pipeline.before_amp().apply(program)?;
+    if options.modes.is_empty() {
+        options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
+    }
+    let amps: Vec<Amp> = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program)).collect();
+    let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
+    let shipped =
+        onnx.map(|model| model.translate(&Dims { stand_ins: true, ..Dims::default() })).transpose()?;
+    let subject = Subject::new(program, shipped)?;
+    if let Some(reason) = &subject.no_backward {
+        observer.note(format!("only the forward pass is audited: {}", reason.message))?;
+    }
+    let cure = options.cure;
+    let (mut auditor, steps) = open(subject, data, options, &mut observer)?;
+
+    let (total, mut done, mut trials) = (steps.saturating_mul(amps.len() as u64), 0, 0);
+    let mut on_batch = || {
+        done += 1;
+        observer.progress(done, total, "comparing with fp32")
+    };
+    let reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    let mut on_trial = || {
+        trials += 1;
+        observer.progress(total, total, &format!("searching for a policy: {trials} measured"))
+    };
+    let search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    let title = path.map_or("a program".to_owned(), |path| path.display().to_string());
+    Ok(AuditReport::new(title, auditor.subject.model, reports, search, observer.spelling))
+}
+
+impl AuditOptions {
+    fn check(&self) -> Result<()> {
+        let bad_tolerance = self.tolerance.is_some_and(|it| !(it.is_finite() && it > 0.0));
+        match [("steps", self.steps == Some(0)), ("tolerance", bad_tolerance)].into_iter().find(|it| it.1) {
+            Some((name, _)) => {
+                Err(Error::setting(format!("{} must be a finite number above 0", setting(name))))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Also returns the number of batches.
+fn open(
+    subject: Subject,
+    data: Data,
+    options: AuditOptions,
+    observer: &mut Observer,
+) -> Result<(Auditor, u64)> {
+    let AuditOptions { session, steps, tolerance, weights, resume, .. } = options;
+    let mut session = Session::new(&subject.reference, session)?;
+    observer.note_fallback(session.fell_back)?;
+    if let Some(weights) = weights {
+        observer
+            .note(session.load(&weights).map_err(|error| error.context(setting("weights")))?.to_string())?;
+    }
+    let first_scale = resume.as_ref().and_then(Checkpoint::loss_scale);
+    resume.map(|checkpoint| checkpoint.restore(&mut session, !subject.has_optimizer)).transpose()?;
+
+    let inputs = session.inputs.clone();
+    let judged: Vec<String> =
+        subject.model.results.iter().map(|&it| subject.model.values[it].name.clone()).collect();
+    let feed = data.open(&mut session, &inputs, 1, None, |session, types| {
+        session.compile_block(&subject.reference.main, &types, &judged).map(|plan| session.unload_block(plan))
+    })?;
+    feed.notes().iter().try_for_each(|note| observer.note(note))?;
+    let mut batches = feed.into_batches(steps.unwrap_or(STEPS))?;
+    if let Batches::List(list) = &mut batches {
+        let (types, count) = (list[0].types(), list.len());
+        list.retain(|batch| batch.types() == types);
+        if list.len() < count {
+            let kept = list.len();
+            observer.note(format!(
+                "only {kept} of {count} batches have the first one's shapes, and are audited"
+            ))?;
+        }
+    }
+    let full = batches.count_full() as u64;
+    let steps = if matches!(batches, Batches::List(_)) { full } else { steps.unwrap_or(full.min(STEPS)) };
+    let mut auditor = Auditor::new(subject, session, batches, steps, tolerance)?;
+    auditor.first_scale = first_scale;
+    Ok((auditor, steps))
+}

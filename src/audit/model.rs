@@ -67,21 +67,21 @@ impl Subject {
     /// `shipped` is for the ONNX target: the translation with stand-in sizes.
     pub fn new(mut source: Program, mut shipped: Option<Program>) -> Result<Self> {
         declare_temporaries(&mut source)?;
-        let has_optimizer = train::updates_parameters(&source);
+        let has_optimizer = source.has_optimizer();
         let own_outputs =
             source.main.ops.iter().flat_map(|op| op.outputs.names()).map(str::to_owned).collect();
         let mut no_backward = None;
-        if !train::trains(&source) && source.loss.is_some() {
+        if !source.trains() && source.loss.is_some() {
             let mut trained = source.clone();
             match Minimize::new(Optimizer::new(OptimizerKind::Sgd, 1.0)).run(&mut trained) {
                 Ok(()) => source = trained,
                 Err(error) => no_backward = Some(error),
             }
         }
-        if source.loss.is_none() && !train::trains(&source) {
+        if source.loss.is_none() && !source.trains() {
             source.outputs = train::results(&source);
         }
-        if !train::trains(&source) {
+        if !source.trains() {
             source.main = forward_only(&source);
         }
         declare_temporaries(&mut source)?;
@@ -117,12 +117,13 @@ fn rewrite(source: &Program, shipped: Option<&Program>, amp: &Amp) -> Result<(Re
     Ok((Rewrite { program, report, positions }, order))
 }
 
-/// A rewrite converts every weight that the program holds, but looks only at constants of extreme size.
+/// A rewrite converts every weight that the program holds, but looks only at constants of extreme magnitude.
 fn drop_plain_weights(source: &mut Program) {
     let initialised: HashSet<&str> = source.startup.nested_ops().flat_map(|op| op.outputs.names()).collect();
-    let trains = train::trains(source);
+    let trains = source.trains();
     source.weights.retain(|name, tensor| {
-        let largest = || tensor.values().map(f64::abs).filter(|size| size.is_finite()).fold(0.0, f64::max);
+        let largest =
+            || tensor.values().map(f64::abs).filter(|magnitude| magnitude.is_finite()).fold(0.0, f64::max);
         !(trains && source.main.var(name).is_some_and(Var::is_trainable))
             && (initialised.contains(name.as_str()) || !(1e-4..1e4).contains(&largest()))
     });

@@ -9,7 +9,7 @@ use crate::ops::{self, Holds, Lower, OpDef, OpResult, Slot};
 
 const KIND: &str = "audit_probe";
 
-/// `Totals` holds the largest finite size, the smallest above zero, the count of non-finite elements and of all.
+/// `Totals` holds the largest finite magnitude, the smallest above zero, the count of non-finite elements and of all.
 const TOTALS: usize = 4;
 
 /// What a probe found. The sample is taken at the same positions whatever the tensor's dtype and layout.
@@ -61,11 +61,11 @@ fn definition() -> OpDef {
 fn lower(cx: &mut Lower) -> OpResult {
     let (x, totals, sample) = (cx.input("X")?, cx.output("Totals")?, cx.output("Sample")?);
     let total = |offset| View { offset, ..View::dense(totals.buffer, DType::Fp32, &[]) };
-    let size = Expr::load(&x).to(Ty::F32).abs();
-    let is_finite = size.lt(f64::INFINITY);
+    let magnitude = Expr::load(&x).to(Ty::F32).abs();
+    let is_finite = magnitude.lt(f64::INFINITY);
     let stores = [
-        (&total(0), is_finite.select(&size, 0.0).reduce(Reduce::Max)),
-        (&total(1), size.gt(0.0).select(&size, f64::INFINITY).reduce(Reduce::Min)),
+        (&total(0), is_finite.select(&magnitude, 0.0).reduce(Reduce::Max)),
+        (&total(1), magnitude.gt(0.0).select(&magnitude, f64::INFINITY).reduce(Reduce::Min)),
         (&total(2), is_finite.not().to(Ty::F32).sum()),
     ];
     cx.emit.run(&x.shape, &Vec::from_iter(0..x.rank()), &stores);

@@ -118,12 +118,12 @@ pub(super) fn ratio(part: f64, whole: f64) -> f64 {
 /// One tensor in both runs. Ranges and non-finite counts are exact; the rest comes from the sample.
 #[derive(Debug, Clone)]
 pub(crate) struct Reading {
-    /// The largest finite size in fp32, and the smallest above zero (infinite if there is none).
+    /// The largest finite magnitude in fp32, and the smallest above zero (infinite if there is none).
     pub peak: f64,
     pub least: f64,
     /// `peak` times the loss scale, if that multiplies the tensor.
     pub scaled_peak: f64,
-    /// The largest finite size in the rewrite.
+    /// The largest finite magnitude in the rewrite.
     pub(super) found_peak: f64,
     /// The sample's counts by binary exponent, with the loss scale applied.
     pub(super) exponents: Vec<u32>,

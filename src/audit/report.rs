@@ -9,6 +9,7 @@ use super::reading::Reading;
 use crate::error::Result;
 use crate::ir::{DType, FloatFormat, Role};
 use crate::passes::{Amp, Level};
+use crate::setting::{Spelling, setting, spell};
 
 /// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
 const MOST_LOST: f64 = std::f64::consts::FRAC_1_SQRT_2;
@@ -41,7 +42,7 @@ pub(crate) struct Row<'a> {
 
 impl Auditor {
     /// Measures one rewrite on every batch, and diagnoses it if it fails.
-    pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut()) -> Result<Report> {
+    pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut() -> Result<()>) -> Result<Report> {
         let exam = self.examine(amp, on_batch)?;
         let mut report = Report {
             amp: amp.clone(),
@@ -76,9 +77,11 @@ impl Auditor {
 
     fn check_updates(&mut self, report: &mut Report) -> Result<()> {
         if !self.subject.has_optimizer {
-            report.notes.push(
-                "to see whether o3 loses updates, give the --optimizer and --lr of your run".to_owned(),
-            );
+            report.notes.push(format!(
+                "to see whether o3 loses updates, give the {} and {} of your run",
+                setting("optimizer"),
+                setting("lr")
+            ));
             return Ok(());
         }
         let Some(lost) = self.lost_updates(&report.exam.rewrite)? else { return Ok(()) };
@@ -118,8 +121,9 @@ fn close_call(model: &Model, report: &Report) -> Option<String> {
     let row = report.rows(model).filter(is_close).max_by(|a, b| a.reading.peak.total_cmp(&b.reading.peak))?;
     let peak = figure(row.reading.peak);
     Some(format!(
-        "`{}` reaches {peak} of fp16's {limit}, so other batches may overflow; --policy-out makes room",
-        row.name
+        "`{}` reaches {peak} of fp16's {limit}, so other batches may overflow; {} makes room",
+        row.name,
+        setting("cure")
     ))
 }
 
@@ -128,6 +132,12 @@ impl Report {
     pub fn mode(&self) -> String {
         let dtype = self.measurement().dtype;
         if dtype.is_half() { format!("{dtype}-{}", self.amp.level) } else { dtype.to_string() }
+    }
+
+    /// Makes its texts fit to be shown.
+    pub fn spell(&mut self, spelling: Spelling) {
+        let of_finding = self.finding.iter_mut().flat_map(|it| [&mut it.detail, &mut it.remedy]);
+        of_finding.chain(&mut self.notes).for_each(|text| *text = spell(text, spelling));
     }
 
     pub fn measurement(&self) -> &Measurement {
@@ -220,10 +230,10 @@ impl Measurement {
 /// A number to about three digits; whole numbers of up to six are given in full.
 pub(crate) fn figure(value: f64) -> String {
     match value.abs() {
-        size if size == 0.0 || !size.is_finite() => value.to_string(),
+        magnitude if magnitude == 0.0 || !magnitude.is_finite() => value.to_string(),
         100.0..1e6 => format!("{value:.0}"),
-        size @ 0.01..100.0 => {
-            let decimals = (2.0 - size.log10().floor()) as usize;
+        magnitude @ 0.01..100.0 => {
+            let decimals = (2.0 - magnitude.log10().floor()) as usize;
             format!("{value:.decimals$}").trim_end_matches('0').trim_end_matches('.').to_owned()
         }
         _ => format!("{value:.1e}"),

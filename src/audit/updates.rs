@@ -19,7 +19,7 @@ pub(super) struct LostUpdates {
     pub error: f64,
     /// The weight that loses the most, with the root mean square of its elements and of their updates.
     pub weight: String,
-    pub size: f64,
+    pub magnitude: f64,
     pub step: f64,
 }
 
@@ -33,7 +33,7 @@ impl Auditor {
             weights.iter().flat_map(|(name, _)| stage.probe(name, SAMPLE_SIZE)).collect();
         plain.program.main.ops.iter().for_each(|op| stage.push(op));
         fetch.extend(weights.iter().flat_map(|(name, _)| stage.probe(name, SAMPLE_SIZE)));
-        let (block, number) = (stage.block, self.session.next_step());
+        let (block, number) = (stage.block, self.session.step);
         let batch = self.batch(number)?;
         let plan = self.session.compile_block(&block, &batch.types(), &fetch)?;
         let ran = self.session.run_block(plan, number, &batch);
@@ -65,11 +65,11 @@ impl Auditor {
                 worst = Some((lost, name, ratio(sizes, count).sqrt(), ratio(steps, count).sqrt()));
             }
         }
-        Ok(worst.filter(|_| changed > 0.0).map(|(_, name, size, step)| LostUpdates {
+        Ok(worst.filter(|_| changed > 0.0).map(|(_, name, magnitude, step)| LostUpdates {
             share: undone / changed,
             error: ratio(undone_squares, squares).sqrt(),
             weight: name.to_owned(),
-            size,
+            magnitude,
             step,
         }))
     }

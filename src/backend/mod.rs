@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::kernel::Dispatch;
-pub(crate) use ranks::{Communicator, HostLink, World};
+pub use ranks::World;
+pub(crate) use ranks::{Communicator, HostLink};
 pub(crate) use samples::self_test;
 
 /// One allocation on a device.

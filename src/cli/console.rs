@@ -3,11 +3,10 @@
 use std::fmt::Display;
 use std::io::{self, BufWriter, Stdout, Write};
 
+use halfpass::{Error, ErrorKind, Event, Result, World, escape_controls};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
 use serde_json::Value;
-
-use crate::error::{Error, ErrorKind, Result};
-use crate::train::World;
 
 pub(super) struct Console {
     stdout: BufWriter<Stdout>,
@@ -30,7 +29,7 @@ impl Console {
 
     /// Writes text to stdout, at once.
     pub fn print(&mut self, text: impl Display) {
-        if self.failure.is_none() && self.world.is_first() {
+        if self.failure.is_none() && self.world.rank() == 0 {
             let stdout = &mut self.stdout;
             let mut write = || write!(stdout, "{text}").and_then(|()| stdout.flush());
             self.failure = match &self.bar {
@@ -42,7 +41,34 @@ impl Console {
     }
 
     pub fn line(&mut self, text: impl Display) {
-        self.print(format_args!("{text}\n"));
+        self.print(format_args!("{}\n", escape_controls(&text.to_string())));
+    }
+
+    /// Prints a value as a line of JSON, or a list as one line for each of its items.
+    pub fn json(&mut self, value: &impl Serialize) -> Result<()> {
+        let failed =
+            |error| Error::new(ErrorKind::File, "cannot write the report as JSON").with_source(error);
+        match serde_json::to_value(value).map_err(failed)? {
+            Value::Array(lines) => lines.iter().for_each(|line| self.line(line)),
+            line => self.line(line),
+        }
+        Ok(())
+    }
+
+    /// Shows the events that all commands have in common.
+    pub fn show(&mut self, event: &Event) -> Result<()> {
+        match *event {
+            Event::Note(text) => self.note(text),
+            Event::Warning(text) => self.warn(text),
+            Event::Progress { done, total, doing, .. } => {
+                if self.bar.is_none() {
+                    self.start_progress(done, total);
+                }
+                self.progress(done, || doing.to_owned());
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Whether anyone still receives stdout.
@@ -51,13 +77,13 @@ impl Console {
     }
 
     pub fn note(&self, text: impl Display) {
-        if self.world.is_first() {
+        if self.world.rank() == 0 {
             self.aside("note", text);
         }
     }
 
     pub fn warn(&self, text: impl Display) {
-        if self.world.is_first() {
+        if self.world.rank() == 0 {
             self.aside("warning", text);
         }
     }
@@ -79,13 +105,13 @@ impl Console {
     pub fn start_progress(&mut self, done: u64, total: u64) {
         let style = ProgressStyle::with_template("{bar:10} {pos}/{len} {eta} {wide_msg}");
         let bar = ProgressBar::new(total).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden() && self.world.is_first());
+        self.bar = Some(bar.with_position(done)).filter(|bar| !bar.is_hidden() && self.world.rank() == 0);
         self.bar.iter().for_each(ProgressBar::reset_eta);
     }
 
     pub fn progress(&self, done: u64, message: impl FnOnce() -> String) {
         if let Some(bar) = &self.bar {
-            bar.set_message(message());
+            bar.set_message(escape_controls(&message()).into_owned());
             bar.set_position(done);
         }
     }
@@ -98,7 +124,9 @@ impl Console {
     pub fn finish(&mut self) -> Result<()> {
         self.end_progress();
         let written = self.failure.take().map_or(Ok(()), allow_closed_pipe);
-        written.map_err(|error| Error::new(ErrorKind::File, format!("cannot write to stdout: {error}")))
+        written.map_err(|error| {
+            Error::new(ErrorKind::File, format!("cannot write to stdout: {error}")).with_source(error)
+        })
     }
 }
 
@@ -106,7 +134,7 @@ pub(super) fn allow_closed_pipe(error: io::Error) -> io::Result<()> {
     if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
 }
 
-/// A JSON number, or the string `inf`, `-inf` or `nan`.
-pub(super) fn json_number(value: f64) -> Value {
-    if value.is_finite() { value.into() } else { value.to_string().to_lowercase().into() }
+/// Such as `1 op` or `3 ops`.
+pub(super) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

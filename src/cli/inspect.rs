@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use halfpass::{Block, OnnxModel, ProgramFile, Result, check_outputs};
 
-use super::console::Console;
-use super::flags::{OutputFlags, ProgramFlags, check_distinct, refuse};
-use super::text;
-use crate::error::Result;
-use crate::ir::{Program, Var, VarKind};
-use crate::plan::check_runnable;
+use super::console::{Console, count};
+use super::flags::{OutputFlags, ProgramFlags, as_flag, paths, refuse};
 
 /// Verify a program, and report all its faults
 #[derive(Debug, Args)]
@@ -56,36 +53,39 @@ pub(super) struct Convert {
 
 impl Check {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        let program = self.program.open_verified(self.program.dims(true), console)?.program;
-        if let Err(refusal) = check_runnable(&program.main) {
-            console.note(format_args!("it can be rewritten, but {refusal}"));
+        let program = self.program.open_verified(&self.program.options(true), console)?.program;
+        if let Err(refusal) = program.check_runnable() {
+            console.note(format_args!("it can be rewritten, but {}", refusal.spelled(as_flag)));
         }
-        if let Err(refusal) = check_runnable(&program.startup) {
-            console.note(format_args!("it can be rewritten, but in startup {refusal}"));
-        }
-        let ops = text::count(program.main.nested_ops().count() as u64, "op");
-        let params = text::count(program.params().count() as u64, "parameter");
+        let (ops, params) = (
+            count(count_ops(&program.main) as u64, "op"),
+            count(program.params().count() as u64, "parameter"),
+        );
         console.line(format_args!("{}: ok ({ops}, {params})", self.program.path.display()));
         Ok(())
     }
 }
 
+fn count_ops(block: &Block) -> usize {
+    block.ops.len() + block.ops.iter().flat_map(|op| &op.blocks).map(count_ops).sum::<usize>()
+}
+
 impl Show {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        let mut program = self.program.load(self.program.dims(true))?;
+        let mut file = ProgramFile::load(&self.program.path, &self.program.options(true))?;
         // A faulty program is listed all the same, since that is how one finds the fault.
-        let verdict = self.program.verify(&program, console);
+        let verdict = self.program.verify(&file.program, console);
         if verdict.is_ok() {
-            crate::verify::declare_temporaries(&mut program)?;
+            file.program.infer_types()?;
         }
         if let Some(path) = &self.svg {
-            check_distinct(&[("--svg", path)], &Vec::from_iter(self.program.files()))?;
-            crate::formats::write_atomic(path, crate::audit::draw(&program))?;
+            check_outputs(&[("svg", path)], &self.program.files(&file))?;
+            file.program.save_svg(path)?;
         }
         if self.params {
-            console.print(state_table(&program));
+            console.print(file.program.state_table());
         } else if self.svg.is_none() {
-            console.print(&program);
+            console.print(&file.program);
         }
         verdict
     }
@@ -93,37 +93,18 @@ impl Show {
 
 impl Convert {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        self.output.check()?;
-        match self.output.onnx()? {
-            Some(path) => {
-                let has_dims = !self.program.dims(false).given.is_empty();
-                refuse(&[("--dim", has_dims)], "does nothing, since a copy keeps its symbolic axes")?;
-                self.program.load_onnx(path)?.save(path)
-            }
-            None => {
-                self.output.write(&self.program.open_verified(self.program.dims(false), console)?.program)
-            }
-        }
+        self.output.check(&self.program, &[])?;
+        let options = self.program.options(false);
+        let Some(path) = self.output.onnx()? else {
+            let file = self.program.open_verified(&options, console)?;
+            self.output.check(&self.program, &paths(&file.weight_files))?;
+            return self.output.write(&file.program);
+        };
+        refuse(&[("--dim", !options.dims.is_empty())], "does nothing, since a copy keeps its symbolic axes")?;
+        // A copy needs no translation, so any opset will do.
+        let model = OnnxModel::load(&self.program.path).ok().filter(|_| options.startup.is_none());
+        let translated =
+            || self.program.take_onnx(&mut ProgramFile::load(&self.program.path, &options)?, path);
+        model.map_or_else(translated, Ok)?.save(path)
     }
-}
-
-fn state_table(program: &Program) -> String {
-    let elements = |var: &Var| var.ty.as_ref().map_or(0, |ty| ty.elements_given(1));
-    let bytes = |var: &Var| elements(var).saturating_mul(var.dtype().map_or(0, |dtype| dtype.size() as u64));
-    let masters = crate::passes::training_of(program).masters;
-    let masters: std::collections::HashSet<&String> = masters.iter().map(|(_, master)| master).collect();
-    let kind = |var: &Var| match var.kind {
-        _ if masters.contains(&var.name) => "master",
-        VarKind::Param if var.stop_gradient => "frozen",
-        kind => kind.name(),
-    };
-    let state = || program.main.vars().filter(|var| var.is_persistable() && var.ty.is_some());
-    let rows = state().map(|var| {
-        let ty = var.ty.iter().map(ToString::to_string).collect();
-        vec![var.name.clone(), kind(var).to_owned(), ty, elements(var).to_string(), bytes(var).to_string()]
-    });
-    let trainable = state().filter(|var| kind(var) == "param").map(elements).fold(0, u64::saturating_add);
-    let total = text::bytes(state().map(bytes).fold(0, u64::saturating_add));
-    let table = text::table(&["name", "kind", "type", "elements", "bytes"], 3, rows);
-    format!("{table}{}; {total} in all\n", text::count(trainable, "trainable element"))
 }

@@ -1,4 +1,9 @@
-//! The command line: flags, progress and tables. Nothing else in the crate prints.
+//! The command line: flags, signals and printing. It uses only the public API, and nothing else in the crate prints.
+
+#![allow(
+    clippy::field_reassign_with_default,
+    reason = "outside the library, options can be built no other way"
+)]
 
 mod audit;
 mod bench;
@@ -6,18 +11,17 @@ mod console;
 mod doctor;
 mod flags;
 mod inspect;
-mod pipeline;
 mod rewrite;
 mod run;
-mod text;
+mod signals;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use halfpass::{Error, ErrorKind, Result};
 
 use self::console::Console;
-use crate::error::{Error, ErrorKind, Result};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -60,6 +64,7 @@ enum Command {
 #[doc(hidden)]
 pub fn command_line() -> ExitCode {
     let mut console = Console::new();
+    signals::survive_file_size_limit();
     let outcome = match Cli::try_parse() {
         Ok(cli) => cli.command.execute(&mut console),
         Err(usage) => {
@@ -80,12 +85,12 @@ pub fn command_line() -> ExitCode {
 /// Reports an error once, and sees to it that no rank is left waiting for this one.
 fn fail(error: &Error, console: &Console) -> ExitCode {
     let (world, status) = (console.world, if error.kind() == ErrorKind::Setting { 2 } else { 1 });
-    if world.is_first() {
-        console.error(error);
+    if world.rank() == 0 {
+        console.error(error.spelled(flags::as_flag));
     } else if world.is_cut_off_by(error) {
         // Most errors strike all ranks alike. The first then reports it, and ends this one meanwhile.
         std::thread::sleep(Duration::from_secs(1));
-        console.error(format_args!("rank {}: {error}", world.rank));
+        console.error(format_args!("rank {}: {}", world.rank(), error.spelled(flags::as_flag)));
     }
     if world.is_cut_off_by(error) {
         world.abort(status);

@@ -4,18 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
+use halfpass::{Amp, AmpReport, Pipeline, Program, Result, Target};
 use serde::Serialize;
 use similar::{Algorithm, TextDiff};
 
 use super::console::Console;
-use super::flags::{AmpFlags, OutputFlags, ParallelFlags, ProgramFlags, TargetFlag, refuse};
-use super::pipeline::Pipeline;
-use crate::error::{Error, Result};
-use crate::formats::Input;
-use crate::ir::Program;
-use crate::onnx::OnnxModel;
-use crate::passes::{Amp, AmpReport, Target};
-use crate::verify::declare_temporaries;
+use super::flags::{
+    AmpFlags, OutputFlags, ParallelFlags, PipelineFlags, ProgramFlags, TargetFlag, paths, refuse,
+};
 
 /// After this long, the search for the shortest diff settles for a longer one.
 const DIFF_PATIENCE: Duration = Duration::from_secs(2);
@@ -50,7 +46,7 @@ pub(super) struct Rewrite {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    pipeline: Pipeline,
+    pipeline: PipelineFlags,
     #[command(flatten)]
     amp: AmpFlags,
     #[command(flatten)]
@@ -69,74 +65,83 @@ struct JsonReport<'a> {
 
 impl Rewrite {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        self.pipeline.check()?;
-        let amp = self.amp.amp()?;
-        self.output.check()?;
-        let outcome = match self.output.onnx()? {
-            Some(path) => self.rewrite_onnx(&amp, path, console).map(|report| (report, None)),
-            None => self.rewrite_program(amp, console),
+        let (pipeline, amp) = (self.pipeline.pipeline()?, self.amp.amp()?);
+        self.output.check(&self.program, &paths(&self.amp.tuning.policy))?;
+        let (report, diff) = match self.output.onnx()? {
+            Some(path) => (self.rewrite_onnx(&amp, path, console)?, None),
+            None => self.rewrite_program(pipeline, amp, console)?,
         };
-        let (report, diff) = outcome?;
-
         if self.json {
-            let json = serde_json::to_string(&JsonReport { report: &report, diff: diff.as_deref() });
-            console.line(json.map_err(|error| Error::program(error.to_string()))?);
-            return Ok(());
+            return console.json(&JsonReport { report: &report, diff: diff.as_deref() });
         }
-        diff.iter().for_each(|diff| console.line(diff));
+        diff.iter().for_each(|diff| console.print(format_args!("{diff}\n")));
         if self.explain {
-            console.line(report.decisions.iter().map(|decision| format!("{decision}\n")).collect::<String>());
+            let decisions: String = report.decisions.iter().map(|decision| format!("{decision}\n")).collect();
+            console.print(decisions + "\n");
         }
         console.print(report);
         Ok(())
     }
 
     /// The report, and the diff if that was asked for.
-    fn rewrite_program(&self, mut amp: Amp, console: &Console) -> Result<(AmpReport, Option<String>)> {
-        let dims = self.program.dims(self.output.output.is_none());
-        let Input { mut program, format, onnx } = self.program.open_verified(dims, console)?;
+    fn rewrite_program(
+        &self,
+        mut pipeline: Pipeline,
+        mut amp: Amp,
+        console: &Console,
+    ) -> Result<(AmpReport, Option<String>)> {
+        let is_written = self.output.output.is_some();
+        let file = self.program.open_verified(&self.program.options(!is_written), console)?;
+        self.output.check(&self.program, &paths(&file.weight_files))?;
+        self.amp.tuning.check_against(file.program.trains() || pipeline.minimize.is_some())?;
+        match self.target.target.or(self.output.target()?) {
+            Some(target) => amp.target = target,
+            None => pipeline.source_target = Some(file.target),
+        }
+        pipeline.amp = Some(amp.clone());
+        pipeline.data_parallel = self.parallel.pass_to_write(&file.program, &pipeline)?;
+        let graph = file.onnx.filter(|_| !is_written).map(|model| (model, file.program.clone()));
+
         let rewrite = || {
-            self.pipeline.apply(&mut program)?;
-            self.amp.tuning.check_against(&program)?;
-            self.target.aim(&mut amp, &program, format, self.output.format()?);
-            let before = self.diff.then(|| listing(&program)).transpose()?;
+            let (mut before, mut is_past) = (self.diff.then(|| file.program.clone()), false);
+            let (program, report) = pipeline.apply_observed(file.program, |pass, program| {
+                is_past |= pass == "amp";
+                before.iter_mut().filter(|_| !is_past).for_each(|before| before.clone_from(program));
+            })?;
+            let mut report = report.expect("the pipeline has a rewrite");
             // The graph has its own count of casts and bytes, which is the one that `-o` would give.
-            let graph = onnx.filter(|_| amp.target == Target::Onnx && self.output.output.is_none());
-            let of_graph =
-                graph.map(|model| OnnxModel::new(model).rewrite_as(program.clone(), &amp)).transpose()?;
-            let report = of_graph.unwrap_or(amp.apply_in_place(&mut program)?);
-            self.parallel.apply(&mut program, self.pipeline.has_divisor())?;
-            let diff = before.map(|before| Ok(diff(&before, &listing(&program)?))).transpose()?;
+            if let Some((mut model, translation)) = graph.filter(|_| report.target == Target::Onnx) {
+                report = model.rewrite_from(translation, &amp)?;
+            }
+            let diff =
+                before.map(|before| Ok(diff(&listing(before)?, &listing(program.clone())?))).transpose()?;
             self.output.write(&program)?;
+            // The process is about to end, and freeing a large program piece by piece takes a while.
+            std::mem::forget(program);
             Ok((report, diff))
         };
-        let outcome = rewrite().map_err(|error| self.program.blame(error));
-        // The process is about to end, and freeing a large program piece by piece takes a while.
-        std::mem::forget(program);
-        outcome
+        rewrite().map_err(|error| self.program.blame(error))
     }
 
     /// Edits the model's own graph, where other outputs are written from its translation.
     fn rewrite_onnx(&self, amp: &Amp, path: &Path, console: &Console) -> Result<AmpReport> {
-        let mut model = self.program.load_onnx(path)?;
+        let mut file = self.program.open_verified(&self.program.options(true), console)?;
+        let mut model = self.program.take_onnx(&mut file, path)?;
         let is_other = self.target.target.is_some_and(|target| target != Target::Onnx);
         refuse(&[("--target", is_other)], "must be onnx for an ONNX output; leave it out")?;
         self.pipeline.refuse_all(FORWARD_ONLY)?;
         self.parallel.refuse_all(FORWARD_ONLY)?;
         self.amp.tuning.refuse_scaling(FORWARD_ONLY)?;
         refuse(&[("--diff", self.diff)], "compares listings, which an ONNX file lacks; use --explain")?;
-        let program = model.translate(&self.program.dims(true))?;
-        self.program.verify(&program, console)?;
-        let report = model.rewrite_as(program, amp).map_err(|error| self.program.blame(error))?;
+        let report = model.rewrite_from(file.program, amp).map_err(|error| self.program.blame(error))?;
         model.save(path)?;
         Ok(report)
     }
 }
 
 /// With the type of every temporary, so that a change of precision shows.
-fn listing(program: &Program) -> Result<String> {
-    let mut program = program.clone();
-    declare_temporaries(&mut program)?;
+fn listing(mut program: Program) -> Result<String> {
+    program.infer_types()?;
     Ok(program.to_string())
 }
 

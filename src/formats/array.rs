@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use super::Tensors;
 use super::elements::Stored;
 use super::input::Region;
-use crate::ir::{DType, Tensor};
+#[cfg(feature = "run")]
+use crate::ir::DType;
+use crate::ir::Tensor;
 
 /// Arrays by name.
 pub(crate) type Arrays = BTreeMap<String, Array>;
@@ -30,6 +32,7 @@ impl Array {
     }
 
     /// The dtype of the tensors that it gives.
+    #[cfg(feature = "run")]
     pub fn dtype(&self) -> DType {
         self.stored.dtype()
     }
@@ -39,6 +42,7 @@ impl Array {
     }
 
     /// `shape` must have as many elements.
+    #[cfg(feature = "run")]
     pub fn reshaped(&self, shape: Vec<usize>) -> Self {
         Self { shape, ..self.clone() }
     }
@@ -48,6 +52,7 @@ impl Array {
     }
 
     /// These entries of the first axis. Adjacent ones are read together.
+    #[cfg(feature = "run")]
     pub fn read_rows(&self, rows: &[usize]) -> Result<Tensor, String> {
         if rows.iter().copied().eq(0..self.shape[0]) {
             return self.read();

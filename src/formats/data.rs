@@ -1,4 +1,4 @@
-//! Tensor files of any format, and the `--data` flag that binds them to a program's data variables.
+//! Tensor files of any format, and how they are bound to a program's data variables.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use super::limits::{self, excerpt};
 use super::{Tensors, csv, foreign, npy, npz, read_bytes, safetensors};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Program, Role, Var};
+use crate::setting::{setting, setting_at};
 
 /// What a set of data files holds for a program.
 #[derive(Debug, Default)]
@@ -54,7 +55,10 @@ pub(crate) fn read_data(
         }
     }
     if label_column.is_some() && sources.iter().all(|source| source.format != TensorFormat::Csv) {
-        return Err(Error::setting("--label-column picks a column of a CSV file, and no data file is one"));
+        return Err(Error::setting(format!(
+            "{} picks a column of a CSV file, and no data file is one",
+            setting("label_column")
+        )));
     }
     let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
     let read: HashSet<&str> = forward.flat_map(|op| op.inputs.names()).collect();
@@ -70,8 +74,10 @@ fn missing(name: &str, sources: &[Source], offered: &[String]) -> Error {
     let listed =
         if offered.is_empty() { String::new() } else { format!(" (found: {})", excerpt(offered.join(", "))) };
     let hint = suggest(name, offered.iter().map(String::as_str));
-    let message =
-        format!("there is no tensor `{name}`{listed}; name one so, or add --data {name}=FILE{hint}");
+    let message = format!(
+        "there is no tensor `{name}`{listed}; name one so, or add {}{hint}",
+        setting_at("data", format_args!("{name}=FILE"))
+    );
     Error::data(message).context(paths.join(", "))
 }
 
@@ -188,8 +194,8 @@ impl<'a> Source<'a> {
             }
             (TensorFormat::Npy, None, _) => {
                 let flags: Vec<String> =
-                    unbound.iter().map(|var| format!(" --data {}=FILE", var.name)).collect();
-                Err(format!("a .npy file does not say which variable it is for; give{}", flags.concat()))
+                    unbound.iter().map(|var| setting_at("data", format_args!("{}=FILE", var.name))).collect();
+                Err(format!("a .npy file does not say which variable it is for; give {}", flags.join(" ")))
             }
             (format, Some(var), _) => {
                 let mut names = Vec::new();

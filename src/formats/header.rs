@@ -1,4 +1,4 @@
-//! Puts named columns in order: by the numbers in their names, and as an earlier file has them.
+//! Puts named columns in the order that an earlier file has them in.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -14,33 +14,39 @@ pub(crate) struct Header {
     pub(super) path: PathBuf,
     /// The label's column, if its name tells it from the others.
     pub(super) label: Option<String>,
+    /// If the file is not UTF-8, and so its names have lost letters: its first bytes outside ASCII.
+    pub(super) undecoded: Vec<u8>,
     by_var: BTreeMap<String, Vec<String>>,
 }
 
 impl Header {
     pub(super) fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), label: None, by_var: BTreeMap::new() }
+        Self { path: path.to_owned(), label: None, undecoded: Vec::new(), by_var: BTreeMap::new() }
     }
 
-    /// Orders the columns of `var` and records their names. Returns a note if their numbers changed the order.
+    /// Records the names of the columns of `var`, and orders them as an earlier file has them.
     pub(super) fn arrange(
         &mut self,
         var: &str,
         columns: &mut Vec<Column>,
         like: &[Self],
-    ) -> Result<Option<String>, String> {
-        let index = |column: &Column| index_in(var, column.0);
-        let mut note = None;
-        if let Some((names, other)) = like.iter().find_map(|it| Some((it.by_var.get(var)?, &it.path))) {
-            let differs = |why| format!("its columns differ from those of {}: {why}", other.display());
+    ) -> Result<(), String> {
+        if let Some((names, other)) = like.iter().find_map(|it| Some((it.by_var.get(var)?, it))) {
+            let path = other.path.display();
+            let keys: HashSet<String> = names.iter().map(|name| plain(name)).collect();
+            let has_letters = |name: &String| name.contains(|c: char| c.is_ascii_alphabetic());
+            if self.undecoded != other.undecoded
+                && (keys.len() < names.len() || !names.iter().all(has_letters))
+            {
+                return Err(format!(
+                    "its columns cannot be matched by name with those of {path}; save both files as UTF-8"
+                ));
+            }
+            let differs = |why| format!("its columns differ from those of {path}: {why}");
             *columns = reordered(columns.clone(), names).map_err(differs)?;
-        } else if columns.iter().all(|column| index(column).is_some()) && !columns.is_sorted_by_key(index) {
-            columns.sort_by_cached_key(index);
-            note =
-                Some(format!("the columns of `{var}` are taken in the order of the numbers in their names"));
         }
         self.by_var.insert(var.to_owned(), columns.iter().map(|column| column.0.to_owned()).collect());
-        Ok(note)
+        Ok(())
     }
 }
 
@@ -51,10 +57,9 @@ pub(super) fn plain(name: &str) -> String {
     name.chars().filter(is_kept).flat_map(char::to_lowercase).collect()
 }
 
-/// The numbers in the name of a column that is named after `var`: `x`, or `x0`, `x_1`, `x[2][3]` and so on.
-pub(super) fn index_in(var: &str, column: &str) -> Option<Vec<u64>> {
-    let is_named = plain(column).strip_prefix(&plain(var))?.bytes().all(|byte| byte.is_ascii_digit());
-    is_named.then(|| column.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect())
+/// Whether a column is named after `var`: `x`, or `x0`, `x_1`, `x[2][3]` and so on.
+pub(super) fn is_named_after(var: &str, column: &str) -> bool {
+    plain(column).strip_prefix(&plain(var)).is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 /// The columns in the order of `names`. Those with one name keep their order.

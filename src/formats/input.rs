@@ -40,7 +40,7 @@ pub(crate) enum Region {
 impl Region {
     /// All of a file. A pipe or a small file is read now.
     pub(super) fn open(path: &Path, limit: Limit) -> Result<Self> {
-        let failed = |error: io::Error| Error::file(path, unreadable(path, &error));
+        let failed = |error: io::Error| Error::file(path, unreadable(path, &error)).with_source(error);
         let refused = |message: String| Error::file(path, message);
         let file = File::open(path).map_err(failed)?;
         let opened = file.metadata().map_err(failed)?;
@@ -157,12 +157,12 @@ fn unreadable(path: &Path, error: &io::Error) -> String {
     format!("there is no such file{}", suggest(&wanted, names.iter().map(String::as_str)))
 }
 
-pub(super) fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// The extension in lower case; empty if there is none.
-pub(super) fn extension(path: &Path) -> String {
+pub(crate) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 

@@ -21,21 +21,27 @@ pub(crate) mod tensorboard;
 pub(crate) mod tests;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-pub(crate) use self::safetensors::{
-    Metadata, read_safetensors, read_safetensors_metadata, write_safetensors,
+pub(crate) use self::data::read_data;
+pub(crate) use self::input::{read_bytes, read_text};
+pub(crate) use self::output::Outputs;
+pub(crate) use self::safetensors::{Metadata, write_safetensors};
+#[cfg(feature = "run")]
+pub(crate) use self::{
+    array::Array,
+    data::Data,
+    header::Header,
+    input::{extension, folder_of},
+    output::{check_writable, write_atomic},
+    paddle::{pdiparams_variables, write_pdiparams},
+    safetensors::{read_safetensors, read_safetensors_metadata},
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::{Program, Tensor};
-pub(crate) use array::Array;
-pub(crate) use data::{Data, read_data};
-pub(crate) use header::Header;
-pub(crate) use input::{read_bytes, read_text};
-pub(crate) use output::{Outputs, check_writable, write_atomic};
-pub(crate) use paddle::{pdiparams_variables, write_pdiparams};
+use crate::setting::setting;
 
 /// Tensors by name.
 pub(crate) type Tensors = BTreeMap<String, Tensor>;
@@ -196,28 +202,33 @@ pub(crate) struct Input {
     pub program: Program,
     pub format: Format,
     pub onnx: Option<onnx::Model>,
+    /// The files beside it that hold its weights.
+    pub weight_files: Vec<PathBuf>,
 }
 
 pub(crate) fn open(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Result<Input> {
     let main = Source::open(main)?;
     if main.format != Format::Onnx && !dims.given.is_empty() {
-        let message = "only an ONNX model has named axes; leave out --dim";
+        let message = format!("only an ONNX model has named axes; leave out {}", setting("dim"));
         return Err(Error::setting(message).context(main.path.display()));
     }
     let mut onnx = None;
-    let program = match (main.format, startup) {
+    let (program, weight_files) = match (main.format, startup) {
         (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
-        (_, Some(_)) => Err(no_startup_file(main.path, "--startup")),
+        (_, Some(_)) => Err(no_startup_file(main.path, "startup")),
         (Format::Json, None) => json::load(&main),
-        (Format::Onnx, None) => onnx.insert(onnx::Model::of_source(&main)?).translate(&dims),
+        (Format::Onnx, None) => {
+            let model = onnx.insert(onnx::Model::of_source(&main)?);
+            Ok((model.translate(&dims)?, model.data_files()))
+        }
     }?;
-    Ok(Input { program, format: main.format, onnx })
+    Ok(Input { program, format: main.format, onnx, weight_files })
 }
 
 fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
     match (Format::of_output(main)?, startup) {
         (Format::Paddle, _) => paddle::save(program, main, startup),
-        (_, Some(_)) => Err(no_startup_file(main, "--startup-out")),
+        (_, Some(_)) => Err(no_startup_file(main, "startup_out")),
         (Format::Json, None) => json::save(program, main),
         (Format::Onnx, None) => {
             Err(Error::setting("only an ONNX model can be written as ONNX; use .json or .pdmodel")
@@ -226,8 +237,8 @@ fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
     }
 }
 
-fn no_startup_file(main: &Path, flag: &str) -> Error {
-    Error::setting(format!("only a .pdmodel has a separate startup file; leave out {flag}"))
+fn no_startup_file(main: &Path, name: &str) -> Error {
+    Error::setting(format!("only a .pdmodel has a separate startup file; leave out {}", setting(name)))
         .context(main.display())
 }
 

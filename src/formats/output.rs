@@ -16,6 +16,7 @@ const TEMPORARY_PREFIX: &str = ".halfpass-";
 const TEMPORARY_SUFFIX: &str = ".tmp";
 
 /// Replaces the file at `path` by `contents`.
+#[cfg(feature = "run")]
 pub(crate) fn write_atomic(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
     write_atomic_with(path, |out| out.write_all(contents.as_ref()))
 }
@@ -31,12 +32,13 @@ pub(crate) fn write_atomic_with(
 }
 
 /// Fails now if writing to `path` would fail later for want of a folder or a permission. Writes nothing.
+#[cfg(feature = "run")]
 pub(crate) fn check_writable(path: &Path) -> Result<()> {
     let probe = || match Target::of(path)? {
         Target::Stream => Ok(()),
         Target::File(file) => temporary_beside(&file).map(drop),
     };
-    probe().map_err(|error| unwritable(path, &error))
+    probe().map_err(|error| unwritable(path, error))
 }
 
 /// Whether `path` is a device, a pipe or an open descriptor, which has no folder for companion files.
@@ -61,7 +63,7 @@ struct Staged {
 impl Outputs {
     /// Writes and syncs a temporary file beside `path`. A stream cannot wait, and is written at once.
     pub fn stage(&mut self, path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let failed = |error: io::Error| unwritable(path, &error);
+        let failed = |error: io::Error| unwritable(path, error);
         let Target::File(target) = Target::of(path).map_err(failed)? else {
             return fill(&OpenOptions::new().append(true).open(path).map_err(failed)?, write).map_err(failed);
         };
@@ -82,13 +84,14 @@ impl Outputs {
     /// Moves the files into place, in the order they were staged.
     pub fn commit(self) -> Result<()> {
         for Staged { temporary, path, target } in self.staged {
-            temporary.persist(&target).map_err(|failure| unwritable(&path, &failure.error))?;
+            temporary.persist(&target).map_err(|failure| unwritable(&path, failure.error))?;
             // Some file systems cannot sync a folder; the file is complete and in place all the same.
             File::open(folder_of(&target)).and_then(|folder| folder.sync_all()).ok();
         }
         self.obsolete.iter().try_for_each(|path| {
             fs::remove_file(path).map_err(|error| {
                 Error::file(path, format!("it is out of date, and cannot be deleted: {error}"))
+                    .with_source(error)
             })
         })
     }
@@ -176,11 +179,11 @@ fn fill(file: &File, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io
     out.flush()
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
+fn unwritable(path: &Path, error: io::Error) -> Error {
     let reason = match error.kind() {
         io::ErrorKind::NotFound => "its folder does not exist; create it first".to_owned(),
         io::ErrorKind::IsADirectory => "it is a folder; name a file inside it".to_owned(),
         _ => error.to_string(),
     };
-    Error::file(path, format!("cannot write it: {reason}"))
+    Error::file(path, format!("cannot write it: {reason}")).with_source(error)
 }

@@ -9,13 +9,15 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::array::{Array, Arrays, read_all};
+use super::array::{Array, Arrays};
 use super::elements::Stored;
-use super::input::{Region, read_bytes};
-use super::limits::{self, excerpt};
+use super::input::Region;
+use super::limits::excerpt;
 use super::output::write_atomic_with;
+#[cfg(feature = "run")]
+use super::{Error, array::read_all, input::read_bytes, limits};
 use super::{Tensors, foreign};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::DType;
 
 /// The strings that a file carries beside its tensors.
@@ -28,6 +30,7 @@ const LENGTH_BYTES: usize = 8;
 const MOST_HEADER_BYTES: u64 = 100_000_000;
 
 /// Reads a safetensors file into memory.
+#[cfg(feature = "run")]
 pub(crate) fn read_safetensors(path: &Path) -> Result<(Tensors, Metadata)> {
     let file = Region::Memory(read_bytes(path, limits::TENSOR_FILE_BYTES)?);
     let read = |(arrays, metadata)| Ok((read_all(arrays)?, metadata));
@@ -35,6 +38,7 @@ pub(crate) fn read_safetensors(path: &Path) -> Result<(Tensors, Metadata)> {
 }
 
 /// Reads only the header of a safetensors file, and checks that the file is as long as that says.
+#[cfg(feature = "run")]
 pub(crate) fn read_safetensors_metadata(path: &Path) -> Result<Metadata> {
     let file = Region::open(path, limits::TENSOR_FILE_BYTES)?;
     parse(&file, &mut |_| false).map(|(_, metadata)| metadata).map_err(|message| Error::file(path, message))

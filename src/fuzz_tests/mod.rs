@@ -15,8 +15,7 @@ use self::damage::Random;
 use crate::formats::tests::{Folder, fixture, with_inputs};
 use crate::formats::{read_data, read_safetensors, write_safetensors};
 use crate::train::checkpoint::{Checkpoint, checksum};
-use crate::train::data::Dataset;
-use crate::train::trainer::Trainer;
+use crate::train::{Data, TrainOptions, Trainer};
 use crate::{Amp, DType, Minimize, Optimizer, OptimizerKind, Pass, Program, read_tensors};
 
 const QUICK_ROUNDS: u64 = 400;
@@ -150,15 +149,15 @@ fn damaged_checkpoints_never_panic() {
         metadata.insert("checksum".into(), sum);
         let mut resume = || {
             write_safetensors(&folder.path("signed"), &tensors, &metadata)?;
-            let (checkpoint, mut session) = (Checkpoint::read(&folder.path("signed"))?, open(&program)?);
+            let (checkpoint, mut session) = (Checkpoint::read(folder.path("signed"))?, open(&program)?);
             if random.below(4) == 0 {
-                return checkpoint.restore_model(&mut session);
+                return checkpoint.restore(&mut session, true).map(drop);
             }
-            let data = Dataset::synthetic(session.inputs(), Some(2), 0)?;
-            let mut trainer = Trainer::new(session, data, true)?;
+            let options =
+                TrainOptions { steps: Some(checkpoint.step().saturating_add(1)), ..TrainOptions::default() };
+            let mut trainer = Trainer::new(session, options);
             trainer.resume(checkpoint)?;
-            trainer.step()?;
-            trainer.check_alive(true)?;
+            trainer.run(Data::synthetic().batch_size(2).shuffle(true), None, |_| Ok(()))?;
             trainer.checkpoint().map(drop)
         };
         resume().is_ok()

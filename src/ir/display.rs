@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Attr, Block, Op, Program, Role, Slots, Var, VarKind};
+use super::{Attr, Block, Op, Program, Role, Slots, Tensor, Var, VarKind};
+use crate::text::{escape_controls, number};
 
 /// Longer lists of constants are cut short.
 const SHOWN_ELEMENTS: usize = 16;
@@ -10,10 +11,10 @@ const SHOWN_ELEMENTS: usize = 16;
 impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         if let Some(loss) = &self.loss {
-            writeln!(f, "loss {loss}")?;
+            writeln!(f, "loss {}", escape_controls(loss))?;
         }
         if !self.outputs.is_empty() {
-            writeln!(f, "outputs {}", self.outputs.join(", "))?;
+            writeln!(f, "outputs {}", escape_controls(&self.outputs.join(", ")))?;
         }
         for (title, block) in [("startup", &self.startup), ("main", &self.main)] {
             writeln!(f, "{title}:")?;
@@ -49,7 +50,7 @@ fn write_block(f: &mut Formatter<'_>, block: &Block, outer: &[&Block], depth: us
 
 impl Display for Var {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind.name(), self.name)?;
+        write!(f, "{} {}", self.kind.name(), escape_controls(&self.name))?;
         if let Some(ty) = &self.ty {
             write!(f, ": {ty}")?;
         }
@@ -57,6 +58,15 @@ impl Display for Var {
             write!(f, " frozen")?;
         }
         Ok(())
+    }
+}
+
+/// The type and the first values.
+impl Display for Tensor {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let values: Vec<String> = self.values().take(SHOWN).map(number).collect();
+        write!(f, "{} [{}{}]", self.ty(), values.join(", "), if self.len() > SHOWN { ", ..." } else { "" })
     }
 }
 
@@ -74,12 +84,17 @@ fn write_op(f: &mut Formatter<'_>, op: &Op, scopes: &[&Block]) -> fmt::Result {
     };
     let outputs = slot_list(&op.outputs, op.outputs.names().count() > 1, typed);
     if !outputs.is_empty() {
-        write!(f, "{outputs} = ")?;
+        write!(f, "{} = ", escape_controls(&outputs))?;
     }
-    write!(f, "{}({})", op.kind, slot_list(&op.inputs, true, str::to_owned))?;
+    write!(
+        f,
+        "{}({})",
+        escape_controls(&op.kind),
+        escape_controls(&slot_list(&op.inputs, true, str::to_owned))
+    )?;
     let attrs: Vec<String> = op.attrs.iter().map(|(name, value)| format!("{name}={value}")).collect();
     if !attrs.is_empty() {
-        write!(f, " {{{}}}", attrs.join(", "))?;
+        write!(f, " {{{}}}", escape_controls(&attrs.join(", ")))?;
     }
     Ok(())
 }

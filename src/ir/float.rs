@@ -23,20 +23,24 @@ impl FloatFormat {
     pub const FP64: Self = Self { exponent_bits: 11, mantissa_bits: 52, round: |value| value };
 
     /// The binary exponent of the largest finite number.
+    #[cfg(feature = "run")]
     pub fn max_exponent(self) -> i32 {
         (1 << (self.exponent_bits - 1)) - 1
     }
 
     /// The binary exponent of the smallest normal number.
+    #[cfg(feature = "run")]
     pub fn min_exponent(self) -> i32 {
         1 - self.max_exponent()
     }
 
     /// The largest finite number.
+    #[cfg(feature = "run")]
     pub fn largest(self) -> f64 {
         (2.0 - 2f64.powi(-self.mantissa_bits)) * 2f64.powi(self.max_exponent())
     }
 
+    #[cfg(feature = "run")]
     pub fn smallest_normal(self) -> f64 {
         2f64.powi(self.min_exponent())
     }
@@ -53,6 +57,7 @@ macro_rules! non_float {
             | $crate::ir::DType::Bool
     };
 }
+#[cfg(feature = "run")]
 pub(crate) use non_float;
 
 impl DType {

@@ -67,6 +67,7 @@ impl<'a> DefUse<'a> {
     }
 
     /// The graph alone, to keep beside its block: it has no variables' names, and every slot is empty.
+    #[cfg(feature = "run")]
     pub fn without_names(&self) -> DefUse<'static> {
         DefUse {
             graph: self.graph.map(|_, ()| (), |_, _| ""),

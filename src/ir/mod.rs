@@ -16,6 +16,7 @@ mod var;
 pub use attr::{Attr, Attrs, Number};
 pub use block::Block;
 pub use dtype::{DType, TensorType};
+#[cfg(feature = "run")]
 pub(crate) use float::{FloatFormat, non_float};
 pub(crate) use limits::{GraphLimits, NodeLimits};
 pub(crate) use op::{Dialect, Origin};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Block, GraphLimits, Opaque, Record, Role, Tensor, Var, VarKind};
+use super::{Block, DType, GraphLimits, Opaque, Record, Role, Tensor, Var, VarKind};
 use crate::collections::{HashMap, HashSet};
 
 /// A main program that runs once a step, and a startup program that initialises its state.
@@ -25,6 +25,7 @@ pub struct Program {
     /// Read it through [`crate::passes::training_of`], which knows whether it still fits.
     pub(crate) record: Option<Box<Record>>,
     pub(crate) paddle: Opaque,
+    pub(crate) originals: Originals,
     /// Set if the program was read from an ONNX file.
     pub(crate) graph_limits: Option<Arc<GraphLimits>>,
 }
@@ -43,6 +44,48 @@ impl Program {
     /// Whether any op of the main program has this role.
     pub fn has_role(&self, role: Role) -> bool {
         self.main.nested_ops().any(|op| op.role == role)
+    }
+}
+
+/// The weights that a rewrite converted, as they came. No file stores them, and comparisons ignore them.
+///
+/// From these a session exports a frozen weight unrounded, and knows that a master has only half precision.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Originals(Vec<Original>);
+
+#[derive(Debug, Clone)]
+#[cfg_attr(not(feature = "run"), expect(dead_code, reason = "only a session reads it"))]
+struct Original {
+    name: String,
+    given: Tensor,
+    converted: Tensor,
+}
+
+impl PartialEq for Originals {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Program {
+    /// Gives a weight another dtype, and remembers what it was.
+    pub(crate) fn convert_weight(&mut self, name: &str, given: Tensor, dtype: DType) {
+        let converted = given.cast(dtype);
+        self.weights.insert(name.to_owned(), converted.clone());
+        self.originals.0.push(Original { name: name.to_owned(), given, converted });
+    }
+
+    /// Takes out the weights as they were before any rewrite, except those that someone has replaced since.
+    #[cfg(feature = "run")]
+    pub(crate) fn take_originals(&mut self) -> BTreeMap<String, Tensor> {
+        let mut originals = BTreeMap::new();
+        for Original { name, given, converted } in std::mem::take(&mut self.originals).0.into_iter().rev() {
+            let now = originals.get(&name).or(self.weights.get(&name));
+            if now.is_some_and(|now: &Tensor| std::ptr::eq(now.bytes(), converted.bytes())) {
+                originals.insert(name, given);
+            }
+        }
+        originals
     }
 }
 

@@ -148,10 +148,12 @@ impl Training {
     }
 
     /// The sums in which each rank accumulates its own gradients until an update is due.
+    #[cfg(feature = "run")]
     pub fn per_rank_sums(&self) -> &[String] {
         self.accumulation.as_ref().filter(|it| it.per_rank).map_or(&[], |it| &it.sums)
     }
 
+    #[cfg(feature = "run")]
     pub fn rank_count(&self) -> Option<&String> {
         self.data_parallel.as_ref()?.count.as_ref()
     }

@@ -5,6 +5,11 @@
 //! All kernels compute in fp32 (fp64 for fp64 data) and round what they store to nearest even.
 //! No kernel is ever empty: each writes at least one element and reads at least one.
 
+#![cfg_attr(
+    not(feature = "run"),
+    expect(dead_code, unused_imports, reason = "an op's definition has its lowering in every build")
+)]
+
 mod collective;
 mod emit;
 mod expr;

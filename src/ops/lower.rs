@@ -1,5 +1,10 @@
 //! Runs lowerings, which turn an op into kernels.
 
+#![cfg_attr(
+    not(feature = "run"),
+    expect(dead_code, reason = "an op's definition has its lowering in every build")
+)]
+
 use std::collections::HashMap;
 use std::ops::Deref;
 

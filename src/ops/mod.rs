@@ -50,7 +50,9 @@ pub use def::Precision;
 pub(crate) use def::{Holds, OpDef, Slot};
 pub(crate) use gradient::{Gradient, Grads};
 pub(crate) use infer::Infer;
-pub(crate) use lower::{Lower, RandomStream};
+pub(crate) use lower::Lower;
+#[cfg(feature = "run")]
+pub(crate) use lower::RandomStream;
 pub(crate) use outline::{KEPT, MEASURED, TIED};
 pub(crate) use rearrange::PYTHON_BOUNDS;
 use traits::Traits;

@@ -6,6 +6,7 @@ use super::{Pass, training_of};
 use crate::build::Draft;
 use crate::error::{Error, Result, suggest};
 use crate::ir::{DType, Program, Reduction, TensorType, Training};
+use crate::setting::setting_at;
 use crate::verify::declare_temporaries;
 
 /// The name of the input that an added loss compares with.
@@ -71,7 +72,10 @@ impl Pass for AddLoss {
         declare_temporaries(program)?;
         let output = self.output.clone().or_else(|| program.outputs.first().cloned());
         let output = output.ok_or_else(|| {
-            Error::program("the program lists no outputs; name a variable, as in --add-loss mse:NAME")
+            Error::program(format!(
+                "the program lists no outputs; name a variable, as in {}",
+                setting_at("add_loss", "mse:NAME")
+            ))
         })?;
         let least_rank = usize::from(self.kind == LossKind::CrossEntropy);
         let Some(ty) = program

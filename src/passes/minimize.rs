@@ -3,8 +3,10 @@
 use wildmatch::WildMatch;
 
 use super::{Optimizer, Pass, append_backward, append_optimizer};
+use crate::collections::HashSet;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{Program, Role};
+use crate::ir::{Program, Role, Var};
+use crate::setting::setting;
 
 /// The pass that appends a backward pass and an optimizer.
 #[derive(Debug, Clone, PartialEq)]
@@ -16,12 +18,14 @@ pub struct Minimize {
     pub loss: Option<String>,
     /// Patterns of the names of parameters to leave untrained; `*` and `?` are wildcards.
     pub freeze: Vec<String>,
+    /// If there are any such patterns, every parameter that matches none of them is left untrained.
+    pub train_only: Vec<String>,
 }
 
 impl Minimize {
     /// Minimises the program's loss over all trainable parameters.
     pub fn new(optimizer: Optimizer) -> Self {
-        Self { optimizer, loss: None, freeze: Vec::new() }
+        Self { optimizer, loss: None, freeze: Vec::new(), train_only: Vec::new() }
     }
 }
 
@@ -39,30 +43,47 @@ impl Pass for Minimize {
         }
         let loss = self.loss.clone().or_else(|| program.loss.clone());
         let loss = loss.ok_or_else(|| {
-            Error::program("the program names no loss; name one with --loss, or add one with --add-loss")
+            let [name, add] = ["loss", "add_loss"].map(setting);
+            Error::program(format!("the program names no loss; name one with {name}, or add one with {add}"))
         })?;
-        for pattern in &self.freeze {
-            freeze(program, pattern)?;
-        }
+        self.freeze(program)?;
         let pairs = append_backward(program, &loss)?;
         append_optimizer(program, &pairs, &self.optimizer)
     }
 }
 
-fn freeze(program: &mut Program, pattern: &str) -> Result<()> {
-    let glob = WildMatch::new(pattern);
-    let matched: Vec<String> =
-        program.params().map(|var| var.name.clone()).filter(|name| glob.matches(name)).collect();
-    if matched.is_empty() {
-        let hint = suggest(pattern, program.params().map(|var| var.name.as_str()));
-        return Err(Error::program(format!(
-            "the freeze pattern `{pattern}` matches no parameter (`show --params` lists them){hint}"
-        )));
-    }
-    for name in &matched {
-        for var in [program.main.var_mut(name), program.startup.var_mut(name)].into_iter().flatten() {
-            var.stop_gradient = true;
+impl Minimize {
+    fn freeze(&self, program: &mut Program) -> Result<()> {
+        let all: Vec<&Var> = program.params().collect();
+        let mut frozen = matching(&all, &self.freeze, "freeze", "parameter")?;
+        if !self.train_only.is_empty() {
+            let trainable: Vec<&Var> = all.iter().copied().filter(|var| var.is_trainable()).collect();
+            let chosen = matching(&trainable, &self.train_only, "train_only", "trainable parameter")?;
+            frozen.extend(all.iter().map(|var| var.name.clone()).filter(|name| !chosen.contains(name)));
         }
+        for name in &frozen {
+            for var in [program.main.var_mut(name), program.startup.var_mut(name)].into_iter().flatten() {
+                var.stop_gradient = true;
+            }
+        }
+        Ok(())
     }
-    Ok(())
+}
+
+/// The names of the variables that the patterns of a setting match. Each pattern must match one.
+fn matching(vars: &[&Var], patterns: &[String], name: &str, noun: &str) -> Result<HashSet<String>> {
+    let names = || vars.iter().map(|var| var.name.as_str());
+    let mut matched = HashSet::default();
+    for pattern in patterns {
+        let glob = WildMatch::new(pattern);
+        let found: Vec<&str> = names().filter(|name| glob.matches(name)).collect();
+        if found.is_empty() {
+            let (name, hint) = (setting(name), suggest(pattern, names()));
+            return Err(Error::program(format!(
+                "the {name} pattern `{pattern}` matches no {noun} (`halfpass show --params` lists them){hint}"
+            )));
+        }
+        matched.extend(found.into_iter().map(str::to_owned));
+    }
+    Ok(matched)
 }

@@ -2,8 +2,10 @@
 
 mod amp;
 mod backward;
+#[cfg(feature = "run")]
 mod dropout;
 mod edit;
+#[cfg(feature = "run")]
 mod evaluation;
 mod guard;
 mod loss;
@@ -11,6 +13,8 @@ mod minimize;
 mod optimizer;
 mod parallel;
 mod phases;
+mod pipeline;
+mod rate;
 mod recover;
 mod schedule;
 mod sparse;
@@ -21,12 +25,16 @@ pub use amp::{
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
+#[cfg(feature = "run")]
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
 pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
+#[cfg(feature = "run")]
 pub(crate) use parallel::has_collectives;
 pub use parallel::{Average, DataParallel};
+pub use pipeline::Pipeline;
+pub use rate::LearningRate;
 pub(crate) use recover::training_of;
 pub use schedule::Schedule;
 pub use update::UpdateRule;
@@ -35,6 +43,7 @@ use std::fmt;
 
 use crate::error::{Error, Result};
 use crate::ir::Program;
+use crate::setting::setting;
 use crate::verify::verify;
 
 /// An edit of a program.
@@ -84,6 +93,10 @@ impl<'a> PassManager<'a> {
         self
     }
 
+    fn with_any(self, pass: Option<impl Pass + 'a>) -> Self {
+        pass.into_iter().fold(self, Self::with)
+    }
+
     /// Runs the passes.
     ///
     /// # Errors
@@ -103,19 +116,40 @@ impl<'a> PassManager<'a> {
     ) -> Result<()> {
         verify(program)?;
         let mut edited = program.clone();
-        for pass in &mut self.passes {
-            pass.run(&mut edited).map_err(|error| error.context(format_args!("pass `{}`", pass.name())))?;
-            verify(&edited).map_err(|error| error.context(format_args!("after pass `{}`", pass.name())))?;
-            observe(pass.name(), &edited);
-        }
+        self.run_in_place(&mut edited, |name, outcome| {
+            let edited = outcome.map_err(|error| error.context(format_args!("pass `{name}`")))?;
+            verify(edited).map_err(|error| error.context(format_args!("after pass `{name}`")))?;
+            observe(name, edited);
+            Ok(())
+        })?;
         *program = edited;
         Ok(())
+    }
+
+    /// Runs the passes with no copy and no check but `judge`, which gets the name and outcome of each.
+    fn run_in_place(
+        &mut self,
+        program: &mut Program,
+        mut judge: impl FnMut(&str, Result<&Program>) -> Result<()>,
+    ) -> Result<()> {
+        self.passes.iter_mut().try_for_each(|pass| {
+            let outcome = pass.run(program);
+            judge(pass.name(), outcome.map(|()| &*program))
+        })
     }
 }
 
 /// Refuses a setting, by name, unless it is `good`.
-fn require(good: bool, setting: &str, value: impl std::fmt::Display, expected: &str) -> Result<()> {
-    if good { Ok(()) } else { Err(Error::setting(format!("{setting} is {value}, but must be {expected}"))) }
+fn require(good: bool, name: &str, value: impl std::fmt::Display, expected: &str) -> Result<()> {
+    if good {
+        Ok(())
+    } else {
+        Err(Error::setting(format!("{} is {value}, but must be {expected}", setting(name))))
+    }
+}
+
+pub(crate) fn require_not_negative(name: &str, value: f64) -> Result<()> {
+    require(value >= 0.0 && (value as f32).is_finite(), name, value, "a finite number, 0 or more")
 }
 
 /// Whether fp32 holds the number as something positive and finite.

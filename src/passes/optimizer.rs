@@ -5,10 +5,11 @@ use std::str::FromStr;
 use wildmatch::WildMatch;
 
 use super::edit::{Editor, scale};
-use super::{ParamGrad, Schedule, require, training_of};
+use super::{LearningRate, ParamGrad, Schedule, require, require_not_negative, training_of};
 use crate::collections::{HashMap, HashSet};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, suggest};
 use crate::ir::{DType, Op, Program, Role, TensorType};
+use crate::setting::setting;
 use crate::verify::declare_temporaries;
 
 /// The update rule of an [`Optimizer`].
@@ -97,27 +98,20 @@ impl Optimizer {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let factors = self.lr_factors.iter().map(|(_, factor)| ("an lr factor", *factor));
-        for (name, value) in [("lr", self.lr), ("weight-decay", self.weight_decay), ("epsilon", self.epsilon)]
-            .into_iter()
-            .chain(factors)
+        let factors = self.lr_factors.iter().map(|(_, factor)| ("lr_scale", *factor));
+        for (name, value) in
+            [("weight_decay", self.weight_decay), ("epsilon", self.epsilon)].into_iter().chain(factors)
         {
-            require(value >= 0.0 && (value as f32).is_finite(), name, value, "a finite number, 0 or more")?;
+            require_not_negative(name, value)?;
         }
-        for (name, value) in [
-            ("momentum", self.momentum),
-            ("the first of betas", self.betas.0),
-            ("the second of betas", self.betas.1),
-        ] {
+        for (name, value) in [("momentum", self.momentum), ("betas", self.betas.0), ("betas", self.betas.1)] {
             require((0.0..1.0).contains(&(value as f32)), name, value, "at least 0 and below 1")?;
         }
-        let Some(end) = self.schedule.end() else { return Ok(()) };
-        require(
-            end > self.warmup,
-            "the length of lr-schedule",
-            end,
-            &format!("more than lr-warmup ({})", self.warmup),
-        )
+        self.rate().check()
+    }
+
+    fn rate(&self) -> LearningRate {
+        LearningRate { lr: Some(self.lr), warmup: self.warmup, schedule: self.schedule }
     }
 }
 
@@ -137,17 +131,23 @@ pub fn append_optimizer(program: &mut Program, pairs: &[ParamGrad], optimizer: &
         let pattern = WildMatch::new(pattern);
         pattern.matches(name) || owners.get(name).is_some_and(|param| pattern.matches(param))
     };
-    for pattern in optimizer.lr_factors.iter().map(|(pattern, _)| pattern).chain(&optimizer.no_decay) {
+    let scaled = optimizer.lr_factors.iter().map(|(pattern, _)| ("lr_scale", pattern));
+    for (name, pattern) in scaled.chain(optimizer.no_decay.iter().map(|pattern| ("no_decay", pattern))) {
         if !pairs.iter().any(|pair| matches(pattern, &pair.param)) {
-            return Err(Error::setting(format!("the pattern `{pattern}` matches no trained parameter")));
+            let hint = suggest(pattern, pairs.iter().map(|pair| pair.param.as_str()));
+            let name = setting(name);
+            return Err(Error::setting(format!(
+                "{name}: the pattern `{pattern}` matches no trained parameter{hint}"
+            )));
         }
     }
     let mut editor = Editor::new(program, Role::Lr);
-    let first_rate = optimizer.lr / optimizer.warmup.max(1) as f64;
-    let rate = editor.state("learning_rate_0", TensorType::new(DType::Fp32, []), first_rate);
-    if optimizer.warmup > 0 || optimizer.schedule != Schedule::Constant {
-        optimizer.schedule.append(&mut editor, &rate, optimizer.lr, optimizer.warmup);
-    }
+    let rate = optimizer.rate().append(
+        &mut editor,
+        "learning_rate_0",
+        TensorType::new(DType::Fp32, []),
+        optimizer.lr,
+    );
     editor.role = Role::Optimize;
     for pair in pairs {
         let factor = optimizer.lr_factors.iter().find(|(pattern, _)| matches(pattern, &pair.param));

@@ -5,7 +5,8 @@ use std::str::FromStr;
 
 use super::edit::{Editor, scale, unary};
 use crate::error::{Error, Result};
-use crate::ir::{DType, Op, TensorType};
+use crate::ir::{DType, Op};
+use crate::setting::setting;
 
 /// How the learning rate falls after any warm-up. Only updates that are applied count, warm-up included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -31,7 +32,8 @@ impl FromStr for Schedule {
             Some(("linear", Ok(updates))) => Ok(Self::Linear(updates)),
             Some(("cosine", Ok(updates))) => Ok(Self::Cosine(updates)),
             _ => Err(Error::setting(format!(
-                "unknown lr-schedule `{text}`: use constant, linear:N or cosine:N"
+                "unknown {} `{text}`: use constant, linear:N or cosine:N",
+                setting("lr_schedule")
             ))),
         }
     }
@@ -49,7 +51,7 @@ impl Schedule {
     ///
     /// Update `t`, from 0, gets `peak * (t + 1) / warmup` until the warm-up ends.
     pub(super) fn append(self, editor: &mut Editor, rate: &str, peak: f64, warmup: u64) {
-        let counter = editor.state("lr_step_0", TensorType::new(DType::Int64, []), 0.0);
+        let counter = editor.state("lr_step_0", editor.ty(rate).with_dtype(DType::Int64), 0.0);
         let step = editor.converted(&counter, DType::Fp32);
         let within_unit = |x: &str| -> Op { unary("clip", x).attr("min", 0.0f32).attr("max", 1.0f32) };
         let mut factors = Vec::new();
@@ -73,7 +75,8 @@ impl Schedule {
         let product = factors
             .into_iter()
             .reduce(|a, b| editor.apply("lr_factor", super::edit::binary("elementwise_mul", &a, &b)));
-        editor.push(scale(&product.unwrap_or(step), peak, 0.0).output("Out", rate));
+        let factor = editor.converted(&product.unwrap_or(step), editor.ty(rate).dtype);
+        editor.push(scale(&factor, peak, 0.0).output("Out", rate));
         editor.push(unary("increment", &counter).output("Out", &counter));
     }
 }

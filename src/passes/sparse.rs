@@ -3,6 +3,7 @@
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::ir::{Attr, Block, Op, TensorType};
+use crate::setting::setting_at;
 
 fn is_set(op: &Op, attr: &str) -> bool {
     op.attrs.get(attr).and_then(Attr::as_bool) == Some(true)
@@ -46,9 +47,9 @@ pub(super) fn refuse_remaining(
     let pairs = block.nested_ops().filter_map(|op| op.inputs.first("Grad").zip(op.inputs.first("Param")));
     for (name, param) in pairs.filter(|(name, _)| block.var(name).is_some_and(|var| var.ty.is_none())) {
         let (edit, fix) = if is_scaled {
-            ("unscaled".to_owned(), "--loss-scale none")
+            ("unscaled".to_owned(), setting_at("loss_scale", "none"))
         } else if has_master(param) {
-            (format!("widened for a master of `{param}`"), "--level o1")
+            (format!("widened for a master of `{param}`"), setting_at("level", "o1"))
         } else {
             continue;
         };

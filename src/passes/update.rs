@@ -5,6 +5,7 @@ use super::guard::make_conditional;
 use super::{Pass, is_positive, parallel, phases, recover, require};
 use crate::error::{Error, Result};
 use crate::ir::{Accumulation, DType, Op, Program, Role, TensorType};
+use crate::setting::setting;
 use crate::verify::declare_temporaries;
 
 /// The pass that prepares a training program's gradients for its optimizer.
@@ -26,7 +27,7 @@ impl UpdateRule {
         if let Some(limit) = self.clip_norm {
             require(
                 is_positive(limit),
-                "clip-norm",
+                "clip_norm",
                 limit,
                 "a finite number above 0; leave it out for no clipping",
             )?;
@@ -34,12 +35,22 @@ impl UpdateRule {
         if let Some(divisor) = self.grad_divisor {
             require(
                 is_positive(divisor) && is_positive(1.0 / divisor),
-                "grad-divisor",
+                "grad_divisor",
                 divisor,
                 "a finite number above 0",
             )?;
         }
         require(self.accumulate != Some(0), "accumulate", 0, "1 or more")
+    }
+
+    /// The settings that are given, for a message.
+    fn named(&self) -> String {
+        let given = [
+            self.clip_norm.map(|_| "clip_norm"),
+            self.accumulate.map(|_| "accumulate"),
+            self.grad_divisor.map(|_| "grad_divisor"),
+        ];
+        Vec::from_iter(given.into_iter().flatten().map(setting)).join(" and ")
     }
 }
 
@@ -56,7 +67,7 @@ impl Pass for UpdateRule {
         declare_temporaries(program)?;
         let mut training = recover::training_with_roles(program);
         if training.update_is_rewritten() {
-            let fix = "give clip-norm, accumulate and grad-divisor when rewriting the original";
+            let fix = format!("give {} when rewriting the original", self.named());
             return Err(Error::program(format!(
                 "the program is already rewritten for mixed precision; {fix}"
             )));
@@ -65,9 +76,11 @@ impl Pass for UpdateRule {
         let phases = phases::separate(program, &training)?;
         let gradients: Vec<String> = phases.gradients.into_iter().map(|gradient| gradient.name).collect();
         if gradients.is_empty() {
-            return Err(Error::setting(
-                "clip-norm, accumulate and grad-divisor need an optimizer; add one with --optimizer",
-            ));
+            return Err(Error::setting(format!(
+                "{} can only work with an optimizer; add one with {}",
+                self.named(),
+                setting("optimizer")
+            )));
         }
         let is_open = |name: &&String| program.main.ty(name).is_some_and(|ty| ty.dims().is_none());
         if let Some(name) = gradients.iter().find(is_open).filter(|_| self.accumulate > Some(1)) {

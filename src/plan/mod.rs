@@ -20,7 +20,7 @@ mod work;
 pub(crate) use checks::{BadIndex, IndexCheck};
 pub(crate) use lower::lower;
 pub(crate) use memory::{Memory, Place};
-pub(crate) use runnable::{check_runnable, check_translated};
+pub(crate) use runnable::check_runnable;
 pub(crate) use state::State;
 pub(crate) use work::{Storage, Task, Work};
 

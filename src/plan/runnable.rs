@@ -35,7 +35,7 @@ pub(crate) fn check_runnable(block: &Block) -> Result<()> {
 }
 
 /// Lists every ONNX node that was not translated.
-pub(crate) fn check_translated(block: &Block) -> Result<()> {
+fn check_translated(block: &Block) -> Result<()> {
     let fault = |op: &Op| {
         let reason = op.attrs.get(ops::UNTRANSLATED)?.as_str().filter(|reason| !reason.is_empty())?;
         let kind = op.kind.strip_prefix("onnx.").unwrap_or(&op.kind);

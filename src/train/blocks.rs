@@ -8,11 +8,6 @@ use crate::error::Result;
 use crate::ir::{Block, DType};
 
 impl Session {
-    /// The number of the next step.
-    pub(crate) fn next_step(&self) -> u64 {
-        self.step
-    }
-
     /// The dtype in which a variable is stored or fed.
     pub(crate) fn held_dtype(&self, name: &str) -> Option<DType> {
         let fed = || self.inputs.iter().find(|input| input.name == name).map(|input| input.ty.dtype);

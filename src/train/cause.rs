@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::ir::DType;
+use crate::setting::{setting, setting_at};
 
 /// Its `Display` opens a diagnosis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,26 +42,32 @@ impl Cause {
     pub fn remedy(self, kind: &str, dtype: Option<DType>) -> String {
         let kind = kind.trim_end_matches("_grad");
         let ops = if kind == "cast" { "the ops around it" } else { kind };
+        let keep = setting("keep_fp32");
         match self {
             Self::BadData => "Mend or remove that row".to_owned(),
             Self::BadWeights => {
                 "Start from finite values that its dtype can hold, and try a lower learning rate".to_owned()
             }
             Self::ForwardOverflow | Self::BackwardOverflow if dtype.is_some_and(DType::has_short_range) => {
-                format!("Use bf16, keep {ops} in fp32 (--keep-fp32), or make the values smaller")
+                format!("Use bf16, keep {ops} in fp32 ({keep}), or make the values smaller")
             }
             Self::ForwardOverflow | Self::BackwardOverflow | Self::NotFiniteInFp32 => {
                 "Check the op's inputs, and try a lower learning rate".to_owned()
             }
-            Self::ScaleTooHigh => "Lower --loss-scale, or --init-scale and --min-scale, to that".to_owned(),
+            Self::ScaleTooHigh => {
+                let [fixed, first, least] = ["loss_scale", "init_scale", "min_scale"].map(setting);
+                format!("Lower {fixed}, or {first} and {least}, to that")
+            }
             Self::GradientsLost => {
-                "No loss scale suits all gradients: use bf16, or keep the op in fp32 (--keep-fp32)".to_owned()
+                format!("No loss scale suits all gradients: use bf16, or keep the op in fp32 ({keep})")
             }
-            Self::Constant => format!("Keep {ops} in fp32 (--keep-fp32), or use a milder constant"),
+            Self::Constant => format!("Keep {ops} in fp32 ({keep}), or use a milder constant"),
             Self::PrecisionLost => {
-                "Keep the op in fp32 (--keep-fp32), with those that need its digits".to_owned()
+                format!("Keep the op in fp32 ({keep}), with those that need its digits")
             }
-            Self::UpdatesLost => "Use --level o2, whose fp32 masters keep small updates".to_owned(),
+            Self::UpdatesLost => {
+                format!("Use {}, whose fp32 masters keep small updates", setting_at("level", "o2"))
+            }
         }
     }
 

@@ -3,7 +3,6 @@
 //! Rows are read and converted when their batch is taken, so a large file is never in memory whole.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,6 +13,7 @@ use crate::ir::{DType, Program, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
 use crate::memory;
 use crate::plan::BadIndex;
+use crate::setting::setting;
 
 pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
 
@@ -162,7 +162,8 @@ impl Dataset {
         }
         let Self { source, rows, .. } = self;
         Err(Error::data(format!(
-            "{source}: the order of its {rows} rows does not fit in memory; leave out --shuffle"
+            "{source}: the order of its {rows} rows does not fit in memory; leave out {}",
+            setting("shuffle")
         )))
     }
 
@@ -214,10 +215,9 @@ impl Dataset {
         order
     }
 
-    /// Batches that hold each row once; the last may be smaller.
-    pub fn spans(&self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
-        let (rows, size) = (self.rows, self.batch_size);
-        (0..rows).step_by(size).map(move |start| start..rows.min(start.saturating_add(size)))
+    /// The number of batches that hold each row once; the last may be smaller.
+    pub fn batch_count(&self) -> usize {
+        self.rows.div_ceil(self.batch_size)
     }
 
     /// Reads, converts and checks these rows. Fails if their file has been changed in place.
@@ -244,12 +244,13 @@ pub(super) fn check_batch_fits(
     )))
 }
 
-pub(crate) fn check_divides(batch_size: usize, ranks: usize) -> Result<()> {
+fn check_divides(batch_size: usize, ranks: usize) -> Result<()> {
     if batch_size.is_multiple_of(ranks) {
         return Ok(());
     }
     Err(Error::setting(format!(
-        "a batch of {batch_size} does not divide among {ranks} ranks; make --batch-size a multiple of the world size"
+        "a batch of {batch_size} does not divide among {ranks} ranks; make {} a multiple of the world size",
+        setting("batch_size")
     )))
 }
 
@@ -526,7 +527,7 @@ mod tests {
             assert!(error.contains("use a smaller batch"), "{error}");
         }
         let data = Dataset::new("data", &[counting("x", DType::Fp32, &[3])].into(), &inputs, huge).unwrap();
-        assert_eq!((data.spans().next(), data.shuffled_rows(0, 0)), (Some(0..3), vec![0, 1, 2]));
+        assert_eq!((data.batch_count(), data.shuffled_rows(0, 0)), (1, vec![0, 1, 2]));
     }
 
     #[test]

@@ -19,21 +19,21 @@ pub enum DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// The device and, if `Auto` fell back to the CPU, what CUDA lacks. 0 threads stands for all of this rank's cores.
-    pub(crate) fn open(self, threads: usize, world: &World) -> Result<(Box<dyn Device>, Option<String>)> {
+    /// The device, and whether `Auto` fell back to the CPU. 0 threads stands for all of this rank's cores.
+    pub(crate) fn open(self, threads: usize, world: &World) -> Result<(Box<dyn Device>, bool)> {
         let cpu = || -> Result<Cpu> {
             let mut cpu = Cpu::new(if threads == 0 { world.cores() } else { threads })?;
             cpu.join(world);
             Ok(cpu)
         };
         Ok(match self {
-            Self::Cpu => (Box::new(cpu()?), None),
+            Self::Cpu => (Box::new(cpu()?), false),
             Self::Cuda => {
-                (Box::new(Cuda::for_rank(world).map_err(|error| error.context("cannot run on CUDA"))?), None)
+                (Box::new(Cuda::for_rank(world).map_err(|error| error.context("cannot run on CUDA"))?), false)
             }
             Self::Auto => match Cuda::for_rank(world) {
-                Ok(cuda) => (Box::new(cuda), None),
-                Err(missing) => (Box::new(cpu()?), Some(missing.to_string())),
+                Ok(cuda) => (Box::new(cuda), false),
+                Err(_) => (Box::new(cpu()?), true),
             },
         })
     }

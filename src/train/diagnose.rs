@@ -42,7 +42,7 @@ pub(crate) struct Site {
 }
 
 /// Replays batches with a finiteness test after every op.
-pub(crate) struct Examiner {
+pub(crate) struct Diagnoser {
     replay: Replay,
     plan: Plan,
     /// The value that each fetched flag speaks of.
@@ -52,7 +52,7 @@ pub(crate) struct Examiner {
     loss: Option<ValueId>,
 }
 
-impl Examiner {
+impl Diagnoser {
     pub fn new(session: &mut Session, batch: &Batch) -> Result<Self> {
         let mut replay = Replay::of(&session.program, session.training.loss_scale.as_deref());
         let mut names = std::mem::take(&mut replay.names);

@@ -2,26 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::data::{Batch, Dataset};
-use super::session::Purpose;
-use super::{Session, World};
+use super::data::{Batch, Dataset, FeedTypes};
+use super::session::{Plan, Purpose};
+use super::source::Batches;
+use super::{Evaluation, Session, World};
 use crate::error::Result;
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Reduction, Tensor};
 use crate::ops::{self, Call, Labels, Usage};
 use crate::passes::{append_loss_without, has_collectives};
-
-/// How a program does on a data set.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The loss that one batch of all the rows would give, if the program has a loss.
-    pub loss: Option<f64>,
-    /// For a classifier, the share of labels that it predicts; ignored labels do not count.
-    pub accuracy: Option<f64>,
-    /// The number of rows read.
-    pub rows: usize,
-}
 
 /// What evaluation measures in a program.
 #[derive(Debug, Clone)]
@@ -64,7 +53,7 @@ impl Tally {
         self.rows += other.rows;
     }
 
-    fn summed_over(self, world: &World) -> Result<Self> {
+    pub fn summed_over(self, world: &World) -> Result<Self> {
         let (sum, has_loss) = (self.sum.unwrap_or(0.0), f64::from(self.sum.is_some()));
         let [correct, counted, rows] = [self.correct, self.counted, self.rows].map(|count| count as f64);
         let own = [sum, has_loss, self.weighted, self.weight, correct, counted, rows];
@@ -91,7 +80,7 @@ impl Session {
     /// If the data does not fit the program, or the device fails.
     pub fn evaluate(&mut self, data: &BTreeMap<String, Tensor>, batch_size: usize) -> Result<Evaluation> {
         let inputs = self.evaluation_inputs(&[]);
-        self.evaluate_all(&Dataset::new("the data", data, &inputs, Some(batch_size))?)
+        self.evaluate_all(&Batches::Rows(Dataset::new("the data", data, &inputs, Some(batch_size))?))
     }
 
     /// Computes variables of the forward pass for one batch, as evaluation does, and changes no state.
@@ -106,26 +95,31 @@ impl Session {
         self.run(&plan, self.step, &batch)
     }
 
-    pub(crate) fn evaluate_all(&mut self, data: &Dataset) -> Result<Evaluation> {
+    pub(crate) fn evaluate_all(&mut self, data: &Batches) -> Result<Evaluation> {
         // Ranks take the batches in turn, unless the forward pass itself needs them to keep in step.
         let world = if has_collectives(&self.forward().block) { World::default() } else { self.world() };
         self.share_statistics()?;
         let mut tally = Tally::default();
-        for span in data.spans().skip(world.rank).step_by(world.size) {
-            let batch = data.batch(span.collect())?;
-            tally.add(self.evaluate_batch(&batch, &[])?.0);
+        for index in data.share(world) {
+            tally.add(self.evaluate_batch(&data.get(index)?, &[])?.0);
         }
         Ok(tally.summed_over(&world)?.evaluation())
     }
 
-    /// Measures one batch, and also returns the variables called `fetch`.
-    pub(crate) fn evaluate_batch(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
+    /// The plan that computes `fetch`, and after that what evaluation measures.
+    pub(super) fn evaluation_plan(&mut self, types: FeedTypes, fetch: &[String]) -> Result<Plan> {
         let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
         let mut names = fetch.to_vec();
         names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));
         names.extend(rest.clone());
         names.extend(loss.iter().map(|(name, _)| name.clone()));
-        let plan = self.plan(Purpose::Evaluate, batch.types(), names)?;
+        self.plan(Purpose::Evaluate, types, names)
+    }
+
+    /// Measures one batch, and also returns the variables called `fetch`.
+    pub(crate) fn evaluate_batch(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
+        let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
+        let plan = self.evaluation_plan(batch.types(), fetch)?;
         let mut fetched = self.run(&plan, self.step, batch)?;
         let measured = fetched.split_off(fetch.len());
 

@@ -138,7 +138,7 @@ fn carried_into<'a>(graph: &DefUse<'a>, values: impl Iterator<Item = ValueId>) -
 /// The state that the results depend on.
 fn needed_by_model<'a>(program: &Program, training: &Training, graph: &DefUse<'a>) -> HashSet<&'a str> {
     let mut results: Vec<&str> = program.loss.iter().chain(&program.outputs).map(String::as_str).collect();
-    if results.is_empty() || !super::trains(program) {
+    if results.is_empty() || !program.trains() {
         let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
         results.extend(forward.flat_map(|op| op.outputs.names()));
     }

@@ -1,30 +1,46 @@
-//! Runs programs: sessions, batches, checkpoints and benchmarks.
+//! Runs programs: sessions, data, whole training runs, checkpoints and benchmarks.
 
-pub(crate) mod bench;
-#[cfg(feature = "cli")]
+mod advice;
+mod bench;
 mod blocks;
 pub(crate) mod cause;
 pub(crate) mod checkpoint;
 pub(crate) mod data;
 mod device;
 mod diagnose;
+mod doctor;
 mod domain;
 pub(crate) mod engine;
 mod evaluate;
+mod event;
 mod export;
+mod health;
+mod outputs;
 mod ranks;
 mod replay;
+mod report;
+mod run;
 mod session;
+mod source;
 mod state;
 mod synthetic;
-pub(crate) mod trainer;
+mod trainer;
 
-pub(crate) use crate::backend::World;
+pub use crate::backend::World;
+pub use bench::{BenchOptions, BenchReport, bench};
+pub use checkpoint::Checkpoint;
 pub use device::DeviceChoice;
-pub use evaluate::Evaluation;
-pub(crate) use evaluate::Tally;
-pub use session::{Session, SessionOptions, StepReport};
-pub(crate) use session::{results, trains, updates_parameters};
+pub use doctor::doctor;
+pub use event::Event;
+pub(crate) use event::Observer;
+pub use outputs::check_outputs;
+pub(crate) use report::JsonNumber;
+pub use report::{Evaluation, LoadReport, StepReport, TrainReport};
+pub(crate) use session::results;
+pub use session::{Session, SessionOptions};
+pub(crate) use source::Batches;
+pub use source::Data;
+pub use trainer::{TrainOptions, Trainer};
 
 use crate::kernel::scalar::derive_key;
 

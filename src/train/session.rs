@@ -6,19 +6,21 @@ use std::fmt;
 use indexmap::IndexSet;
 
 use super::data::{Batch, Dataset, FeedTypes, Input};
-use super::diagnose::{Diagnosis, Examiner};
+use super::diagnose::{Diagnoser, Diagnosis};
 use super::domain::domains;
 use super::engine::{Engine, EngineOptions, PlanId};
 use super::evaluate::Metrics;
 use super::ranks::require_same_program;
-use super::{DeviceChoice, Stream, World};
+use super::replay::Replay;
+use super::{DeviceChoice, StepReport, Stream, World};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId};
-use crate::ir::{Block, Dialect, Op, Program, Role, Slots, Tensor, Training, Var, VarKind};
+use crate::ir::{Block, DType, Dialect, Op, Program, Slots, Tensor, Training, Var, VarKind};
 use crate::kernel::scalar::derive_key;
 use crate::ops::is_collective;
-use crate::passes::{forward_only, training_of};
+use crate::passes::{forward_only, require_not_negative, training_of};
 use crate::plan::check_runnable;
+use crate::setting::{self, Spelling, setting_at};
 use crate::verify::declare_temporaries;
 
 /// Runs a program: trains it step by step, evaluates it, and reads and writes its state.
@@ -40,14 +42,14 @@ use crate::verify::declare_temporaries;
 /// ```
 pub struct Session {
     /// Has its temporaries declared, and no weights.
-    pub(super) program: Program,
+    pub(crate) program: Program,
     pub(super) training: Training,
     pub(super) engine: Engine,
     pub(super) options: SessionOptions,
     /// The data variables that the main program reads.
-    pub(super) inputs: Vec<Input>,
+    pub(crate) inputs: Vec<Input>,
     /// The number of the next step.
-    pub(super) step: u64,
+    pub(crate) step: u64,
 
     /// What was loaded into half variables that have no master and never change.
     pub(super) unrounded: BTreeMap<String, Tensor>,
@@ -57,14 +59,21 @@ pub struct Session {
     pub(super) scale: Option<f64>,
     /// A step failed on the device, and may have changed state all the same.
     pub(super) spoiled: bool,
+    /// The parameters whose masters were last set from half values.
+    pub(super) rebuilt: BTreeSet<String>,
+    /// The caller sets the learning rate.
+    pub(super) rate_is_driven: bool,
+    /// The automatic choice of a device fell back to the CPU.
+    pub(crate) fell_back: bool,
 
-    fallback: Option<String>,
+    /// The program has an optimizer.
+    updates: bool,
     step_fetches: Vec<String>,
     /// Holds in the steps that clip, which with accumulation are not all.
     clips: Option<String>,
     plans: HashMap<(Purpose, FeedTypes, Vec<String>), Plan>,
     forward: Option<Forward>,
-    examiner: Option<(FeedTypes, Examiner)>,
+    diagnoser: Option<(FeedTypes, Diagnoser)>,
 }
 
 impl fmt::Debug for Session {
@@ -90,7 +99,10 @@ pub struct SessionOptions {
     pub fusion: bool,
     /// Variables that every step returns.
     pub fetch: Vec<String>,
-    pub(crate) world: World,
+    /// The ranks of a data-parallel run; by default this process is on its own.
+    pub world: World,
+    /// How notes, warnings and reports spell settings.
+    pub spelling: Spelling,
 }
 
 impl Default for SessionOptions {
@@ -102,32 +114,9 @@ impl Default for SessionOptions {
             fusion: true,
             fetch: Vec::new(),
             world: World::default(),
+            spelling: setting::plainly,
         }
     }
-}
-
-/// What one step did.
-#[derive(Debug, Clone, Default, PartialEq)]
-#[non_exhaustive]
-pub struct StepReport {
-    /// The step's number, from 0.
-    pub step: u64,
-    /// The unscaled loss, before the update.
-    pub loss: Option<f64>,
-    /// The loss scale after the step.
-    pub loss_scale: Option<f64>,
-    /// Whether a gradient was not finite, so that the step changed nothing but the loss scale.
-    pub skipped: bool,
-    /// The gradients that caused a skip.
-    pub non_finite: Vec<String>,
-    /// The learning rate.
-    pub lr: Option<f64>,
-    /// The global norm of the unscaled gradients before clipping, in a program that clips.
-    pub grad_norm: Option<f64>,
-    /// The last value of each variable in [`SessionOptions::fetch`].
-    pub fetched: Vec<(String, Tensor)>,
-    /// The loss scale that the step ran with.
-    pub(crate) scale_used: Option<f64>,
 }
 
 /// Which block a plan runs.
@@ -135,6 +124,8 @@ pub struct StepReport {
 pub(crate) enum Purpose {
     Step,
     Evaluate,
+    /// The forward pass as a step runs it, with no change of state.
+    Loss,
 }
 
 /// A block that is compiled for one batch shape.
@@ -169,18 +160,19 @@ impl Session {
     ///
     /// # Errors
     /// If the program is invalid or has an op that cannot run, or the device is missing or too small.
-    pub fn new(program: &Program, options: SessionOptions) -> Result<Self> {
+    pub fn new(program: &Program, mut options: SessionOptions) -> Result<Self> {
         let mut program = program.clone();
         declare_temporaries(&mut program)?;
-        check_runnable(&program.startup).map_err(|error| error.context("startup"))?;
-        check_runnable(&program.main)?;
+        program.check_runnable()?;
         check_fetches(&program.main, &options.fetch)?;
-        let weights = std::mem::take(&mut program.weights);
+        let originals = program.take_originals();
+        let mut weights = std::mem::take(&mut program.weights);
         let training = training_of(&program);
         let clips = training.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
 
         require_same_program(&options.world, &program, format!("{:?}", options.device).to_lowercase())?;
-        let (device, fallback) = options.device.open(options.threads, &options.world)?;
+        options.seed = options.world.first(options.seed)?;
+        let (device, fell_back) = options.device.open(options.threads, &options.world)?;
 
         let engine_options = EngineOptions { fusion: options.fusion, ..EngineOptions::default() };
         let mut session = Self {
@@ -192,20 +184,28 @@ impl Session {
             settings: BTreeMap::new(),
             scale: None,
             spoiled: false,
+            rebuilt: BTreeSet::new(),
+            rate_is_driven: false,
+            fell_back,
 
-            fallback,
+            updates: program.has_optimizer(),
             step_fetches: step_fetches(&program, &training, options.fetch.iter().chain(&clips)),
             clips,
             plans: HashMap::new(),
             forward: None,
-            examiner: None,
+            diagnoser: None,
             program,
             training,
             options,
         };
         session.run_startup().map_err(|error| error.context("startup"))?;
         session.settings = session.read_settings()?;
+        let came_as_half = |param: &&String| originals.get(*param).is_some_and(|it| it.dtype().is_half());
+        let rebuilt =
+            Vec::from_iter(session.training.masters.iter().map(|it| &it.0).filter(came_as_half).cloned());
+        weights.extend(originals);
         session.load_weights(&weights)?;
+        session.rebuilt.extend(rebuilt);
         Ok(session)
     }
 
@@ -225,13 +225,28 @@ impl Session {
         self.train_on(&batch)
     }
 
-    /// What CUDA lacks, if the automatic choice fell back to the CPU.
-    pub(crate) fn fallback(&self) -> Option<&str> {
-        self.fallback.as_deref()
+    /// Sets the learning rate for the steps that follow. A checkpoint keeps it.
+    ///
+    /// # Errors
+    /// If the rate is negative or not finite, or the program has no optimizer, or has a schedule of its own.
+    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
+        require_not_negative("lr", lr)?;
+        let name = match &self.training.learning_rate {
+            Some(name) if self.settings.contains_key(name) || self.is_given_state(name) => name.clone(),
+            Some(name) => {
+                return Err(Error::setting(format!(
+                    "the program works out its rate `{name}` by itself; make it constant with {} first",
+                    setting_at("lr_schedule", "constant")
+                )));
+            }
+            None => return Err(Error::setting("the program has no optimizer, and so no learning rate")),
+        };
+        self.rate_is_driven = true;
+        self.engine.set(&name, &Tensor::from_values(DType::Fp64, &[], std::iter::once(lr))?)
     }
 
-    pub(crate) fn inputs(&self) -> &[Input] {
-        &self.inputs
+    fn is_given_state(&self, name: &str) -> bool {
+        self.persistables().any(|var| var.name == name) && !self.written_by_main().contains(name)
     }
 
     /// The data variables that evaluation needs in order to measure the program and compute `names`.
@@ -254,7 +269,7 @@ impl Session {
             let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
             // The replay needs memory of its own; a run that cannot spare it only goes without the names.
             let names =
-                self.examine(batch, |examiner, this| examiner.bad_gradients(this, batch, step, scale));
+                self.replay(batch, |diagnoser, this| diagnoser.bad_gradients(this, batch, step, scale));
             let names = self.world().gather(&names.unwrap_or_default())?.into_iter().flatten();
             report.non_finite = names.collect::<IndexSet<_>>().into_iter().collect();
         }
@@ -264,7 +279,14 @@ impl Session {
     /// Why the step that gave `report` was not finite. State must not have changed since that step began.
     pub(crate) fn diagnose(&mut self, batch: &Batch, report: &StepReport) -> Result<Option<Diagnosis>> {
         let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
-        self.examine(batch, |examiner, this| examiner.diagnose(this, batch, step, scale))
+        self.replay(batch, |diagnoser, this| diagnoser.diagnose(this, batch, step, scale))
+    }
+
+    /// The loss that `step` would have on `batch` with the state as it is now, which stays so.
+    pub(super) fn replay_loss(&mut self, batch: &Batch, step: u64) -> Result<Option<f64>> {
+        let Some(loss) = &self.program.loss else { return Ok(None) };
+        let plan = self.plan(Purpose::Loss, batch.types(), vec![loss.clone()])?;
+        Ok(self.run(&plan, step, batch)?.first().map(mean))
     }
 
     /// One step and nothing else.
@@ -278,12 +300,16 @@ impl Session {
         let number = |name: &Option<String>| name.as_deref().and_then(value).map(mean);
         let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
         let skipped = number(&self.training.found_infinite).is_some_and(|flag| flag != 0.0);
+        let due = self.training.accumulation.as_ref().and_then(|it| value(&it.due)).map(mean);
         let mut report = StepReport {
             step: self.step,
+            rows: batch.rows.len() * self.options.world.size,
             loss: number(&self.program.loss),
             loss_scale: number(&self.training.loss_scale),
             skipped,
+            updated: self.updates && !skipped && due.is_none_or(|due| due != 0.0),
             non_finite: Vec::new(),
+            evaluation: None,
             lr: number(&self.training.learning_rate),
             grad_norm: number(&self.training.grad_norm)
                 .filter(|_| !skipped && number(&self.clips) != Some(0.0)),
@@ -314,6 +340,11 @@ impl Session {
                 let block = self.forward().behind(fetch);
                 self.engine.compile(&block, feeds, fetch)?
             }
+            Purpose::Loss => {
+                let replay = Replay::of(&self.program, None);
+                let fetch = Vec::from_iter(fetch.iter().map(|name| replay.alias(name).to_owned()));
+                self.engine.compile(&replay.block(Vec::new()), feeds, &fetch)?
+            }
         };
         let plan = Plan { id, fetches: fetch.len() };
         self.plans.insert(key, plan);
@@ -339,18 +370,18 @@ impl Session {
         })
     }
 
-    fn examine<T>(
+    fn replay<T>(
         &mut self,
         batch: &Batch,
-        ask: impl FnOnce(&Examiner, &mut Self) -> Result<T>,
+        ask: impl FnOnce(&Diagnoser, &mut Self) -> Result<T>,
     ) -> Result<T> {
         let types = batch.types();
-        let examiner = match self.examiner.take() {
-            Some((known, examiner)) if known == types => examiner,
-            _ => Examiner::new(self, batch)?,
+        let diagnoser = match self.diagnoser.take() {
+            Some((known, diagnoser)) if known == types => diagnoser,
+            _ => Diagnoser::new(self, batch)?,
         };
-        let answer = ask(&examiner, self);
-        self.examiner = Some((types, examiner));
+        let answer = ask(&diagnoser, self);
+        self.diagnoser = Some((types, diagnoser));
         answer
     }
 
@@ -362,14 +393,15 @@ impl Session {
     }
 }
 
-/// Whether running the main program does more than evaluate it.
-pub(crate) fn trains(program: &Program) -> bool {
-    program.has_role(Role::Backward) || updates_parameters(program)
-}
-
-/// Whether the program has an optimizer, even one whose ops do not say so in their role.
-pub(crate) fn updates_parameters(program: &Program) -> bool {
-    program.main.nested_ops().any(|op| op.role == Role::Optimize || op.outputs.first("ParamOut").is_some())
+impl Program {
+    /// Checks that a session could run every op of the program. One that it cannot run can still be rewritten.
+    ///
+    /// # Errors
+    /// Lists the ops that cannot run in [`Error::faults`](crate::Error::faults).
+    pub fn check_runnable(&self) -> Result<()> {
+        check_runnable(&self.main)?;
+        check_runnable(&self.startup).map_err(|error| error.context("startup"))
+    }
 }
 
 /// What a program without a loss computes: its outputs, else the result of its last op.
@@ -419,7 +451,15 @@ fn step_fetches<'a>(
     let Training { learning_rate, loss_scale, found_infinite, grad_norm, .. } = training;
     let reported =
         [&program.loss, loss_scale, found_infinite, learning_rate, grad_norm].into_iter().flatten();
-    reported.chain(training.rank_count()).chain(asked).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    let due = training.accumulation.iter().map(|accumulation| &accumulation.due);
+    reported
+        .chain(due)
+        .chain(training.rank_count())
+        .chain(asked)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .cloned()
+        .collect()
 }
 
 fn check_fetches(block: &Block, names: &[String]) -> Result<()> {

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::Session;
 use super::ranks::RANK_MARK;
 use super::session::mean;
+use super::{LoadReport, Session};
 use crate::error::{Error, Result, suggest};
-use crate::ir::{Tensor, TensorType, Var, VarKind};
+use crate::ir::{Role, Tensor, TensorType, Var, VarKind};
 
 impl Session {
     /// The value of a parameter or other persistable variable.
@@ -25,10 +25,18 @@ impl Session {
     /// # Errors
     /// If a name is unknown or a tensor does not fit its variable. Nothing has changed then.
     pub fn load_weights(&mut self, weights: &BTreeMap<String, Tensor>) -> Result<()> {
+        self.load(weights).map(drop)
+    }
+
+    /// As [`Self::load_weights`], and says how many were loaded, which are missing and which masters were rebuilt.
+    ///
+    /// # Errors
+    /// As [`Self::load_weights`].
+    pub fn load(&mut self, weights: &BTreeMap<String, Tensor>) -> Result<LoadReport> {
         let partners: HashMap<&str, &str> = (self.training.masters.iter())
             .flat_map(|(param, master)| [(param.as_str(), master.as_str()), (master, param)])
             .collect();
-        let mut loads = Vec::new();
+        let (mut loads, mut loaded) = (Vec::new(), 0);
         for (name, tensor) in weights {
             // Startup may set up state that only another main program has, such as its optimizer's.
             // A checkpoint may have the sums of other ranks.
@@ -36,6 +44,7 @@ impl Session {
             if self.program.main.var(name).is_none() && is_foreign {
                 continue;
             }
+            loaded += 1;
             let partner = partners.get(name.as_str()).filter(|partner| !weights.contains_key(**partner));
             for target in std::iter::once(name.as_str()).chain(partner.copied()) {
                 let ty = self.persistable(target)?;
@@ -58,7 +67,22 @@ impl Session {
             }
         }
         self.scale = None;
-        Ok(())
+        Ok(self.account_for(weights, loaded))
+    }
+
+    fn account_for(&mut self, weights: &BTreeMap<String, Tensor>, loaded: usize) -> LoadReport {
+        let (mut covered, mut rebuilt_masters) = (HashSet::new(), Vec::new());
+        for (param, master) in &self.training.masters {
+            covered.insert(master);
+            let Some(source) = weights.get(master).or(weights.get(param)) else { continue };
+            covered.insert(param);
+            self.rebuilt.remove(param);
+            rebuilt_masters.extend(source.dtype().is_half().then(|| param.clone()));
+        }
+        self.rebuilt.extend(rebuilt_masters.iter().cloned());
+        let params = self.program.params().map(|var| &var.name);
+        let missing = params.filter(|name| !covered.contains(name) && !weights.contains_key(*name));
+        LoadReport { loaded, missing: missing.cloned().collect(), rebuilt_masters }
     }
 
     /// Every persistable variable that has a value, as it is: half weights, masters, optimizer state and all.
@@ -88,7 +112,16 @@ impl Session {
         self.persistables().filter(|var| self.engine.is_initialised(&var.name))
     }
 
-    fn written_by_main(&self) -> HashSet<&str> {
+    /// The rate and its counter, in a program that has a schedule.
+    pub(super) fn schedule_state(&self) -> impl Iterator<Item = &str> {
+        let of_schedule =
+            self.program.main.nested_ops().filter(|op| op.role == Role::Lr && op.blocks.is_empty());
+        of_schedule
+            .flat_map(|op| op.outputs.names())
+            .filter(|name| self.program.main.var(name).is_some_and(Var::is_persistable))
+    }
+
+    pub(super) fn written_by_main(&self) -> HashSet<&str> {
         self.program.main.nested_ops().flat_map(|op| op.outputs.names()).collect()
     }
 

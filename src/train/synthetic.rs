@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::data::{DEFAULT_BATCH_SIZE, Dataset, Input, check_batch_fits};
+use super::Stream;
+use super::data::{DEFAULT_BATCH_SIZE, Dataset, FeedTypes, Input, check_batch_fits};
 use super::domain::Floats;
-use super::session::Plan;
-use super::{Session, Stream};
 use crate::error::Result;
 use crate::ir::{Tensor, TensorType};
 use crate::kernel::scalar::random;
@@ -30,17 +29,14 @@ impl Dataset {
     }
 }
 
-impl Session {
-    /// Plans the step for a synthetic batch. A batch that is too large is so refused before it is made.
-    pub(crate) fn plan_synthetic(&mut self, batch_size: Option<usize>) -> Result<Plan> {
-        let batch_size = Some(batch_size.unwrap_or(DEFAULT_BATCH_SIZE).div_ceil(self.world().size));
-        let typed = |input: &Input| {
-            let sizes =
-                shape(input, batch_size).into_iter().map(|size| i64::try_from(size).unwrap_or(i64::MAX));
-            (input.name.clone(), TensorType::new(input.ty.dtype, Vec::from_iter(sizes)))
-        };
-        self.step_plan(self.inputs.iter().map(typed).collect())
-    }
+/// The types of the slice that each of `ranks` takes of a synthetic batch.
+pub(super) fn synthetic_types(inputs: &[Input], batch_size: Option<usize>, ranks: usize) -> FeedTypes {
+    let rows = Some(batch_size.unwrap_or(DEFAULT_BATCH_SIZE).div_ceil(ranks));
+    let typed = |input: &Input| {
+        let sizes = shape(input, rows).into_iter().map(|size| i64::try_from(size).unwrap_or(i64::MAX));
+        (input.name.clone(), TensorType::new(input.ty.dtype, Vec::from_iter(sizes)))
+    };
+    inputs.iter().map(typed).collect()
 }
 
 fn shape(input: &Input, batch_size: Option<usize>) -> Vec<usize> {

@@ -1,165 +1,176 @@
-//! The training loop's state: which rows come next, and whether the run is still alive.
+//! A whole training run, as users set it up.
 
-use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::checkpoint::Checkpoint;
-use super::data::{Batch, Dataset};
-use super::diagnose::Diagnosis;
-use super::{Session, StepReport};
-use crate::error::{Error, ErrorKind, Result};
+use super::event::Observer;
+use super::health::{Health, MOST_BAD_STEPS, Progress};
+use super::run::Run;
+use super::source::DataOrder;
+use super::{Data, Event, Session, TrainReport};
+use crate::error::{Error, Result};
+use crate::onnx::OnnxModel;
+use crate::setting::{setting, setting_at};
+use crate::text;
 
-/// After this many skipped steps in a row, a run is dead.
-const MOST_SKIPS: u64 = 100;
+/// When a [`Trainer`] stops, and what it writes. Start from `default()` and set fields.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// Ends once this many steps are done, counting those before a resume. By default a run takes one epoch,
+    /// 10 steps of synthetic data, or all of an iterator.
+    pub steps: Option<u64>,
+    /// Goes through the data this many times, if `steps` is not given.
+    pub epochs: Option<u64>,
+    /// Evaluates after every so many steps, and not only at the end.
+    pub eval_every: Option<u64>,
+    /// Where to write all that a resume needs, at the end and when stopped. The name may hold `{step}`.
+    pub checkpoint: Option<PathBuf>,
+    /// Also writes the checkpoint after every so many steps.
+    pub checkpoint_every: Option<u64>,
+    /// Keeps only so many of the newest checkpoints, whose name must hold `{step}`.
+    pub checkpoint_keep: Option<usize>,
+    /// Where to write [`Session::state`] at the end, as safetensors.
+    pub save: Option<PathBuf>,
+    /// Where to write [`Session::export`] at the end, as `.safetensors`, `.pdiparams` or `.onnx`.
+    pub export: Option<PathBuf>,
+    /// The model that an `.onnx` export is made from.
+    pub onnx: Option<OnnxModel>,
+    /// A folder for TensorBoard, which gets the loss, its scale, skips, the rate and the gradients' norm.
+    pub log_dir: Option<PathBuf>,
+    /// Set this from anywhere, a signal handler included, and the run writes its checkpoint, clears the
+    /// flag and returns. It does not save, export or evaluate.
+    pub stop: Arc<AtomicBool>,
+}
 
-/// Steps through a data set, epoch after epoch.
-pub(crate) struct Trainer {
+/// Trains a session on data: it evaluates, writes checkpoints, and never lets a bad state replace a good one.
+///
+/// ```
+/// use halfpass::*;
+///
+/// let net = Builder::new();
+/// net.loss(net.data("x", DType::Fp32, &[-1, 4]).linear("layer", 1).mean());
+/// let mut pipeline = Pipeline::default();
+/// pipeline.minimize = Some(Minimize::new(Optimizer::new(OptimizerKind::Sgd, 0.1)));
+/// let session = Session::new(&pipeline.apply(net.finish()?)?.0, SessionOptions::default())?;
+///
+/// let mut trainer = Trainer::new(session, TrainOptions::default());
+/// let report = trainer.run(Data::synthetic(), None, |event| match event {
+///     Event::Step { report, session, .. } => session.set_lr(0.1 / (report.step + 2) as f64),
+///     _ => Ok(()),
+/// })?;
+/// assert_eq!(report.updates, 10);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Trainer {
+    /// What is trained.
     pub session: Session,
-    data: Dataset,
-    shuffle: bool,
-    pub progress: Progress,
-    /// The epoch whose order is at hand, and that order.
-    shuffled: Option<(u64, Vec<usize>)>,
-    /// The last step, if it was skipped or its loss was not finite.
-    suspect: Option<(Batch, StepReport)>,
-}
-
-/// How a run has gone, counting the steps before a resume.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    pub applied: u64,
-    pub skipped: u64,
-    pub skips_in_a_row: u64,
-}
-
-/// With the seed and the step, this decides which rows come next.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct DataOrder {
-    rows: usize,
-    batch_size: usize,
-    shuffle: bool,
+    /// They may change between runs, as when `steps` is raised to go on.
+    pub options: TrainOptions,
+    pub(super) health: Health,
+    /// That of the data so far.
+    pub(super) order: DataOrder,
+    /// What a resume has to say, for the next run's observer.
+    pub(super) notes: Vec<String>,
 }
 
 impl Trainer {
-    pub fn new(session: Session, data: Dataset, shuffle: bool) -> Result<Self> {
-        let Dataset { source, rows, batch_size, .. } = &data;
-        if rows < batch_size {
-            return Err(Error::data(format!(
-                "{source}: its {rows} rows do not fill one batch of {batch_size}; lower --batch-size"
+    /// Takes a session whose weights are loaded.
+    pub fn new(session: Session, options: TrainOptions) -> Self {
+        let (health, order, notes) = Default::default();
+        Self { session, options, health, order, notes }
+    }
+
+    /// Goes on from a checkpoint: bit for bit if the program, the data and [`Checkpoint::seed`] are the same.
+    ///
+    /// The next run's observer gets a note on each way in which they are not.
+    ///
+    /// # Errors
+    /// If the checkpoint is of another model or optimizer.
+    pub fn resume(&mut self, checkpoint: Checkpoint) -> Result<()> {
+        if !self.session.program.trains() {
+            return Err(Error::setting(format!(
+                "{} needs the optimizer that wrote the checkpoint; to evaluate it, add {} {}",
+                setting("resume"),
+                setting_at("steps", 0),
+                setting_at("eval", "FILE")
             )));
         }
-        if shuffle {
-            data.check_shuffle()?;
-        }
-        Ok(Self { session, data, shuffle, progress: Progress::default(), shuffled: None, suspect: None })
-    }
-
-    pub fn steps_done(&self) -> u64 {
-        self.session.step
-    }
-
-    pub fn batch_size(&self) -> usize {
-        self.data.batch_size
-    }
-
-    /// Rows that do not fill a last batch are left out.
-    pub fn steps_per_epoch(&self) -> u64 {
-        (self.data.rows / self.data.batch_size) as u64
-    }
-
-    pub fn step(&mut self) -> Result<StepReport> {
-        let (rows, world) = (self.next_rows(), self.session.world());
-        let batch = world.agree(self.data.batch(world.slice(&rows).to_vec()))?;
-        let report = self.session.train_on(&batch)?;
-        if report.skipped {
-            self.progress.skipped += 1;
-            self.progress.skips_in_a_row += 1;
-        } else {
-            self.progress.applied += 1;
-            self.progress.skips_in_a_row = 0;
-        }
-        let is_suspect = report.skipped || report.loss.is_some_and(|loss| !loss.is_finite());
-        self.suspect = is_suspect.then(|| (batch, report.clone()));
-        Ok(report)
-    }
-
-    /// Fails with a diagnosis after too many skips in a row or, once `finished`, if there were only skips.
-    pub fn check_alive(&mut self, finished: bool) -> Result<()> {
-        let Progress { applied, skipped, skips_in_a_row } = self.progress;
-        let Some((batch, report)) = self.suspect.as_ref().filter(|(_, report)| report.skipped) else {
-            return Ok(());
+        let (done, progress) = (text::count(checkpoint.step(), "step"), checkpoint.progress());
+        let from = checkpoint.path().map_or_else(String::new, |path| format!(" from {},", path.display()));
+        let (order, began_diverged, further) =
+            (checkpoint.order(), checkpoint.has_diverged(), checkpoint.further());
+        let differences = checkpoint.restore(&mut self.session, false)?;
+        self.notes =
+            [format!("resuming{from} after {done}")].into_iter().chain(differences).chain(further).collect();
+        let accumulates = self.session.training.accumulation.is_some();
+        let progress = Progress {
+            // A run that died gets a new chance, since its settings or its data have presumably been mended.
+            skips_in_a_row: progress.skips_in_a_row % MOST_BAD_STEPS,
+            updates: progress.updates.or((!accumulates).then_some(progress.applied)),
+            ..progress
         };
-        let symptom = match skipped {
-            _ if skips_in_a_row >= MOST_SKIPS => format!("{skips_in_a_row} steps in a row were skipped"),
-            _ if applied > 0 || !finished => return Ok(()),
-            1 => "the only step was skipped".to_owned(),
-            _ => format!("all {skipped} steps were skipped"),
-        };
-        let own = match self.session.diagnose(batch, report) {
-            Ok(diagnosis) => diagnosis.map(|diagnosis| diagnosis.to_string()),
-            Err(error) => Some(format!("the step could not be replayed to find the cause: {error}")),
-        };
-        let otherwise = match self.session.world().size {
-            1 => "the gradients are finite until they are divided by the loss scale; raise it",
-            _ => "the gradients are finite on each rank, but their sum is not; use --reduce-dtype fp32",
-        };
-        let cause = self.first_finding(own)?.unwrap_or_else(|| otherwise.to_owned());
-        Err(Error::new(ErrorKind::Training, format!("{symptom}. In step {}: {cause}", report.step))
-            .on_all_ranks())
+        (self.health, self.order) = (Health::resumed(progress, began_diverged), order);
+        Ok(())
     }
 
-    /// Why the loss of the last step was not finite, as far as that shows after its update.
-    pub fn explain_loss(&mut self) -> Result<Option<String>> {
-        let found =
-            self.suspect.as_ref().and_then(|(batch, report)| self.session.diagnose(batch, report).ok()?);
-        let sure = found.filter(|it| matches!(it, Diagnosis::BadData { .. } | Diagnosis::ForwardOverflow(_)));
-        self.first_finding(sure.map(|diagnosis| diagnosis.to_string()))
-    }
-
-    /// What the first rank that has found anything says.
-    fn first_finding(&self, own: Option<String>) -> Result<Option<String>> {
-        let world = self.session.world();
-        let own =
-            own.map(|text| if world.size > 1 { format!("on rank {}, {text}", world.rank) } else { text });
-        Ok(world.gather(&own)?.into_iter().flatten().next())
-    }
-
+    /// The state as it is now, with all that a resume needs. Of several ranks, all must call this.
+    ///
+    /// # Errors
+    /// If the device fails, or has failed in a step.
     pub fn checkpoint(&mut self) -> Result<Checkpoint> {
-        let order = self.order();
-        Checkpoint::capture(&mut self.session, self.progress, order)
+        self.health.begin(&mut self.session)?;
+        Checkpoint::capture(&mut self.session, &self.health, self.order).map(|(checkpoint, _)| checkpoint)
     }
 
-    /// Returns a note on each way in which this run differs from the one that wrote the checkpoint.
-    pub fn resume(&mut self, checkpoint: Checkpoint) -> Result<Vec<String>> {
-        let (progress, then, now) = (checkpoint.progress(), checkpoint.data(), self.order());
-        let mut notes = checkpoint.restore(&mut self.session)?;
-        // A run that died gets a new chance, since its flags or its data have presumably been mended.
-        self.progress = Progress { skips_in_a_row: progress.skips_in_a_row % MOST_SKIPS, ..progress };
-        if then != now && !self.data.is_empty() {
-            notes.push(format!("the data was {then} and is now {now}, so the batches will differ"));
+    /// Trains on `data`, evaluates on `eval`, and writes the outputs. A program with no optimizer is only evaluated.
+    ///
+    /// # Errors
+    /// If the options or the data are bad, every step is skipped, the run diverges, or an output cannot be written.
+    /// The furthest healthy checkpoint is on the disk even then, and one output's failure does not stop the others.
+    pub fn run(
+        &mut self,
+        data: Data<'_>,
+        eval: Option<Data<'_>>,
+        mut observer: impl FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<TrainReport> {
+        self.check(&data, eval.is_some())?;
+        let observer = Observer { send: &mut observer, spelling: self.session.options.spelling };
+        match self.session.program.trains() {
+            true => Run::new(self, observer)?.train(data, eval),
+            false => Run::new(self, observer)?.evaluate(data, eval),
         }
-        Ok(notes)
     }
 
-    fn order(&self) -> DataOrder {
-        DataOrder { rows: self.data.rows, batch_size: self.data.batch_size, shuffle: self.shuffle }
-    }
-
-    fn next_rows(&mut self) -> Vec<usize> {
-        let (step, per_epoch) = (self.session.step, self.steps_per_epoch());
-        let (epoch, start) = (step / per_epoch, (step % per_epoch) as usize * self.data.batch_size);
-        let span = start..start + self.data.batch_size;
-        if !self.shuffle {
-            return span.collect();
+    /// Refuses outputs that could not be written, and settings that would do nothing.
+    fn check(&self, data: &Data, has_eval: bool) -> Result<()> {
+        let options = &self.options;
+        self.session.world().on_first(|| options.check(&[]))?;
+        options.check_export()?;
+        let evaluates = !self.session.program.trains();
+        let without = |name| format!("without {}", setting(name));
+        let only_evaluated = format!(
+            "here, since a program with no optimizer is only evaluated; give {}",
+            setting("optimizer")
+        );
+        let idle = [
+            ("shuffle", data.is_shuffled() && evaluates, &only_evaluated),
+            ("eval_every", options.eval_every.is_some() && evaluates, &only_evaluated),
+            ("checkpoint", options.checkpoint.is_some() && evaluates, &only_evaluated),
+            ("eval_every", options.eval_every.is_some() && !has_eval, &without("eval")),
+            ("epochs", options.epochs.is_some() && data.is_iterator(), &"for an iterator".to_owned()),
+        ];
+        match idle.into_iter().find(|(_, is_idle, _)| *is_idle) {
+            Some((name, _, when)) => Err(Error::setting(format!("{} does nothing {when}", setting(name)))),
+            None => Ok(()),
         }
-        self.shuffled.take_if(|(known, _)| *known != epoch);
-        let shuffle = || (epoch, self.data.shuffled_rows(self.session.options.seed, epoch));
-        self.shuffled.get_or_insert_with(shuffle).1[span].to_vec()
     }
 }
 
-impl std::fmt::Display for DataOrder {
+impl std::fmt::Debug for Trainer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let order = if self.shuffle { "shuffled" } else { "unshuffled" };
-        write!(f, "{} {order} rows in batches of {}", self.rows, self.batch_size)
+        f.debug_struct("Trainer").field("session", &self.session).finish_non_exhaustive()
     }
 }

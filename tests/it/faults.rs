@@ -27,6 +27,12 @@ struct Case {
     /// Phrases in stderr.
     #[serde(default)]
     complains: Vec<String>,
+    /// Phrases in neither.
+    #[serde(default)]
+    lacks: Vec<String>,
+    /// Files that the command must leave as they were, or absent.
+    #[serde(default)]
+    keeps: Vec<String>,
     /// Values by JSON pointer into the last line that has them. `null` means that no line has one.
     #[serde(default)]
     gives: BTreeMap<String, Value>,
@@ -59,7 +65,18 @@ fn check(folder: &str) {
         let plain = case.with_each.is_empty().then(String::new);
         for flags in case.with_each.iter().chain(&plain) {
             let phrases = |list| Vec::from_iter(<[String]>::iter(list).map(String::as_str));
+            let kept =
+                || Vec::from_iter(case.keeps.iter().map(|file| std::fs::read(sandbox.path(file)).ok()));
+            let before = kept();
             let outcome = sandbox.run(&format!("{} {flags}", case.run));
+            let said = format!("{}{}", outcome.stdout, outcome.stderr);
+            if kept() != before || case.lacks.iter().any(|phrase| said.contains(phrase)) {
+                let Case { why, keeps, lacks, .. } = &case;
+                failures.push(format!(
+                    "{why}\n  {}\n  must keep {keeps:?} and lack {lacks:?}:\n{said}",
+                    outcome.arguments
+                ));
+            }
             let outcome = outcome.exits(case.exits, &phrases(&case.complains)).prints(&phrases(&case.prints));
             for (pointer, expected) in &case.gives {
                 let lines = outcome.lines();

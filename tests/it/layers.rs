@@ -3,17 +3,16 @@
 use crate::support::{root, source_files};
 
 /// Imports within one row.
-const SIDEWAYS: [(&str, &str); 2] = [("build", "verify"), ("kernel", "ir")];
+const SIDEWAYS: [(&str, &str); 3] = [("build", "verify"), ("kernel", "ir"), ("setting", "text")];
 
 /// Imports from rows above that the table's last column rules out.
-const FORBIDDEN: [(&str, &str); 7] = [
+const FORBIDDEN: [(&str, &str); 6] = [
     ("backend", "ops"),
     ("backend", "passes"),
     ("backend", "formats"),
     ("passes", "kernel"),
     ("formats", "kernel"),
     ("verify", "kernel"),
-    ("cli", "kernel"),
 ];
 
 /// Each module with the number of its row.
@@ -31,7 +30,7 @@ fn rows() -> Vec<(String, usize)> {
 }
 
 #[test]
-fn a_module_imports_only_from_rows_above_and_only_the_cli_prints() {
+fn a_module_imports_only_from_rows_above_and_only_the_cli_prints_or_names_flags() {
     let (rows, mut faults) = (rows(), Vec::new());
     let row = |name: &str| rows.iter().find(|(module, _)| module == name).map(|(_, row)| *row);
     for file in source_files(root().join("src")) {
@@ -46,12 +45,20 @@ fn a_module_imports_only_from_rows_above_and_only_the_cli_prints() {
         for line in product.lines().filter(|line| !line.trim_start().starts_with("//")) {
             for path in line.split("crate::").skip(1) {
                 let used = path.split(|c: char| !c.is_ascii_lowercase()).next().unwrap();
+                // The command line reaches the rest as `halfpass::`; `cli_from_outside.rs` compiles it so.
                 let allowed = used == module
-                    || row(used).is_some_and(|row| row < own)
+                    || row(used).is_some_and(|row| row < own && module != "cli")
                     || SIDEWAYS.contains(&(module, used));
                 if !allowed || FORBIDDEN.contains(&(module, used)) {
                     faults.push(format!("{}: {}", file.display(), line.trim()));
                 }
+            }
+            let prose = line.split('`').step_by(2).collect::<String>();
+            if module != "cli"
+                && !file.ends_with("nvrtc.rs")
+                && [" --", "\"--", "(--"].iter().any(|it| prose.contains(it))
+            {
+                faults.push(format!("{} names a flag, not a setting: {}", file.display(), line.trim()));
             }
             if module != "cli" && ["println!", "print!", "dbg!"].iter().any(|word| line.contains(word)) {
                 faults.push(format!("{} prints: {}", file.display(), line.trim()));

@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::DType;
 use crate::kernel::Exchange;
+use crate::setting;
 
 /// An engine that connects all ranks: MPI for host memory, NCCL for a GPU's.
 pub(crate) trait Communicator {
@@ -28,18 +29,18 @@ pub(crate) trait Communicator {
 
 pub(crate) type HostLink = &'static (dyn Communicator + Sync);
 
-/// This process's place among the ranks. Every method that exchanges something must be called by all of them.
+/// This process's place among the ranks of a data-parallel run. Every rank must make the same calls on its sessions.
 #[derive(Clone, Copy)]
-pub(crate) struct World {
-    pub rank: usize,
-    pub size: usize,
+pub struct World {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
     /// Its number among the ranks on its host.
-    pub local_rank: usize,
+    pub(crate) local_rank: usize,
     /// How many ranks, itself included, share the cores that it may run on.
     core_sharers: usize,
-    pub spans_hosts: bool,
+    pub(crate) spans_hosts: bool,
     /// There once MPI has been started.
-    pub link: Option<HostLink>,
+    pub(crate) link: Option<HostLink>,
 }
 
 impl Default for World {
@@ -57,6 +58,9 @@ impl fmt::Debug for World {
 
 impl World {
     /// Joins the ranks that a launcher has started, if `expected` or the launcher says that there are several.
+    ///
+    /// # Errors
+    /// If there are not as many as expected, or this build lacks the feature `mpi`.
     pub fn join(expected: Option<usize>) -> Result<Self> {
         let announced = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"]
             .into_iter()
@@ -96,6 +100,16 @@ impl World {
         )))
     }
 
+    /// This process's number, from 0. The first rank writes all files.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// Waits for all ranks to end as well.
     pub fn leave(self) {
         #[cfg(feature = "mpi")]
@@ -114,12 +128,12 @@ impl World {
     }
 
     /// Whether this is the rank that prints and writes.
-    pub fn is_first(&self) -> bool {
+    pub(crate) fn is_first(&self) -> bool {
         self.rank == 0
     }
 
     /// The cores that this rank has to itself, or 1.
-    pub fn cores(&self) -> usize {
+    pub(crate) fn cores(&self) -> usize {
         (std::thread::available_parallelism().map_or(1, usize::from) / self.core_sharers).max(1)
     }
 
@@ -129,7 +143,7 @@ impl World {
     }
 
     /// This rank's part of a batch's rows.
-    pub fn slice<'a, T>(&self, rows: &'a [T]) -> &'a [T] {
+    pub(crate) fn slice<'a, T>(&self, rows: &'a [T]) -> &'a [T] {
         &rows[rows.len() * self.rank / self.size..rows.len() * (self.rank + 1) / self.size]
     }
 
@@ -141,32 +155,32 @@ impl World {
         unsafe { link.exchange(exchange, dtype, values.as_mut_ptr().cast(), values.len()) }
     }
 
-    pub fn sum<const N: usize>(&self, mut values: [f64; N]) -> Result<[f64; N]> {
+    pub(crate) fn sum<const N: usize>(&self, mut values: [f64; N]) -> Result<[f64; N]> {
         self.exchange(Exchange::Sum, DType::Fp64, &mut values).map(|()| values)
     }
 
     /// For each value, whether all ranks have the same.
-    pub fn are_equal(&self, values: &[i64]) -> Result<Vec<bool>> {
+    pub(crate) fn are_equal(&self, values: &[i64]) -> Result<Vec<bool>> {
         let mut extremes: Vec<i64> = values.iter().flat_map(|&value| [value, !value]).collect();
         self.exchange(Exchange::Max, DType::Int64, &mut extremes)?;
         Ok(extremes.chunks(2).map(|pair| pair[0] == !pair[1]).collect())
     }
 
-    pub fn any(&self, holds: bool) -> Result<bool> {
+    pub(crate) fn any(&self, holds: bool) -> Result<bool> {
         Ok(self.sum([f64::from(holds)])?[0] > 0.0)
     }
 
-    pub fn broadcast(&self, root: usize, bytes: &mut [u8]) -> Result<()> {
+    pub(crate) fn broadcast(&self, root: usize, bytes: &mut [u8]) -> Result<()> {
         self.exchange(Exchange::Broadcast(root), DType::Uint8, bytes)
     }
 
     /// The first rank's value.
-    pub fn first<T: Pod>(&self, mut value: T) -> Result<T> {
+    pub(crate) fn first<T: Pod>(&self, mut value: T) -> Result<T> {
         self.broadcast(0, bytemuck::bytes_of_mut(&mut value)).map(|()| value)
     }
 
     /// Every rank's small value, in order.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+    pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         let garbled = |error| Error::device(format!("the ranks do not understand each other: {error}"));
         let own = serde_json::to_vec(value).map_err(garbled)?;
         let mut longest = [own.len() as i64];
@@ -180,11 +194,14 @@ impl World {
     }
 
     /// Fails on every rank if it has failed on any, with an error that says so.
+    ///
+    /// # Errors
+    /// That of the first rank that failed.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         if self.size == 1 || !self.any(outcome.is_err())? {
             return outcome;
         }
-        let messages = self.gather(&outcome.as_ref().err().map(Error::to_string))?;
+        let messages = self.gather(&outcome.as_ref().err().map(|error| error.spelled(setting::marked)))?;
         let culprit = messages.iter().enumerate().find_map(|(rank, message)| Some((rank, message.as_ref()?)));
         let error = match (outcome, culprit) {
             (Err(own), Some((0, _))) => own,
@@ -195,19 +212,19 @@ impl World {
     }
 
     /// Runs `work` on the first rank alone. The others wait for it, and fail if it does.
-    pub fn on_first(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(crate) fn on_first(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         self.agree(if self.is_first() { work() } else { Ok(()) })
     }
 
     /// Fails unless all ranks give the same description of each thing.
-    pub fn require_same(&self, things: &[(&str, String)]) -> Result<()> {
+    pub(crate) fn require_same(&self, things: &[(&str, String)]) -> Result<()> {
         let all = self.gather(&Vec::from_iter(things.iter().map(|(_, text)| text.clone())))?;
         for (index, (thing, _)) in things.iter().enumerate() {
             if let Some(rank) = all.iter().position(|texts| texts.get(index) != all[0].get(index)) {
                 let [first, other] = [0, rank].map(|rank| all[rank].get(index).map_or("", String::as_str));
                 return Err(Error::data(format!(
                     "the ranks have different {thing}: {first} on rank 0, but {other} on rank {rank}; \
-                     give all ranks the same files and flags"
+                     give all ranks the same files and settings"
                 ))
                 .on_all_ranks());
             }

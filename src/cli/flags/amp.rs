@@ -1,17 +1,12 @@
 //! The settings of the mixed-precision rewrite.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
+use halfpass::{Amp, DType, DynamicScale, Level, LossScale, Policy, Result, Target};
 
 use super::refuse;
-use crate::error::Result;
-use crate::formats::{self, Format};
-use crate::ir::{DType, Program};
-use crate::passes::{Amp, DynamicScale, Level, LossScale, Policy, Target};
-use crate::train;
 
 /// For commands that make one rewrite.
 #[derive(Debug, Args)]
@@ -60,7 +55,7 @@ pub(in crate::cli) struct AmpTuning {
     keep_half: Vec<String>,
     /// Such patterns in a file: {"version": 1, "fp32": [...], "half": [...]}; flags beat the file
     #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
+    pub policy: Option<PathBuf>,
     /// Make the inputs and outputs that match half too, such as a key cache; repeatable
     #[arg(long, value_name = "GLOB")]
     half_io: Vec<String>,
@@ -74,20 +69,6 @@ pub(in crate::cli) struct TargetFlag {
     /// program is forward-only, and halfpass if it trains]
     #[arg(long)]
     pub target: Option<Target>,
-}
-
-impl TargetFlag {
-    /// Sets the target for a program as it goes into the rewrite, to be written in `output` if that is given.
-    pub fn aim(&self, amp: &mut Amp, program: &Program, input: Format, output: Option<Format>) {
-        let of = |format| match format {
-            Format::Json => Target::Halfpass,
-            Format::Paddle => Target::Paddle,
-            Format::Onnx => Target::Onnx,
-        };
-        // What could not be written in the input's format is not what ships.
-        let ships = !train::trains(program) && of(input).check(program, amp.dtype).is_ok();
-        amp.target = self.target.or(output.or(ships.then_some(input)).map(of)).unwrap_or_default();
-    }
 }
 
 /// A dtype with a level, such as `bf16-o2`.
@@ -138,9 +119,9 @@ impl AmpTuning {
         modes.iter().map(amp).collect()
     }
 
-    /// Refuses flags that are about gradients if the program, as it goes into the rewrite, has none.
-    pub fn check_against(&self, program: &Program) -> Result<()> {
-        if train::trains(program) {
+    /// Refuses flags that are about gradients, unless the program that goes into the rewrite has some.
+    pub fn check_against(&self, has_gradients: bool) -> Result<()> {
+        if has_gradients {
             return Ok(());
         }
         self.refuse_scaling("does nothing, since the program has no backward pass; add one with --optimizer")
@@ -155,32 +136,28 @@ impl AmpTuning {
 
     fn amp(&self, dtype: Option<DType>, level: Level) -> Result<Amp> {
         let is_tuned = self.scaler_flags().iter().any(|(_, given)| *given);
-        let loss_scale = if is_tuned && self.is_dynamic(dtype.unwrap_or(DType::Fp16)) {
-            let usual = DynamicScale::default();
-            Some(LossScale::Dynamic(DynamicScale {
-                init: self.init_scale,
-                window: self.scale_window.unwrap_or(usual.window),
-                factor: self.scale_factor.unwrap_or(usual.factor),
-                min: self.min_scale,
-                max: self.max_scale,
-                ..usual
-            }))
-        } else {
-            self.loss_scale
-        };
-        let policy = match &self.policy {
-            Some(path) => {
-                Policy::from_json(&formats::read_text(path)?).map_err(|it| it.context(path.display()))?
-            }
-            None => Policy::default(),
-        };
-        let keep = Policy { fp32: self.keep_fp32.clone(), half: self.keep_half.clone() };
-        let (overflow_check, half_io) = (!self.no_overflow_check, self.half_io.clone());
-        Ok(Amp { dtype, level, loss_scale, overflow_check, policy, keep, half_io, ..Amp::default() })
+        let mut amp = Amp::default();
+        amp.dtype = dtype;
+        amp.level = level;
+        amp.loss_scale = self.loss_scale;
+        if is_tuned && self.is_dynamic(dtype.unwrap_or(DType::Fp16)) {
+            let mut scale = DynamicScale::default();
+            scale.init = self.init_scale;
+            scale.min = self.min_scale;
+            scale.max = self.max_scale;
+            scale.window = self.scale_window.unwrap_or(scale.window);
+            scale.factor = self.scale_factor.unwrap_or(scale.factor);
+            amp.loss_scale = Some(LossScale::Dynamic(scale));
+        }
+        amp.policy = self.policy.as_ref().map(Policy::load).transpose()?.unwrap_or_default();
+        (amp.keep.fp32, amp.keep.half) = (self.keep_fp32.clone(), self.keep_half.clone());
+        amp.overflow_check = !self.no_overflow_check;
+        amp.half_io = self.half_io.clone();
+        Ok(amp)
     }
 
     fn is_dynamic(&self, dtype: DType) -> bool {
-        self.loss_scale.map_or(dtype.has_short_range(), |scale| matches!(scale, LossScale::Dynamic(_)))
+        self.loss_scale.map_or(dtype == DType::Fp16, |scale| matches!(scale, LossScale::Dynamic(_)))
     }
 
     fn check_scaler(&self, dtypes: &[DType]) -> Result<()> {
@@ -224,6 +201,11 @@ impl Mode {
     pub fn new(dtype: DType, level: Level) -> Self {
         Self { dtype, level }
     }
+
+    pub fn check_distinct(modes: &[Self]) -> Result<()> {
+        let repeated = modes.iter().enumerate().any(|(index, mode)| modes[..index].contains(mode));
+        refuse(&[("--modes", repeated)], "names a mode twice")
+    }
 }
 
 impl FromStr for Mode {
@@ -236,12 +218,6 @@ impl FromStr for Mode {
             (Ok(dtype), Some(Ok(level))) if dtype.is_half() => Ok(Self { dtype, level }),
             _ => Err("a mode is fp32, or fp16 or bf16 followed by -o1, -o2 or -o3"),
         }
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.dtype.is_half() { write!(f, "{}-{}", self.dtype, self.level) } else { self.dtype.fmt(f) }
     }
 }
 

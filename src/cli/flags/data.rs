@@ -1,13 +1,13 @@
 //! The data to read.
 
+use std::path::Path;
+
 use clap::Args;
+use halfpass::{Data, Result};
 
 use super::{at_least_one, refuse};
-use crate::error::{Error, Result};
-use crate::ir::Program;
-use crate::train::data::{Dataset, Input};
 
-#[derive(Debug, Clone, Args)]
+#[derive(Debug, Args)]
 #[command(next_help_heading = "Data")]
 pub(in crate::cli) struct DataFlags {
     /// A .safetensors, .npz or .csv file with a tensor for each data variable; or NAME=FILE.npy, repeated
@@ -18,7 +18,7 @@ pub(in crate::cli) struct DataFlags {
     label_column: Option<String>,
     /// Use one batch of random data, with ids and labels in range
     #[arg(long, conflicts_with = "data")]
-    pub synthetic: bool,
+    synthetic: bool,
     /// Rows in a batch [default: what the program fixes, else 32]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>)]
     pub batch_size: Option<usize>,
@@ -31,39 +31,30 @@ impl DataFlags {
         refuse(&[("--label-column", self.label_column.is_some() && !has_files)], "needs a CSV file to read")
     }
 
-    pub fn with_batch_size(&self, batch_size: Option<usize>) -> Self {
-        Self { batch_size, ..self.clone() }
-    }
-
     pub fn is_given(&self) -> bool {
         self.synthetic || !self.data.is_empty()
     }
 
     /// The data that `--data` or `--synthetic` asks for. A program without inputs needs neither.
-    pub fn dataset(&self, program: &Program, inputs: &[Input], seed: u64) -> Result<Dataset> {
-        if !self.data.is_empty() {
-            return self.read(&self.data, program, inputs, None);
-        }
-        if let Some(input) = inputs.first().filter(|_| !self.synthetic) {
-            let name = &input.name;
-            return Err(Error::setting(format!(
-                "the program reads `{name}`; give --data FILE or --synthetic"
-            )));
-        }
-        Dataset::synthetic(inputs, self.batch_size, seed)
+    pub fn data(&self) -> Data<'static> {
+        self.read(&self.data)
+            .unwrap_or_else(|| self.batched(if self.synthetic { Data::synthetic() } else { Data::default() }))
     }
 
-    /// Reads files given like `--data`, to be taken in batches of `--batch-size`.
-    pub fn read(
-        &self,
-        sources: &[String],
-        program: &Program,
-        inputs: &[Input],
-        like: Option<&Dataset>,
-    ) -> Result<Dataset> {
-        let data =
-            Dataset::read(sources, self.label_column.as_deref(), program, inputs, self.batch_size, like)?;
-        data.notes.iter().for_each(|note| eprintln!("note: {note}"));
-        Ok(data)
+    /// Files that are given like `--data`, if there are any.
+    pub fn read(&self, sources: &[String]) -> Option<Data<'static>> {
+        let files = (!sources.is_empty()).then(|| Data::files(sources))?;
+        Some(self.batched(self.label_column.iter().fold(files, Data::label_column)))
+    }
+
+    /// Every path that `--data` and `others` might name, since a `NAME=FILE` may also be a path with a `=`.
+    pub fn files<'a>(&'a self, others: &'a [String]) -> Vec<&'a Path> {
+        let readings =
+            |source: &'a String| [source.as_str(), source.split_once('=').map_or(source, |it| it.1)];
+        self.data.iter().chain(others).flat_map(readings).map(Path::new).collect()
+    }
+
+    fn batched(&self, data: Data<'static>) -> Data<'static> {
+        self.batch_size.into_iter().fold(data, Data::batch_size)
     }
 }

@@ -1,9 +1,9 @@
 //! Where and how to run.
 
 use clap::{Args, ValueEnum};
+use halfpass::{Checkpoint, DeviceChoice, SessionOptions, World};
 
-use crate::cli::console::Console;
-use crate::train::{DeviceChoice, SessionOptions};
+use super::as_flag;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Device")]
@@ -16,7 +16,7 @@ pub(in crate::cli) struct DeviceFlags {
     threads: Option<u16>,
     /// Decides initial weights, dropout, shuffling and synthetic data [default: 0]
     #[arg(long, value_name = "N")]
-    pub seed: Option<u64>,
+    seed: Option<u64>,
     /// Run every kernel on its own
     #[arg(long)]
     no_fusion: bool,
@@ -40,21 +40,15 @@ impl From<DeviceName> for DeviceChoice {
 }
 
 impl DeviceFlags {
-    pub fn options(&self) -> SessionOptions {
-        SessionOptions {
-            device: self.device.into(),
-            threads: self.threads.map_or(0, usize::from),
-            seed: self.seed.unwrap_or(0),
-            fusion: !self.no_fusion,
-            ..SessionOptions::default()
-        }
-    }
-}
-
-/// Says so if the automatic choice fell back to the CPU.
-pub(in crate::cli) fn note_fallback(console: &Console, fallback: Option<&str>) {
-    if fallback.is_some() {
-        console
-            .note("running on the CPU, since CUDA is not available; `halfpass doctor` says what is missing");
+    /// Without `--seed`, a resumed run takes that of its checkpoint.
+    pub fn options(&self, world: World, resumed: Option<&Checkpoint>) -> SessionOptions {
+        let mut options = SessionOptions::default();
+        options.device = self.device.into();
+        options.threads = self.threads.map_or(0, usize::from);
+        options.seed = self.seed.or(resumed.map(Checkpoint::seed)).unwrap_or(0);
+        options.fusion = !self.no_fusion;
+        options.world = world;
+        options.spelling = as_flag;
+        options
     }
 }

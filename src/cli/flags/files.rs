@@ -3,17 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use halfpass::{
+    Error, ErrorKind, LoadOptions, OnnxModel, Program, ProgramFile, Result, Target, check_outputs,
+    escape_controls, verify,
+};
 
-use super::refuse;
+use super::{paths, refuse, usage};
 use crate::cli::console::Console;
-use crate::error::{Error, ErrorKind, Result};
-use crate::formats::onnx::{Dims, Model};
-use crate::formats::{self, Format, Input};
-use crate::ir::Program;
-use crate::onnx::OnnxModel;
-use crate::plan::check_translated;
-use crate::train::data::DEFAULT_BATCH_SIZE;
-use crate::verify::verify;
 
 #[derive(Debug, Args)]
 pub(in crate::cli) struct ProgramFlags {
@@ -28,25 +24,28 @@ pub(in crate::cli) struct ProgramFlags {
     dim: Vec<(String, usize)>,
 }
 
+/// The rows that the library takes for a batch if it is not told.
+const USUAL_BATCH_SIZE: usize = 32;
+
 fn named_size(text: &str) -> Result<(String, usize), String> {
     let (name, size) = text.rsplit_once('=').ok_or("give an axis and its size, as in sequence=128")?;
     Ok((name.to_owned(), size.parse().map_err(|_| "give a whole number after the `=`")?))
 }
 
 impl ProgramFlags {
-    /// What `--dim` says. With `stand_ins`, the program must be neither run nor written.
-    pub fn dims(&self, stand_ins: bool) -> Dims {
-        Dims { given: self.dim.iter().cloned().collect(), stand_ins, ..Dims::default() }
+    /// With `guess_dims`, the program must be neither run nor written.
+    pub fn options(&self, guess_dims: bool) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.startup = self.startup.clone();
+        options.dims = self.dim.clone();
+        options.guess_dims = guess_dims;
+        options
     }
 
-    pub fn load(&self, dims: Dims) -> Result<Program> {
-        formats::load(&self.path, self.startup.as_deref(), dims)
-    }
-
-    pub fn open_verified(&self, dims: Dims, console: &Console) -> Result<Input> {
-        let input = formats::open(&self.path, self.startup.as_deref(), dims)?;
-        self.verify(&input.program, console)?;
-        Ok(input)
+    pub fn open_verified(&self, options: &LoadOptions, console: &Console) -> Result<ProgramFile> {
+        let file = ProgramFile::load(&self.path, options)?;
+        self.verify(&file.program, console)?;
+        Ok(file)
     }
 
     /// For a command that runs the program on these files, given like `--data`, or else on synthetic data.
@@ -55,36 +54,42 @@ impl ProgramFlags {
         data: &[String],
         batch_size: Option<usize>,
         console: &Console,
-    ) -> Result<Input> {
-        let batch = batch_size.or(Some(DEFAULT_BATCH_SIZE));
-        let input = self.open_verified(Dims { data: data.to_vec(), batch, ..self.dims(false) }, console)?;
-        // The passes would stumble over the first such node, and hide the others.
-        check_translated(&input.program.main).map_err(|error| self.blame(error))?;
-        Ok(input)
+    ) -> Result<ProgramFile> {
+        let mut options = self.options(false);
+        options.data = data.to_vec();
+        options.batch_size = batch_size.or(Some(USUAL_BATCH_SIZE));
+        let file = self.open_verified(&options, console)?;
+        // The passes would stumble over the first node that has no translation, and hide the others.
+        if file.onnx.is_some() {
+            file.program.check_runnable().map_err(|error| self.blame(error))?;
+        }
+        Ok(file)
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &Path> {
-        std::iter::once(&self.path).chain(&self.startup).map(PathBuf::as_path)
+    /// The files that the flags name.
+    pub fn named_files(&self) -> Vec<&Path> {
+        paths(std::iter::once(&self.path).chain(&self.startup))
+    }
+
+    /// Those, and the weights that came with them.
+    pub fn files<'a>(&'a self, file: &'a ProgramFile) -> Vec<&'a Path> {
+        [self.named_files(), paths(&file.weight_files)].concat()
     }
 
     /// The model's own graph, which `output` is to be made from.
-    pub fn load_onnx(&self, output: &Path) -> Result<OnnxModel> {
-        let Some(model) = Model::read_if_onnx(&self.path)? else {
-            let fix = "use .json or .pdmodel for a program, and .safetensors for weights";
-            let message = format!(
-                "only an ONNX model can be written as ONNX, and {} is none; {fix}",
-                self.path.display()
-            );
-            return Err(Error::setting(message).context(output.display()));
-        };
-        refuse(&[("--startup", self.startup.is_some())], "is only for a .pdmodel; leave it out")?;
-        Ok(OnnxModel::new(model))
+    pub fn take_onnx(&self, file: &mut ProgramFile, output: &Path) -> Result<OnnxModel> {
+        file.onnx.take().ok_or_else(|| {
+            let (path, fix) =
+                (self.path.display(), "use .json or .pdmodel for a program, and .safetensors for weights");
+            usage(format!("only an ONNX model can be written as ONNX, and {path} is none; {fix}"))
+                .context(output.display())
+        })
     }
 
     /// Verifies the program and prints its warnings.
     pub fn verify(&self, program: &Program, console: &Console) -> Result<()> {
         for warning in verify(program).map_err(|error| self.blame(error))? {
-            console.warn(format_args!("{}: {warning}", self.path.display()));
+            console.warn(format_args!("{}: {warning}", escape_controls(&self.path.to_string_lossy())));
         }
         Ok(())
     }
@@ -106,18 +111,25 @@ pub(in crate::cli) struct OutputFlags {
 }
 
 impl OutputFlags {
-    /// Finds out before any work whether the result could be written.
-    pub fn check(&self) -> Result<()> {
-        self.output.iter().chain(&self.startup_out).try_for_each(|path| formats::check_writable(path))
+    /// Finds out before any work whether the result could be written, and would destroy none of `inputs`.
+    ///
+    /// A main or startup program may be replaced by its successor, but not by the other.
+    pub fn check(&self, program: &ProgramFlags, inputs: &[&Path]) -> Result<()> {
+        let main = self.output.as_deref().map(|path| ("output", path));
+        let startup = self.startup_out.as_deref().map(|path| ("startup_out", path));
+        check_outputs(&Vec::from_iter(main.into_iter().chain(startup)), inputs)?;
+        check_outputs(main.as_slice(), &paths(&program.startup))?;
+        check_outputs(startup.as_slice(), &[&program.path])
     }
 
-    pub fn format(&self) -> Result<Option<Format>> {
-        self.output.as_deref().map(Format::of_output).transpose()
+    pub fn target(&self) -> Result<Option<Target>> {
+        self.output.as_deref().map(Target::of_output).transpose()
     }
 
     /// The output, if it is an ONNX model.
     pub fn onnx(&self) -> Result<Option<&Path>> {
-        let path = self.output.as_deref().filter(|path| Format::of_extension(path) == Some(Format::Onnx));
+        let target = self.target()?;
+        let path = self.output.as_deref().filter(|_| target == Some(Target::Onnx));
         let has_startup = path.is_some() && self.startup_out.is_some();
         refuse(&[("--startup-out", has_startup)], "is only for a .pdmodel; leave it out")?;
         Ok(path)

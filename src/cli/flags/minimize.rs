@@ -1,12 +1,11 @@
 //! The loss and the optimizer to add to a forward pass.
 
 use clap::Args;
+use halfpass::{
+    AddLoss, LearningRate, LossKind, Minimize, Optimizer, OptimizerKind, Pipeline, Result, Schedule,
+};
 
 use super::refuse;
-use crate::error::{Error, Result, suggest};
-use crate::ir::Program;
-use crate::passes::{AddLoss, LossKind, Minimize, Optimizer, OptimizerKind, Pass, Schedule};
-use crate::train;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Loss and optimizer")]
@@ -14,7 +13,7 @@ pub(in crate::cli) struct MinimizeFlags {
     /// Add a backward pass and an optimizer: sgd, momentum, adam or adamw
     #[arg(long, value_name = "NAME")]
     optimizer: Option<OptimizerKind>,
-    /// The learning rate [default: 0.01, and 0.001 for adam and adamw]
+    /// The learning rate, also for a program's own optimizer [default: 0.01, and 0.001 for adam and adamw]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
     /// For momentum: how much of the velocity is kept [default: 0.9]
@@ -47,10 +46,19 @@ pub(in crate::cli) struct MinimizeFlags {
     /// Leave the parameters whose names match untrained; repeatable
     #[arg(long, value_name = "GLOB")]
     freeze: Vec<String>,
+    /// Train only the parameters whose names match; repeatable
+    #[arg(long, value_name = "GLOB")]
+    train_only: Vec<String>,
+    /// Give no weight decay to the parameters whose names match; repeatable
+    #[arg(long, value_name = "GLOB")]
+    no_decay: Vec<String>,
+    /// Multiply the rate of the parameters whose names match by N; repeatable, and the first match counts
+    #[arg(long, value_name = "GLOB=N", value_parser = scaled_pattern)]
+    lr_scale: Vec<(String, f64)>,
 }
 
 impl MinimizeFlags {
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         let adds_cross_entropy =
             self.add_loss.as_ref().is_some_and(|loss| loss.kind == LossKind::CrossEntropy);
         let ignores = self.ignore_index.is_some() && !adds_cross_entropy;
@@ -59,11 +67,11 @@ impl MinimizeFlags {
         let adam = [("--betas", self.betas.is_some()), ("--epsilon", self.epsilon.is_some())];
         let Some(optimizer) = self.optimizer() else {
             let any = [
-                ("--lr", self.lr.is_some()),
                 ("--weight-decay", self.weight_decay.is_some()),
-                ("--lr-warmup", self.lr_warmup.is_some()),
-                ("--lr-schedule", self.lr_schedule.is_some()),
                 ("--freeze", !self.freeze.is_empty()),
+                ("--train-only", !self.train_only.is_empty()),
+                ("--no-decay", !self.no_decay.is_empty()),
+                ("--lr-scale", !self.lr_scale.is_empty()),
             ];
             let reason = "does nothing without --optimizer; a program's own optimizer keeps its settings";
             return refuse(&[&any[..], &momentum, &adam].concat(), reason);
@@ -72,60 +80,85 @@ impl MinimizeFlags {
         match optimizer.kind {
             OptimizerKind::Sgd => refuse(&[&momentum[..], &adam].concat(), &reason)?,
             OptimizerKind::Momentum => refuse(&adam, &reason)?,
-            OptimizerKind::Adam | OptimizerKind::AdamW => refuse(&momentum, &reason)?,
+            _ => refuse(&momentum, &reason)?,
         }
-        optimizer.check()
+        let has_decay = self.weight_decay.is_some() || optimizer.weight_decay != 0.0;
+        refuse(
+            &[("--no-decay", !self.no_decay.is_empty() && !has_decay)],
+            "does nothing without --weight-decay",
+        )
     }
 
-    /// The flags that add to a program. All others need one of these.
-    pub fn additions(&self) -> [(&'static str, bool); 3] {
-        [
+    /// The flags that change a program. All others need one of these.
+    pub fn given(&self) -> Vec<(&'static str, bool)> {
+        let additions = [
             ("--optimizer", self.optimizer.is_some()),
             ("--add-loss", self.add_loss.is_some()),
             ("--loss", self.loss.is_some()),
+        ];
+        [additions, self.rate_flags()].concat()
+    }
+
+    fn rate_flags(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--lr", self.lr.is_some()),
+            ("--lr-warmup", self.lr_warmup.is_some()),
+            ("--lr-schedule", self.lr_schedule.is_some()),
         ]
     }
 
-    pub fn apply(&self, program: &mut Program) -> Result<()> {
-        let additions = [("--optimizer", self.optimizer.is_some()), ("--add-loss", self.add_loss.is_some())];
-        if train::updates_parameters(program) {
-            refuse(&additions, "is for a forward pass, but the program already has an optimizer")?;
-        }
-        if let Some(loss) = &self.loss {
-            choose_loss(program, loss)?;
-        }
-        if let Some(mut add_loss) = self.add_loss.clone() {
+    /// `--lr`, unless a schedule moves it.
+    pub fn constant_rate(&self) -> Option<f64> {
+        self.lr.filter(|_| {
+            self.lr_warmup.unwrap_or(0) == 0 && self.lr_schedule.unwrap_or_default() == Schedule::Constant
+        })
+    }
+
+    pub fn fill(&self, pipeline: &mut Pipeline) -> Result<()> {
+        self.check()?;
+        pipeline.loss.clone_from(&self.loss);
+        pipeline.add_loss = self.add_loss.clone().map(|mut add_loss| {
             add_loss.ignore_index = self.ignore_index.unwrap_or(add_loss.ignore_index);
-            add_loss.run(program)?;
-        }
-        let minimize =
-            self.optimizer().map(|it| Minimize { freeze: self.freeze.clone(), ..Minimize::new(it) });
-        minimize.map_or(Ok(()), |mut minimize| minimize.run(program))
+            add_loss
+        });
+        pipeline.minimize = self.optimizer().map(|optimizer| {
+            let mut minimize = Minimize::new(optimizer);
+            minimize.freeze = self.freeze.clone();
+            minimize.train_only = self.train_only.clone();
+            minimize
+        });
+        let drives = self.optimizer.is_none() && self.rate_flags().iter().any(|(_, given)| *given);
+        pipeline.learning_rate = drives.then(|| {
+            let mut rate = LearningRate::default();
+            rate.lr = self.lr;
+            rate.warmup = self.lr_warmup.unwrap_or(0);
+            rate.schedule = self.lr_schedule.unwrap_or_default();
+            rate
+        });
+        Ok(())
     }
 
     fn optimizer(&self) -> Option<Optimizer> {
         let kind = self.optimizer?;
         let usual_lr = if matches!(kind, OptimizerKind::Adam | OptimizerKind::AdamW) { 1e-3 } else { 1e-2 };
-        let usual = Optimizer::new(kind, self.lr.unwrap_or(usual_lr));
-        Some(Optimizer {
-            momentum: self.momentum.unwrap_or(usual.momentum),
-            weight_decay: self.weight_decay.unwrap_or(usual.weight_decay),
-            betas: self.betas.unwrap_or(usual.betas),
-            epsilon: self.epsilon.unwrap_or(usual.epsilon),
-            warmup: self.lr_warmup.unwrap_or(usual.warmup),
-            schedule: self.lr_schedule.unwrap_or(usual.schedule),
-            ..usual
-        })
+        let mut it = Optimizer::new(kind, self.lr.unwrap_or(usual_lr));
+        it.momentum = self.momentum.unwrap_or(it.momentum);
+        it.weight_decay = self.weight_decay.unwrap_or(it.weight_decay);
+        it.betas = self.betas.unwrap_or(it.betas);
+        it.epsilon = self.epsilon.unwrap_or(it.epsilon);
+        it.warmup = self.lr_warmup.unwrap_or(it.warmup);
+        it.schedule = self.lr_schedule.unwrap_or(it.schedule);
+        it.no_decay = self.no_decay.clone();
+        it.lr_factors = self.lr_scale.clone();
+        Some(it)
     }
 }
 
-fn choose_loss(program: &mut Program, loss: &str) -> Result<()> {
-    let written = || program.main.ops.iter().flat_map(|op| op.outputs.names());
-    if !written().any(|name| name == loss) {
-        return Err(Error::program(format!("--loss: no op writes `{loss}`{}", suggest(loss, written()))));
-    }
-    program.loss = Some(loss.to_owned());
-    Ok(())
+fn scaled_pattern(text: &str) -> Result<(String, f64), &'static str> {
+    let pair = text
+        .rsplit_once('=')
+        .and_then(|(pattern, factor)| Some((pattern.to_owned(), factor.trim().parse().ok()?)));
+    pair.ok_or("give a pattern and a factor, as in 'encoder.*=0.1'")
 }
 
 fn betas(text: &str) -> Result<(f64, f64), &'static str> {

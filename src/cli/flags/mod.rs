@@ -6,24 +6,44 @@ mod device;
 mod files;
 mod minimize;
 mod parallel;
+mod pipeline;
 mod state;
 mod update;
 
+use std::path::{Path, PathBuf};
+
+use halfpass::{Error, ErrorKind, Result};
+
 pub(super) use amp::{AmpFlags, AmpTuning, Mode, TargetFlag, float_dtype};
 pub(super) use data::DataFlags;
-pub(super) use device::{DeviceFlags, DeviceName, note_fallback};
+pub(super) use device::{DeviceFlags, DeviceName};
 pub(super) use files::{OutputFlags, ProgramFlags};
-pub(super) use minimize::MinimizeFlags;
 pub(super) use parallel::ParallelFlags;
-pub(super) use state::{StateFlags, check_distinct};
-pub(super) use update::UpdateFlags;
+pub(super) use pipeline::PipelineFlags;
+pub(super) use state::StateFlags;
 
-use crate::error::{Error, Result};
+/// Spells one of the library's settings as our flag for it.
+pub(super) fn as_flag(name: &str, value: Option<&str>) -> String {
+    let flag = match name {
+        "cure" => "policy-out FILE".to_owned(),
+        _ => name.replace('_', "-"),
+    };
+    value.map_or_else(|| format!("--{flag}"), |value| format!("--{flag} {value}"))
+}
+
+/// An error that gives exit status 2.
+pub(super) fn usage(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Setting, message)
+}
+
+pub(super) fn paths<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Vec<&'a Path> {
+    paths.into_iter().map(PathBuf::as_path).collect()
+}
 
 /// A usage error about the first of `flags` that was given, if any was.
 pub(super) fn refuse(flags: &[(&str, bool)], reason: &str) -> Result<()> {
     match flags.iter().find(|(_, given)| *given) {
-        Some((flag, _)) => Err(Error::setting(format!("{flag} {reason}"))),
+        Some((flag, _)) => Err(usage(format!("{flag} {reason}"))),
         None => Ok(()),
     }
 }

@@ -1,14 +1,10 @@
 //! Training on several ranks.
 
 use clap::Args;
+use halfpass::{Average, DType, DataParallel, Error, ErrorKind, Pipeline, Program, Result, World};
 
-use super::{at_least_one, float_dtype, refuse};
+use super::{at_least_one, float_dtype, refuse, usage};
 use crate::cli::console::Console;
-use crate::error::{Error, Result};
-use crate::ir::{DType, Program, Ranks};
-use crate::passes::{Average, DataParallel, Pass, training_of};
-use crate::train::data::check_divides;
-use crate::train::{self, World};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Data parallel")]
@@ -39,36 +35,39 @@ impl ParallelFlags {
             .try_for_each(|(batch, ranks)| check_divides(batch, ranks))?;
         let world = World::join(self.world_size)?;
         console.world = world;
-        if let Some(expected) = self.world_size.filter(|&expected| expected != world.size) {
-            let (found, fix) = (world.size, format!("start it with `mpirun -n {expected}`"));
+        if let Some(expected) = self.world_size.filter(|&expected| expected != world.size()) {
+            let (found, fix) = (world.size(), format!("start it with `mpirun -n {expected}`"));
             let doubt = if found == 1 { ", from the MPI that halfpass was built with" } else { "" };
-            return Err(Error::device(format!(
-                "--world-size is {expected}, but the launcher's is {found}; {fix}{doubt}"
-            )));
+            return Err(Error::new(
+                ErrorKind::Device,
+                format!("--world-size is {expected}, but the launcher's is {found}; {fix}{doubt}"),
+            ));
         }
-        batch_size.into_iter().try_for_each(|batch| check_divides(batch, world.size))?;
+        batch_size.into_iter().try_for_each(|batch| check_divides(batch, world.size()))?;
         Ok(world)
     }
 
-    /// Runs the pass for a program that is written out, if the flags ask for it.
-    pub fn apply(&self, program: &mut Program, has_divisor: bool) -> Result<()> {
-        self.apply_for(self.world_size, program, has_divisor)
+    /// The pass for a program that is written out, if the flags ask for one.
+    pub fn pass_to_write(&self, program: &Program, pipeline: &Pipeline) -> Result<Option<DataParallel>> {
+        self.pass_for(self.world_size, program, pipeline)
     }
 
-    /// Fits a program to the ranks that are about to run it.
-    pub fn prepare(&self, program: &mut Program, has_divisor: bool, console: &Console) -> Result<()> {
-        let (ranks, reduces) = (console.world.size, training_of(program).data_parallel);
-        if !train::trains(program) {
-            return refuse(
-                &self.tuning(),
-                "does nothing, since the program has no gradients; give --optimizer",
-            );
+    /// The pass that fits a program to the ranks that are about to run it.
+    pub fn pass_to_run(
+        &self,
+        program: &Program,
+        pipeline: &Pipeline,
+        console: &Console,
+    ) -> Result<Option<DataParallel>> {
+        if !program.trains() && pipeline.minimize.is_none() {
+            let reason = "does nothing, since the program has no gradients; give --optimizer";
+            return refuse(&self.tuning(), reason).map(|()| None);
         }
-        if ranks == 1 && reduces == Some(Ranks::default()) {
+        let (ranks, reduces) = (console.world.size(), program.is_data_parallel());
+        if ranks == 1 && reduces {
             console.note("the program has all-reduce ops, which change nothing in a single process");
         }
-        let is_parallel = self.world_size.is_some() || ranks > 1 || reduces.is_some();
-        self.apply_for(is_parallel.then_some(ranks), program, has_divisor)
+        self.pass_for((self.world_size.is_some() || ranks > 1 || reduces).then_some(ranks), program, pipeline)
     }
 
     /// Refuses every flag, for an output that can hold only a forward pass.
@@ -76,27 +75,29 @@ impl ParallelFlags {
         refuse(&[("--world-size", self.world_size.is_some())], reason).and(refuse(&self.tuning(), reason))
     }
 
-    fn apply_for(&self, ranks: Option<usize>, program: &mut Program, has_divisor: bool) -> Result<()> {
+    fn pass_for(
+        &self,
+        ranks: Option<usize>,
+        program: &Program,
+        pipeline: &Pipeline,
+    ) -> Result<Option<DataParallel>> {
         let average = match self.average.as_deref() {
-            None if has_divisor => Average::None,
+            None if pipeline.update.grad_divisor.is_some() => Average::None,
             None | Some("world") => Average::World,
             Some(name) => Average::By(name.to_owned()),
         };
         let Some(ranks) = ranks.or(matches!(average, Average::By(_)).then_some(1)) else {
-            return refuse(&self.tuning(), "does nothing without --world-size");
+            return refuse(&self.tuning(), "does nothing without --world-size").map(|()| None);
         };
-        if training_of(program).data_parallel.is_some() {
+        if program.is_data_parallel() {
             refuse(&self.tuning(), "does nothing, since the program has its own all-reduce ops")?;
         }
-        let usual = DataParallel::new(ranks);
-        let mut pass = DataParallel {
-            average,
-            divide_before: self.divide_before,
-            bucket_bytes: self.bucket_mb.unwrap_or(usual.bucket_bytes),
-            reduce_dtype: self.reduce_dtype.unwrap_or(usual.reduce_dtype),
-            ..usual
-        };
-        pass.run(program)
+        let mut pass = DataParallel::new(ranks);
+        pass.average = average;
+        pass.divide_before = self.divide_before;
+        pass.bucket_bytes = self.bucket_mb.unwrap_or(pass.bucket_bytes);
+        pass.reduce_dtype = self.reduce_dtype.unwrap_or(pass.reduce_dtype);
+        Ok(Some(pass))
     }
 
     fn tuning(&self) -> [(&'static str, bool); 4] {
@@ -107,6 +108,16 @@ impl ParallelFlags {
             ("--reduce-dtype", self.reduce_dtype.is_some()),
         ]
     }
+}
+
+/// Says so before any rank is started.
+fn check_divides(batch_size: usize, ranks: usize) -> Result<()> {
+    if batch_size.is_multiple_of(ranks) {
+        return Ok(());
+    }
+    Err(usage(format!(
+        "a batch of {batch_size} does not divide among {ranks} ranks; make --batch-size a multiple of the world size"
+    )))
 }
 
 /// Parses a size in MiB into bytes.

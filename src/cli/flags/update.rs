@@ -1,8 +1,7 @@
 //! What happens to gradients before the optimizer gets them.
 
 use clap::Args;
-
-use crate::passes::UpdateRule;
+use halfpass::UpdateRule;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Update")]
@@ -28,6 +27,10 @@ impl UpdateFlags {
     }
 
     pub fn rule(&self) -> UpdateRule {
-        UpdateRule { grad_divisor: self.grad_divisor, accumulate: self.accumulate, clip_norm: self.clip_norm }
+        let mut rule = UpdateRule::default();
+        rule.grad_divisor = self.grad_divisor;
+        rule.accumulate = self.accumulate;
+        rule.clip_norm = self.clip_norm;
+        rule
     }
 }

@@ -1,24 +1,21 @@
 //! `run`: the pipeline, then training or evaluation.
 
-mod interrupt;
 mod report;
-mod training;
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Args;
+use halfpass::{Error, ErrorKind, Event, Pipeline, ProgramFile, Result, Session, Target, Trainer};
 
 use self::report::Reporter;
-use super::console::Console;
-use super::flags::{AmpFlags, DataFlags, DeviceFlags, ParallelFlags, ProgramFlags, StateFlags};
-use super::flags::{at_least_one, note_fallback, refuse};
-use super::pipeline::Pipeline;
-use crate::error::{Error, Result};
-use crate::ir::Program;
-use crate::passes::Amp;
-use crate::train::checkpoint::Checkpoint;
-use crate::train::data::Dataset;
-use crate::train::{self, Session, SessionOptions, Tally, World};
+use super::console::{Console, count};
+use super::flags::{
+    AmpFlags, DataFlags, DeviceFlags, ParallelFlags, PipelineFlags, ProgramFlags, StateFlags,
+};
+use super::flags::{at_least_one, paths};
+use super::signals;
 
 /// Train a program; one that has no optimizer is only evaluated
 #[derive(Debug, Args)]
@@ -42,7 +39,7 @@ pub(super) struct Run {
     #[arg(long, value_name = "NAME")]
     fetch: Vec<String>,
     #[command(flatten)]
-    pipeline: Pipeline,
+    pipeline: PipelineFlags,
     #[command(flatten)]
     amp: AmpFlags,
     #[command(flatten)]
@@ -50,7 +47,7 @@ pub(super) struct Run {
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
-    schedule: Schedule,
+    epochs: EpochFlags,
     #[command(flatten)]
     state: StateFlags,
     #[command(flatten)]
@@ -59,7 +56,7 @@ pub(super) struct Run {
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Data")]
-struct Schedule {
+struct EpochFlags {
     /// Stop once N steps are done, counting those before a resume [default: one epoch; 10 with --synthetic]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
@@ -79,137 +76,86 @@ struct Schedule {
 
 impl Run {
     pub fn execute(self, console: &mut Console) -> Result<()> {
-        self.check_flags()?;
-        let amp = self.amp.optional_amp()?;
+        let mut pipeline = self.pipeline.pipeline()?;
+        self.data.check(&self.epochs.eval)?;
+        pipeline.amp = self.amp.optional_amp()?;
         let world = self.parallel.join(self.data.batch_size, console)?;
-        world.on_first(|| self.check_outputs())?;
-        self.state.load_original(&self.program)?;
-        let data = if self.data.is_given() { &self.data.data } else { &self.schedule.eval };
-        let mut program = self.program.open_to_run(data, self.slice_size(world), console)?.program;
-        let outcome = self.prepare(&mut program, amp, console).and_then(|()| match train::trains(&program) {
-            true => self.train(&program, console),
-            false => self.evaluate(&program, console),
-        });
-        outcome.map_err(|error| self.program.blame(error))
+        let data = if self.data.is_given() { &self.data.data } else { &self.epochs.eval };
+        let file =
+            self.program.open_to_run(data, self.data.batch_size.map(|size| size / world.size()), console)?;
+        self.check_outputs(&file.weight_files, console)?;
+        let trainer = self.open(file, pipeline, console);
+        trainer.and_then(|trainer| self.train(trainer, console)).map_err(|error| self.program.blame(error))
     }
 
-    fn check_flags(&self) -> Result<()> {
-        self.pipeline.check()?;
-
-        self.data.check(&self.schedule.eval)?;
-        self.state.checkpointer().map(drop)
+    /// Only the first rank writes, and so only it needs the folders.
+    fn check_outputs(&self, weights: &[PathBuf], console: &Console) -> Result<()> {
+        let inputs =
+            [self.program.named_files(), self.data.files(&self.epochs.eval), paths(&self.amp.tuning.policy)];
+        let is_first = console.world.rank() == 0;
+        console.world.agree(if is_first {
+            self.state.check_outputs(&inputs.concat(), weights)
+        } else {
+            Ok(())
+        })
     }
 
-    fn check_outputs(&self) -> Result<()> {
-        let sources = self.data.data.iter().chain(&self.schedule.eval);
-        let files =
-            sources.flat_map(|source| [source.as_str(), source.split_once('=').map_or(source, |it| it.1)]);
-        let inputs: Vec<&Path> = files.map(Path::new).chain([self.program.path.as_path()]).collect();
-        self.state.check_outputs(&inputs)
-    }
-
-    /// The rows that each rank takes of a batch.
-    fn slice_size(&self, world: World) -> Option<usize> {
-        self.data.batch_size.map(|size| size / world.size)
-    }
-
-    fn prepare(&self, program: &mut Program, amp: Option<Amp>, console: &Console) -> Result<()> {
-        self.pipeline.apply(program)?;
-        crate::passes::eval_mode_note(program).into_iter().for_each(|note| console.note(note));
-        if !self.schedule.eval.is_empty() || !train::trains(program) {
-            let random = crate::passes::random_in_evaluation(program);
-            if !random.is_empty() {
-                console.note(format_args!("evaluation still draws random numbers: {}", random.join(", ")));
-            }
-        }
-        self.amp.tuning.check_against(program)?;
-        if let Some(amp) = amp {
-            let unrounded = program.weights.clone();
-            amp.apply_in_place(program)?;
-            // The session rounds them itself, and so can export a frozen weight as it came.
-            program.weights.extend(unrounded);
-        }
-        self.parallel.prepare(program, self.pipeline.has_divisor(), console)
-    }
-
-    /// A session with its weights loaded.
-    fn open(&self, program: &Program, options: SessionOptions, console: &Console) -> Result<Session> {
-        let mut session = Session::new(program, SessionOptions { world: console.world, ..options })?;
-        note_fallback(console, session.fallback());
-        self.state.load_weights(&mut session)?;
-        Ok(session)
-    }
-
-    /// The data of `--eval`, if there is any.
-    fn evaluation_data(
+    fn open(
         &self,
-        program: &Program,
-        session: &mut Session,
-        like: Option<&Dataset>,
-    ) -> Result<Option<Dataset>> {
-        if self.schedule.eval.is_empty() {
-            return Ok(None);
+        mut file: ProgramFile,
+        mut pipeline: Pipeline,
+        console: &Console,
+    ) -> Result<(Trainer, Stop)> {
+        let mut options = self.state.options();
+        options.steps = self.epochs.steps;
+        options.epochs = self.epochs.epochs;
+        options.eval_every = self.epochs.eval_every;
+        let onnx = options
+            .export
+            .as_deref()
+            .filter(|path| Target::of_output(path).is_ok_and(|it| it == Target::Onnx));
+        options.onnx = onnx.map(|path| self.program.take_onnx(&mut file, path)).transpose()?;
+        let stop = Stop { flag: options.stop.clone(), on_signals: options.checkpoint.is_some() };
+
+        self.amp.tuning.check_against(file.program.trains() || pipeline.minimize.is_some())?;
+        pipeline.data_parallel = self.parallel.pass_to_run(&file.program, &pipeline, console)?;
+        let (program, _) = pipeline.apply(file.program)?;
+        let checkpoint = self.state.read_checkpoint()?;
+        let mut how = self.device.options(console.world, checkpoint.as_ref());
+        how.fetch.clone_from(&self.fetch);
+        let mut session = Session::new(&program, how)?;
+        // A saved state has a rate too, which must not silently beat the flag.
+        if self.state.load_weights(&mut session, console)? {
+            self.pipeline.minimize.constant_rate().map(|lr| session.set_lr(lr)).transpose()?;
         }
-        if program.loss.is_none() {
-            return Err(Error::setting("--eval needs a loss to measure; give --loss NAME or --add-loss"));
-        }
-        let flags = self.data.with_batch_size(self.slice_size(session.world()));
-        let data = flags.read(&self.schedule.eval, program, &session.evaluation_inputs(&[]), like)?;
-        // A bad row should not wait to be found until the training is over.
-        data.spans().try_for_each(|span| data.batch(span.collect()).map(drop))?;
-        Ok(Some(data))
+        let mut trainer = Trainer::new(session, options);
+        checkpoint.map(|checkpoint| trainer.resume(checkpoint)).transpose()?;
+        Ok((trainer, stop))
     }
 
-    /// Reads each row once, or as many batches as `--steps` or `--epochs` asks for.
-    fn evaluate(&self, program: &Program, console: &mut Console) -> Result<()> {
-        let Schedule { steps, epochs, shuffle, eval, eval_every } = &self.schedule;
-        let for_training = [
-            ("--shuffle", *shuffle),
-            ("--eval-every", eval_every.is_some()),
-            ("--checkpoint", self.state.checkpoint.is_some()),
-        ];
-        refuse(
-            &for_training,
-            "does nothing, since a program with no optimizer is only evaluated; give --optimizer",
-        )?;
-        refuse(
-            &[("--resume", self.state.resume.is_some())],
-            "needs the optimizer that wrote the checkpoint; to evaluate it, add --steps 0 --eval FILE",
-        )?;
-        let mut session = self.open(program, self.device.options(), console)?;
-        let (held_out, world) = (self.evaluation_data(program, &mut session, None)?, session.world());
-        session.follow_first_rank()?;
-        let results = train::results(program);
-        let fetch = if self.fetch.is_empty() && program.loss.is_none() { &results } else { &self.fetch };
-        let mut reporter = Reporter::new(console, self.json, session.device());
-        let mut evaluation = None;
-        if *steps != Some(0) && (self.data.is_given() || eval.is_empty()) {
-            let data =
-                self.data.dataset(program, &session.evaluation_inputs(fetch), self.device.options().seed)?;
-            let batches = data.spans().len() as u64;
-            let total = steps.unwrap_or(batches.saturating_mul(epochs.unwrap_or(1)));
-            let mut tally = Tally::default();
-            reporter.start(0, total);
-            for (step, span) in (0..total).zip(data.spans().cycle()) {
-                let (measured, values) = session.evaluate_batch(&data.batch(span.collect())?, fetch)?;
-                reporter.batch(step, measured.evaluation(), fetch.iter().cloned().zip(values).collect());
-                if step < batches {
-                    tally.add(measured);
-                }
-                if world.any(!reporter.console.is_heard())? {
-                    break;
-                }
+    fn train(&self, (mut trainer, stop): (Trainer, Stop), console: &mut Console) -> Result<()> {
+        let (data, eval) = (self.data.data().shuffle(self.epochs.shuffle), self.data.read(&self.epochs.eval));
+        let mut reporter = Reporter::new(console, self.json);
+        let report = trainer.run(data, eval, |event| {
+            if stop.on_signals && matches!(event, Event::Start { .. }) {
+                signals::catch_stops(&stop.flag)?;
             }
-            evaluation = Some(tally.evaluation());
+            reporter.show(&event)?;
+            // With nobody reading and no file to write, further steps would be for nothing.
+            stop.flag.fetch_or(!reporter.console.is_heard() && !self.state.writes(), Ordering::Relaxed);
+            Ok(())
+        })?;
+        if report.stopped && stop.on_signals {
+            let message = format!("interrupted after {}", count(report.applied + report.skipped, "step"));
+            return console.world.agree(Err(Error::new(ErrorKind::Training, message)));
         }
-        if let Some(data) = &held_out {
-            evaluation = Some(session.evaluate_all(data)?);
-        }
-        reporter.summary(None, evaluation);
-        world.on_first(|| self.state.write(&mut session, reporter.console))
+        Ok(())
     }
+}
 
-    fn read_checkpoint(&self) -> Result<Option<Checkpoint>> {
-        self.state.resume.as_deref().map(Checkpoint::read).transpose()
-    }
+/// How a run can be stopped early.
+struct Stop {
+    flag: Arc<AtomicBool>,
+    /// Without a checkpoint there is nothing to save, and a signal may as well end the process.
+    on_signals: bool,
 }

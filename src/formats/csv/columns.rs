@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use super::table::Table;
 use crate::error::suggest;
-use crate::formats::header::{Column, Header, index_in, plain};
+use crate::formats::header::{Column, Header, is_named_after, plain};
 use crate::formats::limits::listed;
 use crate::ir::{DType, Var};
+use crate::setting::{setting, setting_at};
 
 /// The columns of one variable.
 pub(super) struct Share<'a> {
@@ -24,7 +25,6 @@ pub(super) fn assign<'a>(
     vars: &[&'a Var],
     label: Option<&str>,
     (own, like): (&mut Header, &[Header]),
-    notes: &mut Vec<String>,
 ) -> Result<Vec<Share<'a>>, String> {
     let name = |cell| table.header.as_ref().map_or("", |header| header.cell(cell));
     let mut columns: Vec<Column> = table.cells.iter().map(|&cell| (name(cell), cell)).collect();
@@ -46,18 +46,20 @@ pub(super) fn assign<'a>(
         }
     }
     for column in columns.into_iter().filter(|&column| Some(column) != index) {
-        let owners = vars.iter().filter(|var| vars.len() == 1 || index_in(&var.name, column.0).is_some());
+        let owners = vars.iter().filter(|var| vars.len() == 1 || is_named_after(&var.name, column.0));
         let Some(&var) = owners.max_by_key(|var| var.name.len()) else {
             let (all, number) = (listed(vars.iter().map(|var| &var.name)), column.1 + 1);
             return Err(format!(
                 "column {number} is named after none of the variables left ({all}); pick the label with \
-                 --label-column, rename the columns, or give each variable a file with --data NAME=FILE"
+                 {}, rename the columns, or give each variable a file with {}",
+                setting("label_column"),
+                setting_at("data", "NAME=FILE")
             ));
         };
         groups.entry(&var.name).or_insert((var, Vec::new())).1.push(column);
     }
     for (var, columns) in groups.values_mut().filter(|_| has_header) {
-        notes.extend(own.arrange(&var.name, columns, like)?);
+        own.arrange(&var.name, columns, like)?;
     }
     groups.values().map(|(var, columns)| share(var, columns)).collect()
 }
@@ -67,7 +69,7 @@ fn find(columns: &[Column], wanted: &str) -> Result<usize, String> {
     let (width, names) = (columns.len(), Vec::from_iter(columns.iter().map(|column| column.0)));
     let position = wanted.trim().parse::<isize>().ok();
     let spell = if position.is_some() || names.contains(&wanted) { str::to_owned } else { plain };
-    let fix = "give --label-column a position, from 0 (-1 is the last)";
+    let fix = format!("give {} a position, from 0 (-1 is the last)", setting("label_column"));
     match (&Vec::from_iter((0..width).filter(|&at| spell(names[at]) == spell(wanted)))[..], position) {
         (&[column], _) => Ok(column),
         ([], Some(position)) => (if position < 0 { width } else { 0 }.checked_add_signed(position))
@@ -105,7 +107,8 @@ fn share<'a>(var: &'a Var, columns: &[Column]) -> Result<Share<'a>, String> {
         let needed = ty.shape.iter().skip(1).map(|size| size.unsigned_abs()).fold(1, u64::saturating_mul);
         format!(
             "`{name}` is {ty} and takes {needed} values a row, but the file has {found} for it; \
-             --label-column sets the label aside, and other columns that are no features, such as ids, must go"
+             {} sets the label aside, and other columns that are no features, such as ids, must go",
+            setting("label_column")
         )
     })?;
     let float = if ty.dtype == DType::Fp64 { DType::Fp64 } else { DType::Fp32 };

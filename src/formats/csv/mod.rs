@@ -20,9 +20,12 @@ pub(super) fn parse(
     headers: (&mut Header, &[Header]),
 ) -> Result<(Arrays, Vec<String>), String> {
     // Numbers are ASCII in every 8-bit code page, so only names can lose letters.
-    let ((text, _), mut notes) = (lossy_text(bytes)?, Vec::new());
+    let ((text, is_lossy), mut notes) = (lossy_text(bytes)?, Vec::new());
+    if is_lossy {
+        headers.0.undecoded = bytes.iter().copied().filter(|byte| !byte.is_ascii()).take(1 << 16).collect();
+    }
     let table = Table::find(&text, &mut notes)?;
-    let shares = columns::assign(&table, vars, label, headers, &mut notes)?;
+    let shares = columns::assign(&table, vars, label, headers)?;
     let mark = decimal_mark(&table)?;
     let mut values = vec![Vec::new(); shares.len()];
     let (mut rows, mut passed, mut shown) = (0, 0, Vec::new());

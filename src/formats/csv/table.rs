@@ -61,6 +61,8 @@ impl<'a> Table<'a> {
                 notes.push(format!("{first} is read as data; if it is a header, give the columns names"));
             }
         }
+        let long = header.iter().filter(|row| row.breaks() > 0);
+        notes.extend(long.map(|row| format!("{row} are read as the header, since a quote opens there")));
         let is_used = |&cell: &usize| header.iter().chain(data.clone()).any(|row| !row.cell(cell).is_empty());
         let cells = (0..header.as_ref().unwrap_or(model).width()).filter(is_used).collect();
         Ok(Self { text, separator, start: data.first().ok_or(NO_NUMBERS)?.offset, header, cells })
@@ -161,6 +163,12 @@ impl Row<'_> {
         1 + count(b'\n').max(count(b'\r'))
     }
 
+    /// The line breaks within its quotes.
+    fn breaks(&self) -> usize {
+        let count = |wanted| self.record.as_slice().matches(wanted).count();
+        if self.is_aside { 0 } else { count('\n').max(count('\r')) }
+    }
+
     /// Its first line, as the file has it.
     fn source(&self) -> &str {
         self.text[self.offset..].split(['\n', '\r']).next().unwrap_or_default()
@@ -169,7 +177,11 @@ impl Row<'_> {
 
 impl std::fmt::Display for Row<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "line {} (`{}`)", self.line(), excerpt(self.source().trim()))
+        let (line, source) = (self.line(), excerpt(self.source().trim()));
+        match self.breaks() {
+            0 => write!(f, "line {line} (`{source}`)"),
+            breaks => write!(f, "lines {line} to {} (`{source}`)", line + breaks),
+        }
     }
 }
 

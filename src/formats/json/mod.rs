@@ -6,7 +6,7 @@ mod locate;
 mod read;
 mod write;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -25,7 +25,8 @@ pub(super) fn is_object(bytes: &[u8]) -> bool {
     bytes.iter().find(|&&byte| !is_filler(byte)) == Some(&b'{') && !safetensors::is_safetensors(bytes)
 }
 
-pub(super) fn load(source: &Source) -> Result<Program> {
+/// Also returns the file of weights, if there is one.
+pub(super) fn load(source: &Source) -> Result<(Program, Vec<PathBuf>)> {
     let parsed = exact_text(&source.bytes).and_then(|text| parse(&text));
     let (mut program, weights) = parsed.map_err(|message| {
         let misnamed = paddle::is_program(&source.bytes);
@@ -34,12 +35,12 @@ pub(super) fn load(source: &Source) -> Result<Program> {
             if misnamed { "this is a Paddle program; name it .pdmodel" } else { &message },
         )
     })?;
-    if let Some(weights) = weights {
-        let path = beside(source.path, &weights);
+    let weights = weights.map(|name| beside(source.path, &name));
+    if let Some(path) = &weights {
         program.weights = read_tensors(path)
             .map_err(|error| error.context(format_args!("the weights of {}", source.path.display())))?;
     }
-    Ok(program)
+    Ok((program, Vec::from_iter(weights)))
 }
 
 pub(super) fn save(program: &Program, path: &Path) -> Result<()> {
@@ -54,7 +55,7 @@ pub(super) fn save(program: &Program, path: &Path) -> Result<()> {
 }
 
 /// The file `name` in the folder that really holds `program`, so that a link to a program finds its weights.
-fn beside(program: &Path, name: &str) -> std::path::PathBuf {
+fn beside(program: &Path, name: &str) -> PathBuf {
     let resolved = program.is_symlink().then(|| program.canonicalize().ok()).flatten();
     folder_of(resolved.as_deref().unwrap_or(program)).join(name)
 }

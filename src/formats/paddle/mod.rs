@@ -27,12 +27,15 @@ use super::{Format, Metadata, Outputs, Source, json, read_tensors, safetensors};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
+use crate::setting::setting;
+#[cfg(feature = "run")]
 pub(crate) use params::{pdiparams_variables, write_pdiparams};
 pub(super) use var::scope_extras;
 pub(super) use wire::is_program;
 use wire::{ProgramExtras, pack};
 
-pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<Program> {
+/// Also returns the file of weights, if there is one.
+pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<(Program, Vec<PathBuf>)> {
     // An op takes a few hundred bytes.
     let is_large = startup.is_some_and(|startup| startup.bytes.len() >= OPS_WORTH_A_THREAD * 256);
     let (file, startup_file) = both(is_large, || read_file(main), || startup.map(read_file));
@@ -56,14 +59,15 @@ pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<Program> {
         program.startup = file.block;
         extras.startup = Some(file.extras);
     }
-    if let Some(path) = Companion::Complete.find(main.path) {
-        program.weights = params::read(&path, &program.main)?;
+    let found = [Companion::Complete, Companion::Partial].map(|companion| companion.find(main.path));
+    if let [Some(path), _] = &found {
+        program.weights = params::read(path, &program.main)?;
         extras.params_info = jit::read_info(main.path, &program.weights)?;
-    } else if let Some(path) = Companion::Partial.find(main.path) {
+    } else if let [_, Some(path)] = &found {
         program.weights = read_tensors(path)?;
     }
     program.paddle = Some(pack(&extras));
-    Ok(program)
+    Ok((program, found.into_iter().flatten().collect()))
 }
 
 fn read_file(source: &Source) -> Result<read::File> {
@@ -78,8 +82,11 @@ fn read_file(source: &Source) -> Result<read::File> {
 
 pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
     if startup.is_none() && !program.startup.ops.is_empty() {
-        let message = "Paddle keeps the startup program in a file of its own; name one with --startup-out \
-                       (in the library: `save_with_startup`)";
+        let message = format!(
+            "Paddle keeps the startup program in a file of its own; name one with {} \
+                       (in the library: `save_with_startup`)",
+            setting("startup_out")
+        );
         return Err(Error::setting(message).context(main.display()));
     }
     let (main_bytes, startup_bytes) = to_bytes(program).map_err(|error| error.context(main.display()))?;

@@ -1,7 +1,9 @@
 //! `.pdiparams`: one record for each persistable tensor of a program, sorted by name, without the names.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+#[cfg(feature = "run")]
+use std::path::PathBuf;
 
 use bytes::{Buf, Bytes};
 use prost::Message;
@@ -10,7 +12,9 @@ use super::var;
 use super::wire::TensorDesc;
 use crate::error::{Error, Result};
 use crate::formats::elements::Stored;
-use crate::formats::{Metadata, Outputs, Source, Tensors, foreign, limits, read_bytes, safetensors};
+#[cfg(feature = "run")]
+use crate::formats::{Metadata, Outputs, Source, safetensors};
+use crate::formats::{Tensors, foreign, limits, read_bytes};
 use crate::ir::{Block, DType, Program, Tensor, Var};
 
 const TRUNCATED: &str = "the file ends here; it is truncated, or belongs to another program";
@@ -19,6 +23,7 @@ const DAMAGED: &str = "its record is damaged";
 /// Writes `tensors` as Paddle's `.pdiparams`. They must be all the persistables of the program that will load them.
 ///
 /// The `rest` goes beside them with its names, to the file that is returned.
+#[cfg(feature = "run")]
 pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors, rest: &Tensors) -> Result<Option<PathBuf>> {
     let (mut outputs, rest_path) = (Outputs::default(), path.with_extension("pdiparams.safetensors"));
     outputs.stage(path, |out| write(out, tensors))?;
@@ -32,6 +37,7 @@ pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors, rest: &Tensors) ->
 }
 
 /// What the `.pdmodel` beside a `.pdiparams` expects in it, in order, if there is one.
+#[cfg(feature = "run")]
 pub(crate) fn pdiparams_variables(path: &Path) -> Result<Option<Vec<Var>>> {
     let program = path.with_extension("pdmodel");
     if !program.is_file() {

@@ -207,7 +207,7 @@ fn weights_are_never_lost_or_mismatched() {
 #[test]
 fn a_startup_program_needs_its_own_file() {
     let (folder, program) = (Folder::new(), case("linear"));
-    assert_fails(program.save(folder.path("a.pdmodel")), &["--startup-out"]);
+    assert_fails(program.save(folder.path("a.pdmodel")), &["`startup_out`"]);
     assert_fails(program.save_with_startup(folder.path("a.pdmodel"), folder.path("no/s")), &["folder"]);
     assert_fails(program.save_with_startup(folder.path("a.json"), folder.path("s")), &["leave out"]);
     assert_eq!(folder.files(), [""; 0]);

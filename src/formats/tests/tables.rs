@@ -39,7 +39,7 @@ fn columns_are_shaped_for_the_program() {
     let named = read_for(&program, "ids_0,Weight,ids_1\n9007199254740993,0.5,2\n", None).unwrap();
     assert_eq!((named["ids"].shape(), named["weight"].shape()), (&[1, 1, 2][..], &[1][..]));
     assert_eq!(named["ids"].bytes()[..8], 9_007_199_254_740_993i64.to_le_bytes());
-    assert_fails(read_for(&program, CLEAN, None), &["`ids`, `weight`", "--label-column"]);
+    assert_fails(read_for(&program, CLEAN, None), &["`ids`, `weight`", "`label_column`"]);
 }
 
 #[test]
@@ -155,8 +155,7 @@ fn a_second_file_is_matched_to_the_first_by_its_header() {
 }
 
 #[test]
-fn columns_named_after_a_variable_are_taken_by_their_numbers() {
-    let data = open(&classifier(), "x10,y,x2\n-2,0,1.5\n1000,2,0.25\n", Some("y")).unwrap();
-    assert!(data.notes.concat().contains("`x` are taken in the order of the numbers"), "{:?}", data.notes);
+fn numbered_columns_are_taken_in_the_files_order() {
+    let data = open(&classifier(), "x10,y,x2\n1.5,0,-2\n0.25,2,1000\n", Some("y")).unwrap();
     assert_eq!(tensors_of(data), read(CLEAN, "kind").unwrap());
 }

@@ -44,8 +44,8 @@ fn an_archive_feeds_variables_by_name_and_its_other_arrays_are_ignored() {
 fn a_named_file_overrides_the_archive() {
     let tensors = data(&["@stored.npz", "x=@fortran.npy"], &classifier()).unwrap();
     assert_eq!((tensors["x"].dtype(), tensors["x"].to_f64()), (DType::Fp64, counting()));
-    assert_fails(data(&["x=@fortran.npy"], &classifier()), &["--data label=FILE"]);
-    assert_fails(data(&["@fortran.npy"], &classifier()), &["--data x=FILE --data label=FILE"]);
+    assert_fails(data(&["x=@fortran.npy"], &classifier()), &["`data=label=FILE`"]);
+    assert_fails(data(&["@fortran.npy"], &classifier()), &["`data=x=FILE` `data=label=FILE`"]);
     assert_fails(data(&["X=@fortran.npy"], &classifier()), &["did you mean `x`?"]);
     assert_fails(data(&["x=@fortran.npy", "x=@stored.npz"], &classifier()), &["given twice"]);
     assert_fails(data(&["x=@objects.npy"], &classifier()), &["objects.npy", "Python objects"]);

@@ -35,6 +35,7 @@ use super::edit::{Editor, restate_cast_inputs};
 use super::{Pass, parallel, phases, recover, sparse};
 use crate::error::{Error, Result};
 use crate::ir::{Names, Program, Rewritten, Role, Training};
+use crate::setting::setting_at;
 use crate::verify::{declare_temporaries, verify};
 
 impl Amp {
@@ -82,10 +83,10 @@ impl Amp {
         // Gradients that come as data have no backward pass to scale; they are only checked.
         let differentiates = !phases.gradients.is_empty() && program.has_role(Role::Backward);
         if differentiates && phases.seed.is_none() && settings.loss_scale != LossScale::None {
-            let fix =
-                "start the backward pass with a `fill_constant` of role backward, or use --loss-scale none";
+            let fix = "start the backward pass with a `fill_constant` of role backward, or use";
             return Err(Error::program(format!(
-                "no op seeds the loss's gradient, so it cannot be scaled; {fix}"
+                "no op seeds the loss's gradient, so it cannot be scaled; {fix} {}",
+                setting_at("loss_scale", "none")
             )));
         }
 

@@ -10,6 +10,7 @@ use crate::collections::HashSet;
 use crate::error::{Error, Result, suggest};
 use crate::ir::{DType, Program, Var};
 use crate::passes::{is_positive, require};
+use crate::setting::setting;
 
 /// The pass that rewrites a program to mixed precision. Start from [`Amp::new`] and set fields.
 #[derive(Debug, Clone, PartialEq)]
@@ -92,12 +93,12 @@ impl DynamicScale {
     }
 
     fn check(&self) -> Result<()> {
-        for (name, value) in [("init-scale", self.init), ("min-scale", self.min)] {
+        for (name, value) in [("init_scale", self.init), ("min_scale", self.min)] {
             value.map_or(Ok(()), |value| require(is_positive(value), name, value, POSITIVE))?;
         }
-        self.max.map_or(Ok(()), |max| require(max as f32 > 0.0, "max-scale", max, "above 0"))?;
+        self.max.map_or(Ok(()), |max| require(max as f32 > 0.0, "max_scale", max, "above 0"))?;
         let counts = 1..=i32::MAX.cast_unsigned();
-        require(counts.contains(&self.window), "scale-window", self.window, "from 1 to 2147483647")?;
+        require(counts.contains(&self.window), "scale_window", self.window, "from 1 to 2147483647")?;
         require(
             counts.contains(&self.backoff_after),
             "backoff_after",
@@ -106,14 +107,15 @@ impl DynamicScale {
         )?;
         require(
             self.factor as f32 > 1.0 && is_positive(self.factor),
-            "scale-factor",
+            "scale_factor",
             self.factor,
             "a finite number above 1",
         )?;
         let [min, init, max] = self.range();
-        require(min <= max, "min-scale", min, &format!("at most max-scale ({max})"))?;
-        require(init <= max, "init-scale", init, &format!("at most max-scale ({max})"))?;
-        require(init >= min, "init-scale", init, &format!("at least min-scale ({min})"))
+        let at_most = format!("at most {} ({max})", setting("max_scale"));
+        require(min <= max, "min_scale", min, &at_most)?;
+        require(init <= max, "init_scale", init, &at_most)?;
+        require(init >= min, "init_scale", init, &format!("at least {} ({min})", setting("min_scale")))
     }
 }
 
@@ -152,7 +154,8 @@ impl Amp {
         Self { dtype: Some(dtype), ..Self::default() }
     }
 
-    pub(super) fn settle(&self, program: &Program) -> Result<Settings> {
+    /// The dtype that this program is rewritten to.
+    pub(crate) fn dtype_for(&self, program: &Program) -> DType {
         let own = || {
             program
                 .params()
@@ -160,7 +163,18 @@ impl Amp {
                 .filter_map(|var| var.dtype())
                 .find(|dtype| dtype.is_half())
         };
-        let dtype = self.dtype.or_else(own).unwrap_or(DType::Fp16);
+        self.dtype.or_else(own).unwrap_or(DType::Fp16)
+    }
+
+    /// Such as `fp16-o2`.
+    #[cfg(feature = "run")]
+    pub(crate) fn mode_for(&self, program: &Program) -> String {
+        let dtype = self.dtype_for(program);
+        if dtype.is_half() { format!("{dtype}-{}", self.level) } else { dtype.to_string() }
+    }
+
+    pub(super) fn settle(&self, program: &Program) -> Result<Settings> {
+        let dtype = self.dtype_for(program);
         require(dtype.is_half() || dtype == DType::Fp32, "dtype", dtype, "fp16, bf16 or fp32")?;
         let usual = if dtype.has_short_range() {
             LossScale::Dynamic(DynamicScale::default())
@@ -170,9 +184,13 @@ impl Amp {
         let loss_scale = self.loss_scale.unwrap_or(usual);
         match loss_scale {
             LossScale::None => {}
-            LossScale::Static(scale) => require(is_positive(scale), "loss-scale", scale, POSITIVE)?,
+            LossScale::Static(scale) => require(is_positive(scale), "loss_scale", scale, POSITIVE)?,
             LossScale::Dynamic(_) if !self.overflow_check => {
-                let fix = "drop --no-overflow-check, or give --loss-scale a number or none";
+                let fix = format!(
+                    "drop {}, or give {} a number or none",
+                    setting("no_overflow_check"),
+                    setting("loss_scale")
+                );
                 return Err(Error::setting(format!("a dynamic loss scale needs the overflow check; {fix}")));
             }
             LossScale::Dynamic(dynamic) => dynamic.check()?,
@@ -236,7 +254,8 @@ impl FromStr for LossScale {
             ("dynamic", _) => Ok(Self::Dynamic(DynamicScale::default())),
             (_, Ok(scale)) if is_positive(scale) => Ok(Self::Static(scale)),
             _ => Err(Error::setting(format!(
-                "loss-scale is `{text}`, but must be {POSITIVE}, dynamic or none"
+                "{} is `{text}`, but must be {POSITIVE}, dynamic or none",
+                setting("loss_scale")
             ))),
         }
     }

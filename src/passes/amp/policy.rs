@@ -50,8 +50,8 @@ impl Policy {
         let text = text.trim_start_matches('\u{feff}');
         let bad = |message: String| Error::new(ErrorKind::File, message);
         let example = r#"a policy looks like {"version": 1, "fp32": ["softmax"], "half": []}"#;
-        let value: serde_json::Value =
-            serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
+        let value: serde_json::Value = serde_json::from_str(text)
+            .map_err(|error| bad(format!("{error}; {example}")).with_source(error))?;
         match value.get("version").and_then(serde_json::Value::as_f64) {
             Some(version) if version == f64::from(VERSION) => {}
             Some(other) => {
@@ -61,8 +61,8 @@ impl Policy {
             }
             None => return Err(bad(format!("the key `version` must be the number {VERSION}; {example}"))),
         }
-        let stored: Stored =
-            serde_json::from_str(text).map_err(|error| bad(format!("{error}; {example}")))?;
+        let stored: Stored = serde_json::from_str(text)
+            .map_err(|error| bad(format!("{error}; {example}")).with_source(error))?;
         Ok(Self { fp32: stored.fp32, half: stored.half })
     }
 

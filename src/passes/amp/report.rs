@@ -16,6 +16,7 @@ use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::OpId;
 use crate::ir::{DType, Program, Role, Training, Var, VarKind};
 use crate::ops::Infer;
+use crate::text::escape_controls;
 
 /// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
 ///
@@ -155,19 +156,27 @@ impl Display for Reason {
                 write!(f, "holds the constant {:e}, which half precision cannot", *value as f32)
             }
             Self::AfterConstant { source } => {
-                write!(f, "depends on a constant in `{source}` that half precision cannot hold")
+                write!(
+                    f,
+                    "depends on a constant in `{}` that half precision cannot hold",
+                    escape_controls(source)
+                )
             }
             Self::LossPath => write!(f, "is on the path of the loss"),
             Self::Angle => write!(f, "works on an angle, which rounding would turn"),
             Self::WeightGradient => write!(f, "sums a weight's gradient"),
-            Self::Policy { pattern } => write!(f, "matches the pattern `{pattern}`"),
-            Self::Forward { of } => write!(f, "follows its forward op (`{of}`)"),
+            Self::Policy { pattern } => write!(f, "matches the pattern `{}`", escape_controls(pattern)),
+            Self::Forward { of } => write!(f, "follows its forward op (`{}`)", escape_controls(of)),
             Self::ExistingCast => write!(f, "is the program's own cast"),
             Self::Unknown => write!(f, "is unknown or has a sub-block, so it keeps its dtypes"),
             Self::Opset => write!(f, "cannot be written in this half type at the model's ONNX opset"),
             Self::NoKernel => write!(f, "has no kernel in this half type in Paddle's GPU build"),
             Self::StateUpdate { state } => {
-                write!(f, "updates `{state}` from its old value, and small updates would vanish")
+                write!(
+                    f,
+                    "updates `{}` from its old value, and small updates would vanish",
+                    escape_controls(state)
+                )
             }
             Self::Probability => {
                 write!(f, "leads a probability to a logarithm, and it would round to 0 or 1")
@@ -188,8 +197,8 @@ impl Display for Decision {
         write!(
             f,
             "{precision:<4}  {} -> {}: {}",
-            self.op,
-            self.node.as_ref().unwrap_or(&self.output),
+            escape_controls(&self.op),
+            escape_controls(self.node.as_ref().unwrap_or(&self.output)),
             self.reason
         )
     }
@@ -342,7 +351,7 @@ impl Display for AmpReport {
         for (label, name) in
             [("loss", &self.loss), ("learning rate", &self.learning_rate), ("loss scale", &self.loss_scale)]
         {
-            name.iter().try_for_each(|name| writeln!(f, "  {label:<14} {name}"))?;
+            name.iter().try_for_each(|name| writeln!(f, "  {label:<14} {}", escape_controls(name)))?;
         }
         let mut kept: IndexMap<String, IndexMap<&str, usize>> = IndexMap::new();
         for decision in
@@ -359,7 +368,7 @@ impl Display for AmpReport {
             let mut shown: Vec<String> =
                 ops.iter().take(SHOWN).map(|(op, count)| format!("{count} {op}")).collect();
             shown.extend((ops.len() > SHOWN).then(|| "and more".to_owned()));
-            writeln!(f, "  {}: {reason}", shown.join(", "))?;
+            writeln!(f, "  {}: {reason}", escape_controls(&shown.join(", ")))?;
         }
         if kept.len() > SHOWN {
             writeln!(f, "  and others, for {} more reasons", kept.len() - SHOWN)?;

@@ -44,7 +44,7 @@ pub(super) fn rewrite(editor: &mut Editor, storage: &Storage) {
             program.weights.get(&name).filter(|weight| master.is_some() || weight.dtype() != dtype).cloned()
         {
             program.weights.extend(master.map(|master| (master.to_owned(), weight.cast(DType::Fp32))));
-            program.weights.insert(name.clone(), weight.cast(dtype));
+            program.convert_weight(&name, weight, dtype);
         }
         retype(&mut program.main, &name, dtype);
         retype(&mut program.startup, &name, dtype);

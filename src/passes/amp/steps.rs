@@ -83,7 +83,7 @@ pub fn create_master_params_grads(
     pairs: &[ParamGrad],
     loss_scale: f64,
 ) -> Result<Vec<ParamGrad>> {
-    require(is_positive(loss_scale), "the loss scale", loss_scale, "a finite number above 0")?;
+    require(is_positive(loss_scale), "loss_scale", loss_scale, "a finite number above 0")?;
     declare_temporaries(program)?;
     check_pairs(program, pairs)?;
     let mut training = training_of(program);

@@ -9,6 +9,7 @@ use super::rules::Verdict;
 use crate::error::{Error, Result};
 use crate::ir::{DType, Op, Program};
 use crate::ops::Precision;
+use crate::setting::setting_at;
 
 /// What will run the rewritten program. It decides which ops may be half, and which must change together.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -27,8 +28,8 @@ pub enum Target {
 const PADDLE_LACKS: [(&[DType], &str); 3] = [
     (
         &[DType::Fp16, DType::Bf16],
-        "assign_value c_sync_comm_stream frobenius_norm increment kldiv_loss nll_loss reduce_all reduce_any \
-         sigmoid_cross_entropy_with_logits truncated_gaussian_random",
+        "assign_value average_accumulates c_sync_comm_stream frobenius_norm increment kldiv_loss nll_loss \
+         reduce_all reduce_any sigmoid_cross_entropy_with_logits truncated_gaussian_random",
     ),
     (
         &[DType::Bf16],
@@ -63,10 +64,11 @@ impl Target {
                 "an ONNX file holds only the forward pass; choose another target for a program with a loss"
             }
             Some(limits) if dtype == Some(DType::Bf16) && !limits.has_bf16 => {
-                return Err(Error::program(
+                return Err(Error::program(format!(
                     "ONNX has bf16 only from opset 13, and this is older; \
-                     use --dtype fp16, or export the model again with opset 22 or later",
-                ));
+                     use {}, or export the model again with opset 22 or later",
+                    setting_at("dtype", "fp16")
+                )));
             }
             Some(_) => return Ok(()),
         };

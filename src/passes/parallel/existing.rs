@@ -4,7 +4,9 @@ use crate::collections::{HashMap, HashSet};
 
 use super::in_place;
 use crate::error::{Error, Result};
-use crate::ir::{Attr, Block, DType, Op, Program, Ranks, Role, Training};
+#[cfg(feature = "run")]
+use crate::ir::Block;
+use crate::ir::{Attr, DType, Op, Program, Ranks, Role, Training};
 use crate::ops::is_collective;
 use crate::passes::edit::Editor;
 use crate::verify::verify;
@@ -13,6 +15,7 @@ pub(in crate::passes) fn is_all_reduce(op: &Op) -> bool {
     op.kind.starts_with("c_allreduce_")
 }
 
+#[cfg(feature = "run")]
 pub(crate) fn has_collectives(block: &Block) -> bool {
     block.nested_ops().any(|op| is_collective(&op.kind))
 }

@@ -1,6 +1,7 @@
 //! Finds the gradients to reduce, when each is ready, and where the step first needs their sum.
 
 use crate::collections::{HashMap, HashSet};
+use crate::setting::setting;
 
 use crate::error::{Error, Result};
 use crate::ir::{Op, Program, Role, Training};
@@ -43,9 +44,10 @@ impl Gradients {
         let seed = phases::seed_op(program, training)
             .or_else(|| ops.iter().position(|op| op.role == Role::Backward));
         if names.is_empty() {
-            return Err(Error::setting(
-                "the program has no gradients for ranks to share; add an optimizer with --optimizer",
-            ));
+            return Err(Error::setting(format!(
+                "the program has no gradients for ranks to share; add an optimizer with {}",
+                setting("optimizer")
+            )));
         }
 
         let mut varies: HashSet<&str> = program.data().map(|var| var.name.as_str()).collect();

@@ -9,6 +9,7 @@ mod reduce;
 
 use crate::collections::HashSet;
 
+#[cfg(feature = "run")]
 pub(crate) use existing::has_collectives;
 pub(super) use existing::{agree_on_skips, is_all_reduce, unfuse};
 
@@ -76,9 +77,9 @@ impl Pass for DataParallel {
     }
 
     fn run(&mut self, program: &mut Program) -> Result<()> {
-        require(self.world_size > 0, "world-size", 0, "1 or more")?;
+        require(self.world_size > 0, "world_size", 0, "1 or more")?;
         let dtype = self.reduce_dtype;
-        require(dtype.is_half() || dtype == DType::Fp32, "reduce-dtype", dtype, "fp32, fp16 or bf16")?;
+        require(dtype.is_half() || dtype == DType::Fp32, "reduce_dtype", dtype, "fp32, fp16 or bf16")?;
         declare_temporaries(program)?;
         unfuse(program)?;
         let mut training = recover::training_of(program);

@@ -9,7 +9,19 @@ mod tests;
 mod update;
 
 use crate::collections::HashMap;
-use crate::ir::{Op, Program, Training};
+use crate::ir::{Op, Program, Role, Training};
+
+impl Program {
+    /// Whether running the main program does more than evaluate it: it has a backward pass or an optimizer.
+    pub fn trains(&self) -> bool {
+        self.has_role(Role::Backward) || self.has_optimizer()
+    }
+
+    /// Also true of an optimizer whose ops do not say so in their role.
+    pub(crate) fn has_optimizer(&self) -> bool {
+        self.main.nested_ops().any(|op| op.role == Role::Optimize || op.outputs.first("ParamOut").is_some())
+    }
+}
 
 /// The program's own record if that still fits it, else what its ops show.
 pub(crate) fn training_of(program: &Program) -> Training {

@@ -10,7 +10,7 @@ use crate::ir::{Attr, DType, Op, Program, Role};
 use crate::ops;
 use crate::train::Session;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Identity {
     /// The shape of each persistable other than the masters and the scaler's.
     shapes: BTreeMap<String, Vec<i64>>,
@@ -24,6 +24,13 @@ pub(super) struct Identity {
     pub masters: BTreeMap<String, String>,
     /// The loss scale and its counters.
     pub scaler: BTreeSet<String>,
+    /// The state that the rate's schedule writes. The first release's checkpoints do not say.
+    #[serde(default = "our_schedule")]
+    pub schedule: BTreeSet<String>,
+}
+
+fn our_schedule() -> BTreeSet<String> {
+    ["lr_step_0".to_owned()].into()
 }
 
 impl Identity {
@@ -46,6 +53,7 @@ impl Identity {
             precision: precision(program).name().to_owned(),
             masters,
             scaler,
+            schedule: session.schedule_state().map(str::to_owned).collect(),
         }
     }
 
@@ -64,7 +72,9 @@ impl Identity {
         });
         // An earlier release took the master of a frozen weight for a parameter of its own.
         let has = |it: &Self, name: &String| {
-            it.shapes.contains_key(name) || it.masters.values().any(|it| it == name)
+            // A schedule may come or go, as the rate may change.
+            let is_schedule = self.schedule.contains(name) || now.schedule.contains(name);
+            is_schedule || it.shapes.contains_key(name) || it.masters.values().any(|it| it == name)
         };
         let lacking = |one: &Self, other: &Self| one.shapes.keys().find(|name| !has(other, name)).cloned();
         let only_then =

@@ -3,36 +3,51 @@
 //! The tensors are the program's persistables. The rest is JSON in the file's metadata, beside a checksum of
 //! both. Random numbers and the order of the data follow from the seed and the step, so they need no state.
 
+mod files;
 mod identity;
-mod schedule;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fmt;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::files::Checkpointer;
 use self::identity::Identity;
-pub(crate) use self::schedule::{Checkpointer, rescue_path};
 use super::Session;
-use super::trainer::{DataOrder, Progress};
+use super::health::{Divergence, Health, Progress};
+use super::source::DataOrder;
 use crate::error::{Error, ErrorKind, Result};
-use crate::formats;
+use crate::formats::{self, Metadata};
 use crate::ir::Tensor;
+use crate::setting::setting;
 
 const FORMAT: &str = "halfpass-checkpoint";
 const VERSION: u32 = 1;
 
-/// A run's state after some step.
-pub(crate) struct Checkpoint {
+/// A run's state after some step. A [`Trainer`](super::Trainer) makes it, and resumes from it.
+///
+/// ```no_run
+/// use halfpass::{Checkpoint, Program, Session, SessionOptions, TrainOptions, Trainer};
+///
+/// let checkpoint = Checkpoint::read("run.safetensors")?;
+/// let mut options = SessionOptions::default();
+/// options.seed = checkpoint.seed();
+/// let session = Session::new(&Program::load("half.json")?, options)?;
+/// Trainer::new(session, TrainOptions::default()).resume(checkpoint)?;
+/// # Ok::<(), halfpass::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Checkpoint {
     tensors: BTreeMap<String, Tensor>,
-    run: Run,
-    /// A trainable parameter is not finite, so the run cannot usefully go on from here.
-    pub diverged: bool,
+    run: Header,
+    /// The file that it was read from.
+    path: Option<PathBuf>,
 }
 
 /// The `run` entry of the metadata. Within a version it may only gain optional keys.
-#[derive(Debug, Serialize, Deserialize)]
-struct Run {
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Header {
     step: u64,
     seed: u64,
     progress: Progress,
@@ -40,26 +55,65 @@ struct Run {
     program: Identity,
     /// The bits of each setting's `f64`, as startup made it.
     settings: BTreeMap<String, u64>,
+    /// The state, or the loss that it gives, is not finite.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    diverged: bool,
+}
+
+impl Header {
+    /// Reads no tensor, and so cannot vouch for them.
+    fn read(path: &Path) -> Result<Self> {
+        Self::of(path, &header_of(path)?, None)
+    }
+
+    fn of(path: &Path, metadata: &Metadata, tensors: Option<&BTreeMap<String, Tensor>>) -> Result<Self> {
+        let entry = |key: &str| metadata.get(key).map_or("", String::as_str);
+        let message = if entry("format") != FORMAT {
+            format!("this holds tensors but is no checkpoint; load it with {}", setting("weights"))
+        } else if entry("version") != VERSION.to_string() {
+            format!(
+                "this is a version {} checkpoint, and this release reads version {VERSION}; \
+                 use the release that wrote it",
+                entry("version")
+            )
+        } else if tensors.is_some_and(|tensors| entry("checksum") != checksum(entry("run"), tensors)) {
+            "the checksum does not match, so the file is damaged; use another checkpoint".to_owned()
+        } else {
+            return serde_json::from_str(entry("run")).map_err(|error| {
+                Error::file(path, format!("the checkpoint's metadata is invalid: {error}")).with_source(error)
+            });
+        };
+        Err(Error::file(path, message))
+    }
+}
+
+/// The metadata of a regular file. A pipe would be used up.
+fn header_of(path: &Path) -> Result<Metadata> {
+    if path.is_file() { formats::read_safetensors_metadata(path) } else { Ok(Metadata::new()) }
+}
+
+/// Whether the file says that it is a checkpoint, of any version.
+pub(super) fn is_checkpoint(path: &Path) -> bool {
+    header_of(path).is_ok_and(|metadata| metadata.get("format").is_some_and(|format| format == FORMAT))
 }
 
 impl Checkpoint {
-    pub fn capture(session: &mut Session, progress: Progress, data: DataOrder) -> Result<Self> {
-        if session.spoiled {
-            return Err(Error::new(ErrorKind::Training, "the step that failed may have changed the state"));
-        }
-        let mut tensors = session.state()?;
-        tensors.extend(session.unrounded.clone());
-        tensors.extend(session.sums_of_other_ranks()?);
-        let settings = session.settings.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect();
-        let (step, seed, program) = (session.step, session.options.seed, Identity::of(session));
-        let trained = session.program.params().filter(|var| var.is_trainable());
-        let diverged =
-            trained.filter_map(|var| tensors.get(&var.name)).any(|it| !it.values().all(f64::is_finite));
-        Ok(Self { tensors, run: Run { step, seed, progress, data, program, settings }, diverged })
+    /// Reads a checkpoint of this or an earlier release.
+    ///
+    /// # Errors
+    /// If the file cannot be read, is no checkpoint, or is damaged.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (tensors, metadata) = formats::read_safetensors(path)?;
+        Ok(Self { run: Header::of(path, &metadata, Some(&tensors))?, tensors, path: Some(path.to_owned()) })
     }
 
     /// Replaces the file in one step, once the new one is on the disk.
-    pub fn write(&self, path: &Path) -> Result<()> {
+    ///
+    /// # Errors
+    /// If the file cannot be written, which leaves it as it was.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
         let run = serde_json::to_string(&self.run).map_err(|error| Error::file(path, error))?;
         let metadata = [
             ("format", FORMAT.to_owned()),
@@ -74,53 +128,78 @@ impl Checkpoint {
         )
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
-        let (tensors, metadata) = formats::read_safetensors(path)?;
-        let entry = |key: &str| metadata.get(key).map_or("", String::as_str);
-        if entry("format") != FORMAT {
-            return Err(Error::file(path, "this holds tensors but is no checkpoint; load it with --weights"));
-        }
-        if entry("version") != VERSION.to_string() {
-            let found = entry("version");
-            let message =
-                format!("this is a version {found} checkpoint, and this release reads version {VERSION}");
-            return Err(Error::file(path, format!("{message}; use the release that wrote it")));
-        }
-        if entry("checksum") != checksum(entry("run"), &tensors) {
-            return Err(Error::file(
-                path,
-                "the checksum does not match, so the file is damaged; use another checkpoint",
-            ));
-        }
-        let run = serde_json::from_str(entry("run"))
-            .map_err(|error| Error::file(path, format!("the checkpoint's metadata is invalid: {error}")))?;
-        Ok(Self { tensors, run, diverged: false })
-    }
-
+    /// The number of steps done.
     pub fn step(&self) -> u64 {
         self.run.step
     }
 
+    /// The run's seed, which the session that goes on from here needs too.
     pub fn seed(&self) -> u64 {
         self.run.seed
     }
 
-    pub fn progress(&self) -> Progress {
+    /// Whether the state, or the loss that it gives, was found not to be finite.
+    pub fn has_diverged(&self) -> bool {
+        self.run.diverged
+    }
+
+    /// Also says how the state has diverged, if it has. All ranks must call it.
+    pub(super) fn capture(
+        session: &mut Session,
+        health: &Health,
+        data: DataOrder,
+    ) -> Result<(Self, Option<Divergence>)> {
+        if session.spoiled {
+            return Err(Error::new(ErrorKind::Training, "the step that failed may have changed the state"));
+        }
+        let mut tensors = session.state()?;
+        let divergence = health.check(session, Some(&tensors))?;
+        tensors.extend(session.unrounded.clone());
+        tensors.extend(session.sums_of_other_ranks()?);
+        let run = Header {
+            step: session.step,
+            seed: session.options.seed,
+            progress: Progress { updates: health.progress.updates.or(Some(0)), ..health.progress },
+            data,
+            program: Identity::of(session),
+            settings: session.settings.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect(),
+            diverged: divergence.is_some(),
+        };
+        Ok((Self { tensors, run, path: None }, divergence))
+    }
+
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub(super) fn progress(&self) -> Progress {
         self.run.progress
     }
 
-    pub fn data(&self) -> DataOrder {
+    pub(super) fn order(&self) -> DataOrder {
         self.run.data
     }
 
     /// The loss scale that the run had reached.
-    pub fn loss_scale(&self) -> Option<f64> {
+    pub(crate) fn loss_scale(&self) -> Option<f64> {
         let scaler = self.run.program.scaler.iter().filter_map(|name| self.tensors.get(name));
         scaler.filter(|tensor| tensor.dtype().is_float()).find_map(|tensor| tensor.values().next())
     }
 
-    /// Puts only the step, the parameters and the statistics into `session`, whatever optimizer wrote them.
-    pub fn restore_model(self, session: &mut Session) -> Result<()> {
+    /// Puts the state into `session`, and returns a note on each way in which the run will differ.
+    ///
+    /// With `only_model` that is the step, the parameters and the statistics, whatever optimizer wrote them.
+    pub(crate) fn restore(mut self, session: &mut Session, only_model: bool) -> Result<Vec<String>> {
+        let path = self.path.take();
+        let notes = if only_model {
+            self.restore_model(session).map(|()| Vec::new())
+        } else {
+            self.restore_all(session)
+        };
+        notes.map_err(|error| path.iter().fold(error, |error, path| error.context(path.display())))
+    }
+
+    fn restore_model(self, session: &mut Session) -> Result<()> {
         let Self { mut tensors, run, .. } = self;
         for (param, master) in &run.program.masters {
             if let Some(unrounded) = tensors.remove(master) {
@@ -139,14 +218,15 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Puts the state into `session`, and returns a note on each way in which the run will differ.
-    pub fn restore(self, session: &mut Session) -> Result<Vec<String>> {
+    fn restore_all(self, session: &mut Session) -> Result<Vec<String>> {
         let Self { mut tensors, run, .. } = self;
         let (then, now) = (&run.program, Identity::of(session));
         if let Some(difference) = then.difference(&now) {
             return Err(Error::data(format!(
                 "this is a checkpoint of another program: {difference}. Resume with the program and optimizer \
-                 that wrote it, or carry only weights over, with --export and --weights"
+                 that wrote it, or carry only weights over, with {} and {}",
+                setting("export"),
+                setting("weights")
             )));
         }
         let mut notes = Vec::new();
@@ -168,6 +248,15 @@ impl Checkpoint {
             tensors.retain(|name, _| !then.scaler.contains(name));
             notes.extend((!now.scaler.is_empty()).then(|| "the loss scale starts afresh".to_owned()));
         }
+        let was_scheduled = then.schedule.iter().any(|name| tensors.contains_key(name));
+        if was_scheduled && now.schedule.is_empty() {
+            let rate = session.training.learning_rate.as_ref();
+            tensors.retain(|name, _| !then.schedule.contains(name) && Some(name) != rate);
+            notes.push("the rate followed a schedule, and is now constant".to_owned());
+        } else if now.schedule.iter().any(|name| !tensors.contains_key(name)) {
+            tensors.retain(|name, _| !then.schedule.contains(name));
+            notes.push("the rate's schedule starts afresh".to_owned());
+        }
         for (name, value) in &session.settings {
             let old = run.settings.get(name).copied().map(f64::from_bits);
             if let Some(old) =
@@ -184,6 +273,15 @@ impl Checkpoint {
         session.load_weights(&tensors)?;
         session.step = run.step;
         Ok(notes)
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("step", &self.run.step)
+            .field("path", &self.path)
+            .finish_non_exhaustive()
     }
 }
 

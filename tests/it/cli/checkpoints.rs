@@ -184,7 +184,7 @@ fn a_dead_or_diverged_run_leaves_the_last_good_checkpoint() {
         "{ONE} --dtype fp16 --data x.safetensors --steps 103 --fetch w --resume run.rescue.safetensors"
     ));
     assert_eq!(mended.ok().fetched("w"), [[0.625]]);
-    sandbox.run(&resume).exits(0, &["the weights are not finite"]);
+    sandbox.run(&resume).exits(1, &["the weights are not finite", "run.diverged.safetensors"]);
     assert_eq!(sandbox.read("run.safetensors"), good);
 }
 

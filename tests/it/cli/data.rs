@@ -45,6 +45,45 @@ fn evaluation_columns_are_matched_to_the_training_file_by_name() {
 }
 
 #[test]
+fn reordered_features_give_the_same_evaluation() {
+    let sandbox = crate::support::Sandbox::with("faults/training");
+    let run = "run classifier.json --label-column y --device cpu --json --data rows.csv";
+    for optimizer in ["", "--optimizer sgd"] {
+        let summary = |file: &str| sandbox.run(&format!("{run} {optimizer} --eval {file}")).ok().summary();
+        assert_eq!(summary("reordered.csv"), summary("rows.csv"));
+    }
+}
+
+#[test]
+fn names_that_are_not_utf8_are_matched_only_if_they_can_be_told_apart() {
+    let sandbox = crate::support::Sandbox::with("faults/training");
+    let run = "run classifier.json --optimizer sgd --label-column y --device cpu --json --data a.csv --eval";
+    // Two Chinese words in GBK, then two German ones in Latin-1.
+    for (one, other, are_distinct) in
+        [(&b"\xc9\xed\xb8\xdf"[..], &b"\xcc\xe5\xd6\xd8"[..], false), (b"H\xf6he", b"L\xe4nge", true)]
+    {
+        sandbox.write("a.csv", [one, b",", other, b",y\n1,2,3\n"].concat());
+        sandbox.write("b.csv", [other, b",", one, b",y\n2,1,3\n"].concat());
+        let (same, swapped) =
+            (sandbox.run(&format!("{run} a.csv")).ok(), sandbox.run(&format!("{run} b.csv")));
+        match are_distinct {
+            true => assert_eq!(swapped.ok().summary(), same.summary()),
+            false => drop(swapped.exits(1, &["b.csv", "a.csv", "UTF-8"])),
+        }
+    }
+}
+
+#[test]
+fn rows_that_a_stray_quote_swallows_are_named() {
+    let sandbox = crate::support::Sandbox::with("faults/training");
+    for (start, lines) in [("a,b,\"y\n", "lines 1 to 3"), ("\"title\na,b,y\n", "lines 1 to 4")] {
+        sandbox.write("q.csv", format!("{start}1,2,3\n4,5,\"6\"\n7,8,9\n"));
+        let outcome = sandbox.run("run classifier.json --data q.csv --label-column -1 --device cpu");
+        assert!(outcome.stderr.contains(lines), "{}", outcome.stderr);
+    }
+}
+
+#[test]
 fn data_that_does_not_fit_is_refused_with_file_and_variable() {
     let sandbox = sandbox();
     let refused = |run: &str, phrases: &[&str]| {

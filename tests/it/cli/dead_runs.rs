@@ -16,7 +16,7 @@ fn a_skipped_step_names_its_gradients_and_the_old_and_new_scale() {
     assert_eq!(skipped["non_finite"], json!(["w@GRAD"]));
     assert_eq!(outcome.column("loss_scale"), [1024.0, 512.0, 512.0]);
     assert_eq!(outcome.fetched("w"), [[0.875], [0.875], [0.75]]);
-    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 2, "skipped": 1}));
+    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 2, "skipped": 1, "updates": 2}));
     sandbox.run(run).exits(0, &["step 1 skipped: w@GRAD", "1024 -> 512"]).prints(&["2 applied, 1 skipped"]);
 }
 
@@ -67,7 +67,7 @@ fn a_hundred_skips_in_a_row_end_the_run_and_the_scale_stays_above_zero() {
     write_x(&sandbox, "rows.safetensors", &rows);
     let outcome = sandbox.run(&format!("{ONE} --dtype fp16 --data rows.safetensors --save out.safetensors"));
     let outcome = outcome.exits(1, &["100 steps in a row", "row 200 of `x`"]);
-    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 2, "skipped": 199}));
+    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 2, "skipped": 199, "updates": 2}));
     assert_eq!(outcome.column("loss_scale")[200], 2f64.powi(-14));
     assert!(!sandbox.path("out.safetensors").exists());
 }

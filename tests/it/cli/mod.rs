@@ -5,11 +5,14 @@ mod checkpoints;
 mod commands;
 mod data;
 mod dead_runs;
+mod fine_tuning;
 mod hand_written;
 #[cfg(target_os = "linux")]
 mod limits;
 mod losses;
 mod modes;
+#[cfg(target_os = "linux")]
+mod nothing_lost;
 mod ordinary_programs;
 mod paddle_cases;
 mod paddle_exports;

@@ -13,7 +13,7 @@ fn one_weight_trains_by_exact_eighths_in_every_mode() {
     let outcome = sandbox.run(&format!("{run} --dtype fp16 --loss-scale 128")).ok();
     let first = json!({"step": 0, "loss": 1.0, "loss_scale": 128.0, "skipped": false, "lr": 0.125, "fetch": {"w": [0.875]}});
     assert_eq!(outcome.steps()[0], first);
-    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 3, "skipped": 0}));
+    assert_eq!(outcome.summary(), json!({"device": "cpu", "applied": 3, "skipped": 0, "updates": 3}));
     for flags in [
         "",
         "--dtype fp32",
@@ -115,7 +115,7 @@ fn a_mean_is_weighted_by_rows_and_a_sum_is_added_up() {
             sandbox.run(&format!("run {program} --data rows.safetensors --batch-size 2 --device cpu --json"));
         assert_eq!(
             outcome.ok().summary(),
-            json!({"device": "cpu", "applied": 0, "skipped": 0, "eval": {"loss": loss}})
+            json!({"device": "cpu", "applied": 0, "skipped": 0, "updates": 0, "eval": {"loss": loss}})
         );
     }
 }

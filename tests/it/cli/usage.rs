@@ -99,6 +99,6 @@ fn flags_that_clash_or_would_do_nothing_are_refused() {
         "run main.pdmodel --startup startup.pdmodel --synthetic --device cpu",
         "--optimizer sgd => already has an optimizer
          --add-loss mse => already has an optimizer
-         --lr 0.1 => --lr",
+         --weight-decay 0.1 => --weight-decay",
     );
 }

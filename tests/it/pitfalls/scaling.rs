@@ -161,13 +161,13 @@ fn the_scale_stays_finite_and_under_its_cap() {
 #[test]
 fn bad_settings_are_refused_by_name() {
     let cases = [
-        ("loss-scale", fp16(0.0)),
-        ("loss-scale", fp16(-1.0)),
-        ("loss-scale", fp16(f64::NAN)),
-        ("loss-scale", fp16(1e39)),
-        ("scale-window", dynamic(DType::Fp16, |scale| scale.window = 0)),
-        ("scale-factor", dynamic(DType::Fp16, |scale| scale.factor = 0.5)),
-        ("max-scale", dynamic(DType::Fp16, |scale| (scale.init, scale.max) = (Some(4096.0), Some(1024.0)))),
+        ("`loss_scale`", fp16(0.0)),
+        ("`loss_scale`", fp16(-1.0)),
+        ("`loss_scale`", fp16(f64::NAN)),
+        ("`loss_scale`", fp16(1e39)),
+        ("`scale_window`", dynamic(DType::Fp16, |scale| scale.window = 0)),
+        ("`scale_factor`", dynamic(DType::Fp16, |scale| scale.factor = 0.5)),
+        ("`max_scale`", dynamic(DType::Fp16, |scale| (scale.init, scale.max) = (Some(4096.0), Some(1024.0)))),
         ("overflow check", unchecked(Amp::new(DType::Fp16))),
         ("dtype", Amp::new(DType::Int32)),
     ];

@@ -67,7 +67,7 @@ fn accumulation_updates_on_the_mean_of_clean_steps() {
 fn a_clip_of_zero_is_refused() {
     let mut rule = UpdateRule::default();
     rule.clip_norm = Some(0.0);
-    assert!(rule.run(&mut Net::dot(1.0, 1).sgd(0.1)).unwrap_err().to_string().contains("clip-norm"));
+    assert!(rule.run(&mut Net::dot(1.0, 1).sgd(0.1)).unwrap_err().to_string().contains("`clip_norm`"));
 }
 
 #[test]

@@ -18,6 +18,7 @@ use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 use crate::kernel::{BufferId, Dispatch, Kernel, View};
+use crate::setting::setting_at;
 
 /// Workspace, which holds nothing from one dispatch to the next.
 pub(super) const SCRATCH: RegionId = RegionId(usize::MAX);
@@ -240,8 +241,9 @@ fn common_power_of_two(limit: usize, numbers: impl IntoIterator<Item = usize>) -
 fn int(size: usize, what: &str) -> Result<i32> {
     i32::try_from(size).map_err(|_| {
         Error::device(format!(
-            "{what} is {size}, but CUDA allows at most {}; use a smaller batch or `--device cpu`",
-            i32::MAX
+            "{what} is {size}, but CUDA allows at most {}; use a smaller batch or {}",
+            i32::MAX,
+            setting_at("device", "cpu")
         ))
     })
 }

@@ -29,6 +29,7 @@ use super::wire::damaged;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::ir::Program;
+use crate::setting::setting_at;
 
 /// A result, or why a node cannot be translated.
 type Outcome<T> = Result<T, String>;
@@ -97,7 +98,11 @@ impl Model {
     }
 
     fn needs_sizes(&self, why: &str, axes: &[&str]) -> Error {
-        let flags: String = axes.iter().take(16).map(|name| format!(" --dim {name}=N")).collect();
+        let flags: String = axes
+            .iter()
+            .take(16)
+            .map(|name| format!(" {}", setting_at("dim", format_args!("{name}=N"))))
+            .collect();
         Error::setting(format!("{why}; give{flags}")).context(self.path.display())
     }
 }

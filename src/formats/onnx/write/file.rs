@@ -7,11 +7,11 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::error::{Error, Result};
+use crate::formats::Outputs;
 use crate::formats::input::folder_of;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::wire::{Entry, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto};
 use crate::formats::output::is_stream;
-use crate::formats::{Format, Outputs, Source};
 
 /// A model that came as one file stays one file up to this size.
 const ONE_FILE_BYTES: usize = 1 << 30;
@@ -23,12 +23,6 @@ const EXTERNAL_FROM_BYTES: usize = 1024;
 const PAGE_BYTES: usize = 4096;
 
 impl Model {
-    /// Reads a program's file, if that is an ONNX model.
-    pub fn read_if_onnx(path: &Path) -> Result<Option<Self>> {
-        let source = Source::open(path)?;
-        (source.format == Format::Onnx).then(|| Self::of_source(&source)).transpose()
-    }
-
     /// The external files that the model refers to, with links resolved.
     pub fn data_files(&self) -> Vec<PathBuf> {
         let mut locations = Vec::new();

@@ -2,25 +2,32 @@
 
 use std::path::Path;
 
-use crate::audit::{Cure, Model, Report, Row, Search};
-use crate::cli::text;
+use super::AuditReport;
+use super::cure::{Cure, Search};
+use super::model::Model;
+use super::report::{Report, Row};
+use crate::setting::Spelling;
+use crate::text::{self, escape_controls};
 
 /// The rows that all failing modes share.
 const ROWS: usize = 10;
 const WIDTH: usize = 100;
 const LONGEST_NAME: usize = 32;
 
-pub(super) fn text(model: &Model, reports: &[Report], search: Option<(&Search, &Path)>) -> String {
+pub(super) fn text(audit: &AuditReport) -> String {
+    let AuditReport { model, reports, search, policy_file, spelling, .. } = audit;
     let failing = reports.iter().filter(|report| !report.passes()).count();
+    let offer = search.is_none().then(|| spelling("cure", None));
     let mut parts: Vec<String> =
-        reports.iter().map(|report| mode(model, report, ROWS / failing.max(1), search.is_none())).collect();
-    if let Some((Search::Found(cure), path)) = search {
-        parts.push(policy(cure, reports, path));
+        reports.iter().map(|report| mode(model, report, ROWS / failing.max(1), offer.as_deref())).collect();
+    if let Some(Search::Found(cure)) = search {
+        parts.push(policy(cure, reports, policy_file.as_deref(), *spelling));
     }
     parts.join(if failing > 0 { "\n" } else { "" })
 }
 
-fn mode(model: &Model, report: &Report, rows: usize, offers_search: bool) -> String {
+/// `search` is the setting that would search for a cure, unless that has been done.
+fn mode(model: &Model, report: &Report, rows: usize, search: Option<&str>) -> String {
     let measurement = report.measurement();
     let batches = match measurement.steps.len() {
         1 => "1 batch".to_owned(),
@@ -37,14 +44,14 @@ fn mode(model: &Model, report: &Report, rows: usize, offers_search: bool) -> Str
         if let Some(other) = &report.alternative {
             text += &field("or", &format!("{} passes: {}", other.dtype, other.summary()));
         }
-        if offers_search
+        if let Some(search) = search
             && finding.op.is_some()
             && finding.scales.is_none()
             && !finding.cause.is_beyond_precision()
         {
             text += &field(
                 "or",
-                "--policy-out FILE searches for the ops to keep in fp32, and measures the result",
+                &format!("{search} searches for the ops to keep in fp32, and measures the result"),
             );
         }
     }
@@ -63,25 +70,29 @@ fn mode(model: &Model, report: &Report, rows: usize, offers_search: bool) -> Str
     text
 }
 
-fn policy(cure: &Cure, reports: &[Report], path: &Path) -> String {
-    let path = path.display();
+fn policy(cure: &Cure, reports: &[Report], file: Option<&Path>, spelling: Spelling) -> String {
+    let path = file.map(|path| escape_controls(&path.to_string_lossy()).into_owned());
+    let done = path.as_ref().map_or("found a policy".to_owned(), |path| format!("wrote {path}"));
     let mut text = match cure.added.len() {
-        0 => format!("wrote {path}, which needs to keep no more ops in fp32\n"),
+        0 => format!("{done}, which needs to keep no more ops in fp32\n"),
         count => format!(
-            "wrote {path}, which keeps {} in fp32: {}\n",
+            "{done}, which keeps {} in fp32: {}\n",
             text::count(count as u64, "op"),
-            text::names(&cure.added)
+            escape_controls(&text::names(&cure.added))
         ),
     };
     for (report, measurement) in reports.iter().zip(&cure.measurements) {
         text += &field(&report.mode(), &measurement.summary());
-        let scale = measurement
-            .scale()
-            .map_or_else(String::new, |scale| format!(" --loss-scale dynamic --init-scale {scale}"));
-        text += &field(
-            "use",
-            &format!("--dtype {} --level {} --policy {path}{scale}", measurement.dtype, report.amp.level),
+        let given = |name: &str, value: &dyn ToString| spelling(name, Some(&value.to_string()));
+        let mut settings = vec![given("dtype", &measurement.dtype), given("level", &report.amp.level)];
+        settings.push(spelling("policy", path.as_deref()));
+        settings.extend(
+            measurement
+                .scale()
+                .iter()
+                .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
         );
+        text += &field("use", &settings.join(" "));
     }
     text
 }
@@ -90,7 +101,7 @@ fn policy(cure: &Cure, reports: &[Report], path: &Path) -> String {
 fn field(label: &str, text: &str) -> String {
     let mut lines = vec![format!("  {label:<9}")];
     let indent = lines[0].len();
-    for word in text.split(' ') {
+    for word in escape_controls(text).split(' ') {
         let used = lines.last().map_or(0, |line| line.chars().count());
         if used > indent && used + 1 + word.chars().count() > WIDTH {
             lines.push(" ".repeat(indent));

@@ -2,30 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use super::data::Dataset;
-use super::engine::{KernelTime, Stats};
-use super::{Session, SessionOptions};
-use crate::error::Result;
+use super::BenchOptions;
+use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
+use crate::train::engine::{KernelTime, Stats};
+use crate::train::{Data, Session, SessionOptions};
 
 /// Kernel times are medians over at most this many further steps.
 const PROFILED_STEPS: usize = 5;
 
-/// How much to measure.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Workload {
-    pub batch_size: Option<usize>,
-    pub warmup: usize,
-    /// At least 1.
-    pub steps: usize,
-}
-
 /// The timings of one program.
 #[derive(Debug, Clone)]
-pub(crate) struct Measurement {
+pub(super) struct Measurement {
     pub device: &'static str,
-    /// What CUDA lacks, if the automatic choice fell back to the CPU.
-    pub fallback: Option<String>,
+    /// The automatic choice of a device fell back to the CPU.
+    pub fell_back: bool,
     pub batch_size: usize,
     /// One for each timed step, from handing over the batch until the loss is back on the host.
     pub times: Vec<Duration>,
@@ -39,19 +30,28 @@ pub(crate) struct Measurement {
     /// Among the timed steps.
     pub skipped: usize,
     pub kernels: Vec<KernelTime>,
+    pub casts: Casts,
 }
 
 impl Measurement {
     /// Runs `program`, whose preparation began at `began`. All its memory is freed on return.
-    pub fn take(program: &Program, options: SessionOptions, work: Workload, began: Instant) -> Result<Self> {
+    pub fn take(
+        program: &Program,
+        options: SessionOptions,
+        work: &BenchOptions,
+        began: Instant,
+    ) -> Result<Self> {
         let (seed, earlier_peak) = (options.seed, process_bytes("VmHWM"));
         let mut session = Session::new(program, options)?;
-        let plan = session.plan_synthetic(work.batch_size)?;
-        let paused = Instant::now();
-        let (world, inputs) = (session.world(), session.inputs());
-        let synthetic = |batch_size| Dataset::synthetic(inputs, batch_size, seed);
-        let data = Dataset::for_ranks(world.size, inputs, work.batch_size, synthetic)?;
-        let batch = data.batch(world.slice(&Vec::from_iter(0..data.batch_size)).to_vec())?;
+        let (world, inputs) = (session.world(), session.inputs.clone());
+        let mut paused = Instant::now();
+        let data = work.batch_size.into_iter().fold(Data::synthetic(), Data::batch_size);
+        let mut feed = data.open(&mut session, &inputs, world.size, None, |session, types| {
+            session.step_plan(types).map(|_| paused = Instant::now())
+        })?;
+        let batch =
+            feed.for_training(0, seed, world)?.ok_or_else(|| Error::data("there is no batch to time"))?;
+        let plan = session.step_plan(batch.types())?;
         world.require_same(&[("numbers of steps", format!("{} and {}", work.warmup, work.steps))])?;
         let began = began + paused.elapsed();
 
@@ -78,8 +78,8 @@ impl Measurement {
         }
         Ok(Self {
             device: session.device(),
-            fallback: session.fallback().map(str::to_owned),
-            batch_size: data.batch_size,
+            fell_back: session.fell_back,
+            batch_size: feed.order().batch_size,
             times,
             first_step: first_step.unwrap_or_default(),
             stats: session.engine.stats(plan.id),
@@ -87,6 +87,7 @@ impl Measurement {
             loss,
             skipped,
             kernels: median_profile(&profiles),
+            casts: Casts::of(program, feed.order().batch_size),
         })
     }
 
@@ -109,6 +110,32 @@ impl Measurement {
         let computing = || self.kernels.iter().filter(|it| !it.is_collective);
         let total = |role| computing().filter(|it| phase(it.role) == role).map(|it| it.time).sum();
         [Role::Forward, Role::Backward, Role::Optimize].map(|role| (role, total(role)))
+    }
+}
+
+/// The casts between floating types in a step, and the bytes that they read and write if none is fused away.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Casts {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Casts {
+    fn of(program: &Program, batch_size: usize) -> Self {
+        let type_of = |name: &str| program.main.nested_blocks().find_map(|block| block.ty(name));
+        let float = |name: Option<&str>| {
+            program.main.ty(name?).or_else(|| type_of(name?)).filter(|ty| ty.dtype.is_float())
+        };
+        let casts = program.main.nested_ops().filter(|op| op.kind == "cast");
+        let bytes = casts.filter_map(|op| {
+            let (from, to) = (float(op.inputs.first("X"))?, float(op.outputs.first("Out"))?);
+            let width = (from.dtype != to.dtype).then(|| from.dtype.size() + to.dtype.size())?;
+            Some(from.elements_given(batch_size as u64).saturating_mul(width as u64))
+        });
+        bytes.fold(Self { count: 0, bytes: 0 }, |sum, bytes| Self {
+            count: sum.count + 1,
+            bytes: sum.bytes.saturating_add(bytes),
+        })
     }
 }
 

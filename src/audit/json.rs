@@ -2,11 +2,17 @@
 
 use serde_json::{Value, json};
 
-use crate::audit::{Finding, Measurement, Model, Report, Row, Search};
-use crate::cli::console::json_number;
+use super::AuditReport;
+use super::cure::Search;
+use super::findings::Finding;
+use super::measure::Measurement;
+use super::model::Model;
+use super::report::{Report, Row};
+use crate::train::JsonNumber;
 
 /// For each mode its batches, its tensors and its verdict; then the summary.
-pub(super) fn lines(model: &Model, reports: &[Report], search: Option<&Search>) -> Vec<Value> {
+pub(super) fn lines(audit: &AuditReport) -> Vec<Value> {
+    let AuditReport { model, reports, .. } = audit;
     let mut lines = Vec::new();
     for report in reports {
         let mode = report.mode();
@@ -14,23 +20,23 @@ pub(super) fn lines(model: &Model, reports: &[Report], search: Option<&Search>) 
             json!({
                 "mode": mode,
                 "step": step.number,
-                "loss": step.loss.map(json_number),
-                "fp32_loss": step.reference_loss.map(json_number),
+                "loss": step.loss.map(JsonNumber),
+                "fp32_loss": step.reference_loss.map(JsonNumber),
                 "loss_scale": step.scale,
-                "error": json_number(step.result_error()),
-                "gradient_error": step.gradient_error().map(json_number),
+                "error": JsonNumber(step.result_error()),
+                "gradient_error": step.gradient_error().map(JsonNumber),
             })
         }));
         lines.extend(report.rows(model).map(|row| tensor(&mode, &row)));
         let mut verdict = figures(report.measurement());
-        verdict["error"] = json_number(report.error());
+        verdict["error"] = json!(JsonNumber(report.error()));
         verdict["passed"] = report.passes().into();
         verdict["finding"] = report.finding.as_ref().map(|it| finding(model, report, it)).into();
         verdict["alternative"] = report.alternative.as_ref().map(figures).into();
         verdict["notes"] = report.notes.clone().into();
         lines.push(json!({"mode": mode, "verdict": verdict}));
     }
-    lines.extend(summary(reports, search).map(|summary| json!({"summary": summary})));
+    lines.push(json!({"summary": summary(audit)}));
     lines
 }
 
@@ -48,7 +54,7 @@ fn tensor(mode: &str, row: &Row) -> Value {
         "overflow": reading.overflow(),
         "subnormal": reading.subnormal(),
         "zero": reading.zero(),
-        "error": json_number(reading.error()),
+        "error": JsonNumber(reading.error()),
         "exponents": Vec::from_iter(reading.histogram()),
     })
 }
@@ -56,8 +62,8 @@ fn tensor(mode: &str, row: &Row) -> Value {
 fn figures(measurement: &Measurement) -> Value {
     json!({
         "dtype": measurement.dtype.name(),
-        "error": json_number(measurement.error()),
-        "gradient_error": measurement.gradient_error().map(json_number),
+        "error": JsonNumber(measurement.error()),
+        "gradient_error": measurement.gradient_error().map(JsonNumber),
         "tolerance": measurement.tolerance,
         "half_flops": measurement.half_flops,
         "loss_scale": measurement.scale(),
@@ -78,21 +84,15 @@ fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
     })
 }
 
-/// The figures of the worst mode, with the policy if one was found. The fault is that of the rewrite without it.
-fn summary(reports: &[Report], search: Option<&Search>) -> Option<Value> {
-    let worst =
-        reports.iter().max_by(|a, b| b.passes().cmp(&a.passes()).then(a.error().total_cmp(&b.error())))?;
-    let cure = if let Some(Search::Found(cure)) = search { Some(cure) } else { None };
-    let cured = cure.and_then(|cure| cure.measurements.iter().max_by(|a, b| a.error().total_cmp(&b.error())));
-    let mut summary = figures(cured.unwrap_or(worst.measurement()));
-    if cured.is_none() {
-        summary["error"] = json_number(worst.error());
+fn summary(audit: &AuditReport) -> Value {
+    let worst = audit.worst();
+    let mut summary = figures(audit.cured().unwrap_or(worst.measurement()));
+    summary["error"] = json!(JsonNumber(audit.error));
+    summary["first_bad_op"] = audit.first_bad_op.as_deref().into();
+    summary["cause"] = audit.cause.into();
+    summary["passed"] = audit.passed.into();
+    if let Some(Search::Found(cure)) = &audit.search {
+        summary["policy"] = json!({"added": cure.added, "error_without": JsonNumber(worst.error())});
     }
-    summary["first_bad_op"] = worst.finding.as_ref().map(|it| it.first_bad_op.as_str()).into();
-    summary["cause"] = worst.finding.as_ref().map(|it| it.cause.key()).into();
-    summary["passed"] = (cured.is_some() || worst.passes() && search.is_none()).into();
-    if let Some(cure) = cure {
-        summary["policy"] = json!({"added": cure.added, "error_without": json_number(worst.error())});
-    }
-    Some(summary)
+    summary
 }

@@ -1,0 +1,154 @@
+//! `audit`: compares rewrites with fp32 on real data, and searches for a cure.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use halfpass::{
+    Amp, AuditOptions, Checkpoint, DType, ErrorKind, Level, Program, ProgramFile, Result, Var, World, audit,
+    check_outputs, read_tensors,
+};
+
+use super::console::Console;
+use super::flags::{AmpTuning, DataFlags, DeviceFlags, Mode, PipelineFlags, ProgramFlags, TargetFlag};
+use super::flags::{at_least_one, float_dtype, paths};
+
+/// Say which op breaks in half precision, and find a cure
+#[derive(Debug, Args)]
+#[command(
+    allow_negative_numbers = true,
+    after_help = "\
+Examples:
+  halfpass audit net.json --data train.safetensors --html audit.html
+  halfpass audit model.onnx --data feed.safetensors --policy-out policy.json
+  halfpass audit net.json --optimizer adam --resume run.ckpt --data train.npz --modes fp16-o2,bf16-o3
+
+Exit status: 0 within the tolerance, or if --policy-out found a policy that is; else 1."
+)]
+pub(super) struct Audit {
+    #[command(flatten)]
+    program: ProgramFlags,
+    /// What to compare with fp32: fp16 or bf16 with -o1, -o2 or -o3 [default: the program's half type, else fp16]
+    #[arg(long, value_name = "MODE,...", value_delimiter = ',')]
+    modes: Vec<Mode>,
+    /// The dtype of a single mode
+    #[arg(long, value_name = "DTYPE", value_parser = float_dtype, conflicts_with = "modes")]
+    dtype: Option<DType>,
+    /// The level of a single mode [default: o2]
+    #[arg(long, conflicts_with = "modes")]
+    level: Option<Level>,
+    /// Batches to measure [default: 8, or all if there are fewer]
+    #[arg(long, value_name = "N", value_parser = at_least_one::<u64>)]
+    steps: Option<u64>,
+    /// The relative L2 error allowed in each output and the loss; the gradient may have ten times that
+    /// [default: 0.01 for fp16, 0.05 for bf16]
+    #[arg(long, value_name = "N", value_parser = tolerance)]
+    tolerance: Option<f64>,
+    /// Search for ops to keep in fp32, measure that policy, and write it for --policy
+    #[arg(long, value_name = "FILE")]
+    policy_out: Option<PathBuf>,
+    /// Write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Print a line of JSON for each batch, tensor and mode, then a summary
+    #[arg(long)]
+    json: bool,
+    /// Values for any parameters or other state, by name; loaded after startup
+    #[arg(long, value_name = "FILE", help_heading = "State")]
+    weights: Option<PathBuf>,
+    /// Take the weights, the step and the loss scale from a checkpoint
+    #[arg(long, value_name = "FILE", help_heading = "State")]
+    resume: Option<PathBuf>,
+    #[command(flatten)]
+    pipeline: PipelineFlags,
+    #[command(flatten)]
+    tuning: AmpTuning,
+    #[command(flatten)]
+    target: TargetFlag,
+    #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Audit {
+    pub fn execute(self, console: &mut Console) -> Result<()> {
+        let mut options = AuditOptions::default();
+        options.pipeline = self.pipeline.pipeline()?;
+        self.data.check(&[])?;
+        Mode::check_distinct(&self.modes)?;
+        self.check_outputs(&self.program.named_files())?;
+        let file = self.program.open_to_run(&self.data.data, self.data.batch_size, console)?;
+        self.check_outputs(&paths(&file.weight_files))?;
+        self.audit(file, options, console).map_err(|error| self.program.blame(error))
+    }
+
+    /// Only the policy that was found may replace `--policy`, whose patterns it includes.
+    fn check_outputs(&self, of_program: &[&Path]) -> Result<()> {
+        let inputs =
+            [of_program, &self.data.files(&[]), &paths(self.weights.iter().chain(&self.resume))].concat();
+        let page = self.html.as_deref().map(|path| ("html", path));
+        let policy = self.policy_out.as_deref().map(|path| ("policy_out", path));
+        check_outputs(&Vec::from_iter(page.into_iter().chain(policy)), &inputs)?;
+        check_outputs(page.as_slice(), &paths(&self.tuning.policy))
+    }
+
+    /// One rewrite for each mode. fp32 is what they are compared with, so it counts only if it is alone.
+    fn amps(&self, program: &Program) -> Result<Vec<Amp>> {
+        let own = || {
+            program.params().chain(program.main.vars()).filter_map(Var::dtype).find(|dtype| dtype.is_half())
+        };
+        let mut modes = self.modes.clone();
+        if modes.is_empty() {
+            modes.push(Mode::new(
+                self.dtype.or_else(own).unwrap_or(DType::Fp16),
+                self.level.unwrap_or_default(),
+            ));
+        } else if modes.len() > 1 {
+            modes.retain(|mode| *mode != Mode::FP32);
+        }
+        self.tuning.amps(&modes)
+    }
+
+    fn audit(&self, file: ProgramFile, mut options: AuditOptions, console: &mut Console) -> Result<()> {
+        options.modes = self.amps(&file.program)?;
+        options.pipeline.source_target = self.target.target;
+        options.modes.iter_mut().for_each(|amp| amp.target = self.target.target.unwrap_or_default());
+        // The audit lends a backward pass to any program with a loss.
+        let has_loss = file.program.loss.is_some()
+            || options.pipeline.loss.is_some()
+            || options.pipeline.add_loss.is_some();
+        self.tuning.check_against(file.program.trains() || has_loss)?;
+        options.weights = self.weights.as_ref().map(read_tensors).transpose()?;
+        options.resume = self.resume.as_ref().map(Checkpoint::read).transpose()?;
+        options.session = self.device.options(World::default(), options.resume.as_ref());
+        options.steps = self.steps;
+        options.tolerance = self.tolerance;
+        options.cure = self.policy_out.is_some();
+        let outcome = audit(file, self.data.data(), options, |event| console.show(&event));
+        console.end_progress();
+        let mut report = outcome.map_err(|error| match &self.weights {
+            Some(path) if error.kind() == ErrorKind::Data && error.settings().eq(["weights"]) => {
+                error.context(path.display())
+            }
+            _ => error,
+        })?;
+
+        // If one file fails, the other is still tried.
+        let policy_out = self.policy_out.as_ref().filter(|_| report.policy.is_some());
+        let policy = policy_out.map_or(Ok(()), |path| report.save_policy(path));
+        let page = self.html.as_ref().map_or(Ok(()), |path| report.save_html(path));
+        if self.json {
+            console.json(&report)?;
+        } else {
+            console.print(&report);
+        }
+        policy.and(page).and(report.check())
+    }
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number > 0.0)
+        .ok_or("give a number above 0, such as 0.01")
+}
