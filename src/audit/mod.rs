@@ -28,11 +28,11 @@ use std::collections::BTreeMap;
 use self::measure::Auditor;
 use self::model::Subject;
 pub use self::verdict::{AuditReport, ModeReport};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::formats::onnx::Dims;
 use crate::ir::Tensor;
 use crate::load::ProgramFile;
-use crate::passes::{Amp, Pipeline, Target};
+use crate::passes::{Amp, Pipeline, Target, require};
 use crate::setting::setting;
 use crate::train::{Batches, Checkpoint, Data, Event, Observer, Session, SessionOptions};
 
@@ -121,13 +121,9 @@ pub fn audit(
 
 impl AuditOptions {
     fn check(&self) -> Result<()> {
-        let bad_tolerance = self.tolerance.is_some_and(|it| !(it.is_finite() && it > 0.0));
-        match [("steps", self.steps == Some(0)), ("tolerance", bad_tolerance)].into_iter().find(|it| it.1) {
-            Some((name, _)) => {
-                Err(Error::setting(format!("{} must be a finite number above 0", setting(name))))
-            }
-            None => Ok(()),
-        }
+        require(self.steps != Some(0), "steps", 0, "1 or more")?;
+        let check = |it: f64| require(it.is_finite() && it > 0.0, "tolerance", it, "a finite number above 0");
+        self.tolerance.map_or(Ok(()), check)
     }
 }
 

@@ -130,8 +130,7 @@ fn close_call(model: &Model, report: &Report) -> Option<String> {
 impl Report {
     /// Such as `fp16-o2`.
     pub fn mode(&self) -> String {
-        let dtype = self.measurement().dtype;
-        if dtype.is_half() { format!("{dtype}-{}", self.amp.level) } else { dtype.to_string() }
+        self.amp.mode(self.measurement().dtype)
     }
 
     /// Makes its texts fit to be shown.

@@ -32,8 +32,10 @@ pub(crate) struct EventLog {
 impl EventLog {
     /// Starts a new file in `dir`. TensorBoard drops what earlier files there hold from `first_step` on.
     pub fn create(dir: &Path, first_step: u64) -> Result<Self> {
-        let failed =
-            |error| Error::file(dir, format!("cannot start a TensorBoard log in this folder: {error}"));
+        let failed = |error| {
+            Error::file(dir, format!("cannot start a TensorBoard log in this folder: {error}"))
+                .with_source(error)
+        };
         let mut log = Self::new_file(dir).map_err(failed)?;
         log.append(0, Event { file_version: Some(VERSION.to_owned()), ..Event::default() })?;
         let start = SessionLog { status: Some(START) };
@@ -53,7 +55,7 @@ impl EventLog {
 
     /// Waits for the disk. A network drive may report only now that it is full.
     pub fn flush(&mut self) -> Result<()> {
-        self.file.sync_data().map_err(|error| self.cannot_write(&error))
+        self.file.sync_data().map_err(|error| self.cannot_write(error))
     }
 
     /// TensorBoard reads files in the order of their names, so this one comes last even if the clock went back.
@@ -78,11 +80,11 @@ impl EventLog {
         let message = Event { wall_time: Some(now().as_secs_f64()), step, ..event }.encode_to_vec();
         let length = (message.len() as u64).to_le_bytes();
         let record = [&length[..], &checksum(&length), &message, &checksum(&message)].concat();
-        self.file.write_all(&record).map_err(|error| self.cannot_write(&error))
+        self.file.write_all(&record).map_err(|error| self.cannot_write(error))
     }
 
-    fn cannot_write(&self, error: &io::Error) -> Error {
-        Error::file(&self.path, format!("cannot write the TensorBoard log: {error}"))
+    fn cannot_write(&self, error: io::Error) -> Error {
+        Error::file(&self.path, format!("cannot write the TensorBoard log: {error}")).with_source(error)
     }
 }
 

@@ -7,6 +7,7 @@ use crate::collections::HashMap;
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Dialect, Op, Program, Role};
 use crate::ops::{self, Call, Form};
+use crate::text;
 
 /// The forward ops, with running statistics and no dropout. Running the block changes no state.
 pub(crate) fn forward_only(program: &Program) -> Block {
@@ -74,13 +75,11 @@ pub(crate) fn eval_mode_note(program: &Program) -> Option<String> {
         }
     }
     let kinds = [
-        (dropouts, "dropout", "nothing is dropped"),
-        (norms, "batch norm", "the running statistics do not move"),
+        (dropouts, "dropout op", "nothing is dropped"),
+        (norms, "batch norm op", "the running statistics do not move"),
     ];
     let (layers, effects): (Vec<String>, Vec<&str>) = (kinds.into_iter().filter(|(count, ..)| *count > 0))
-        .map(|(count, kind, effect)| {
-            (format!("{count} {kind} op{}", if count == 1 { "" } else { "s" }), effect)
-        })
+        .map(|(count, kind, effect)| (text::count(count as u64, kind), effect))
         .unzip();
     let advice = match is_onnx {
         true => {

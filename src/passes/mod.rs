@@ -140,7 +140,7 @@ impl<'a> PassManager<'a> {
 }
 
 /// Refuses a setting, by name, unless it is `good`.
-fn require(good: bool, name: &str, value: impl std::fmt::Display, expected: &str) -> Result<()> {
+pub(crate) fn require(good: bool, name: &str, value: impl std::fmt::Display, expected: &str) -> Result<()> {
     if good {
         Ok(())
     } else {

@@ -22,8 +22,8 @@ pub(super) struct Progress {
     pub skipped: u64,
     pub skips_in_a_row: u64,
     /// The first release's checkpoints lack it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub updates: Option<u64>,
+    #[serde(default)]
+    pub updates: u64,
 }
 
 /// Why a state is no use to go on from.
@@ -81,7 +81,7 @@ impl Health {
         progress.applied += u64::from(!report.skipped);
         progress.skipped += u64::from(report.skipped);
         progress.skips_in_a_row = if report.skipped { progress.skips_in_a_row + 1 } else { 0 };
-        *progress.updates.get_or_insert(0) += u64::from(report.updated);
+        progress.updates += u64::from(report.updated);
         let is_finite = report.loss.is_none_or(f64::is_finite);
         self.bad_losses_in_a_row = if is_finite { 0 } else { self.bad_losses_in_a_row + 1 };
         self.suspect = (report.skipped || !is_finite).then(|| (batch.clone(), report.clone()));

@@ -6,6 +6,7 @@ use super::checkpoint::{Checkpointer, is_checkpoint};
 use super::{Session, TrainOptions};
 use crate::error::{Error, Result};
 use crate::formats;
+use crate::passes::require;
 use crate::setting::setting;
 
 /// Finds out, before any long work, whether its outputs could be written and would destroy nothing.
@@ -70,8 +71,8 @@ impl TrainOptions {
             ("checkpoint_every", self.checkpoint_every),
             ("checkpoint_keep", self.checkpoint_keep.map(|keep| keep as u64)),
         ];
-        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
-            return Err(Error::setting(format!("{} is 0, but must be 1 or more", setting(name))));
+        for (name, count) in counts {
+            require(count != Some(0), name, 0, "1 or more")?;
         }
         let checkpointer = self.checkpointer()?;
         let named = [("save", &self.save), ("export", &self.export), ("checkpoint", &self.checkpoint)];
@@ -120,6 +121,10 @@ impl TrainOptions {
             }
             None => Ok(()),
         }
+    }
+
+    pub(super) fn writes_weights(&self) -> bool {
+        self.save.is_some() || self.export.is_some()
     }
 
     /// Writes `save` and `export`, and returns what failed.

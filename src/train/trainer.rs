@@ -105,11 +105,13 @@ impl Trainer {
         let differences = checkpoint.restore(&mut self.session, false)?;
         self.notes =
             [format!("resuming{from} after {done}")].into_iter().chain(differences).chain(further).collect();
-        let accumulates = self.session.training.accumulation.is_some();
+        let always_updates =
+            self.session.training.accumulation.is_none() && self.session.program.has_optimizer();
         let progress = Progress {
             // A run that died gets a new chance, since its settings or its data have presumably been mended.
             skips_in_a_row: progress.skips_in_a_row % MOST_BAD_STEPS,
-            updates: progress.updates.or((!accumulates).then_some(progress.applied)),
+            // The first release did not count them.
+            updates: if always_updates { progress.applied } else { progress.updates },
             ..progress
         };
         (self.health, self.order) = (Health::resumed(progress, began_diverged), order);

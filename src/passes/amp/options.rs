@@ -166,10 +166,9 @@ impl Amp {
         self.dtype.or_else(own).unwrap_or(DType::Fp16)
     }
 
-    /// Such as `fp16-o2`.
+    /// The name of this rewrite to `dtype`, such as `fp16-o2`.
     #[cfg(feature = "run")]
-    pub(crate) fn mode_for(&self, program: &Program) -> String {
-        let dtype = self.dtype_for(program);
+    pub(crate) fn mode(&self, dtype: DType) -> String {
         if dtype.is_half() { format!("{dtype}-{}", self.level) } else { dtype.to_string() }
     }
 

@@ -10,10 +10,9 @@ use self::measure::Measurement;
 pub use self::report::BenchReport;
 use self::report::{Row, read_baseline};
 use super::{Event, Observer, SessionOptions, results};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::{DType, Program};
-use crate::passes::{Amp, Pipeline, forward_only};
-use crate::setting::setting;
+use crate::passes::{Amp, Pipeline, forward_only, require};
 
 /// What [`bench()`] times, and how often. Start from `default()` and set fields.
 #[derive(Debug, Clone)]
@@ -65,9 +64,7 @@ pub fn bench(
     mut observer: impl FnMut(Event<'_>) -> Result<()>,
 ) -> Result<BenchReport> {
     let mut observer = Observer { send: &mut observer, spelling: options.session.spelling };
-    if options.steps == 0 {
-        return Err(Error::setting(format!("{} is 0, but must be 1 or more", setting("steps"))));
-    }
+    require(options.steps > 0, "steps", 0, "1 or more")?;
     let baseline = options.baseline.as_deref().map(read_baseline).transpose()?.unwrap_or_default();
     options.session.world.require_same(&[("numbers of modes", options.modes.len().to_string())])?;
     let began = Instant::now();
@@ -76,7 +73,7 @@ pub fn bench(
     let (warmup, profile) = (options.warmup, options.profile);
     let mut report = BenchReport { failure: None, rows: Vec::new(), baseline, warmup, profile };
     for amp in &options.modes {
-        let mode = amp.mode_for(&source);
+        let mode = amp.mode(amp.dtype_for(&source));
         observer.progress(report.rows.len() as u64, options.modes.len() as u64, &format!("timing {mode}"))?;
         match measure(&source, amp, options, preparing).map_err(|it| it.context(format_args!("mode {mode}")))
         {

@@ -159,7 +159,7 @@ impl Checkpoint {
         let run = Header {
             step: session.step,
             seed: session.options.seed,
-            progress: Progress { updates: health.progress.updates.or(Some(0)), ..health.progress },
+            progress: health.progress,
             data,
             program: Identity::of(session),
             settings: session.settings.iter().map(|(name, value)| (name.clone(), value.to_bits())).collect(),

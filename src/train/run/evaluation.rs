@@ -35,7 +35,7 @@ impl Run<'_> {
         let Trainer { session, options, .. } = &mut *self.trainer;
         let mut notes = Vec::new();
         let mut failures = Vec::new();
-        if self.world.is_first() && (options.save.is_some() || options.export.is_some()) {
+        if self.world.is_first() && options.writes_weights() {
             match refuse_nan_weights(session) {
                 Ok(()) => failures = options.write_weights(session, &mut notes),
                 Err(error) => failures.push(error),

@@ -29,8 +29,8 @@ pub(super) struct Run<'a> {
     held_out: Option<Batches>,
     log: Log,
     has_warned_of_loss: bool,
-    /// The last reason for which a periodic checkpoint was not written, which need not be said again.
-    last_trouble: Option<String>,
+    /// The last periodic checkpoint was not written, which need not be said again.
+    is_in_trouble: bool,
 }
 
 impl<'a> Run<'a> {
@@ -52,7 +52,7 @@ impl<'a> Run<'a> {
             held_out: None,
             log: Log::default(),
             has_warned_of_loss: false,
-            last_trouble: None,
+            is_in_trouble: false,
         })
     }
 

@@ -23,8 +23,8 @@ impl Run<'_> {
             None => checkpointer.write(&checkpoint).err().map(|error| error.message),
         };
         checkpointer.take_notes().iter().try_for_each(|note| self.observer.note(note))?;
-        let before = std::mem::replace(&mut self.last_trouble, trouble.clone());
-        match trouble.filter(|_| before.is_none()) {
+        let was_in_trouble = std::mem::replace(&mut self.is_in_trouble, trouble.is_some());
+        match trouble.filter(|_| !was_in_trouble) {
             Some(trouble) => self
                 .observer
                 .warn(format!("no checkpoint after step {step}, nor while this lasts: {trouble}")),
@@ -37,10 +37,9 @@ impl Run<'_> {
         let Trainer { session, options, health, order, .. } = &mut *self.trainer;
         let checkpointer = &mut self.checkpointer;
         let drifted = session.drifted()?;
-        let has_outputs = options.save.is_some() || options.export.is_some();
         let (checkpoint, divergence) = match checkpointer {
             Some(_) => Checkpoint::capture(session, health, *order).map(|(it, why)| (Some(it), why))?,
-            None if has_outputs => (None, health.check(session, None)?),
+            None if options.writes_weights() => (None, health.check(session, None)?),
             // With no file at stake, only the weights themselves make a run a failure.
             None => {
                 (None, health.check_state(session, None)?.filter(|it| matches!(it, Divergence::Weights(_))))
@@ -84,7 +83,7 @@ impl Run<'_> {
 
     fn diverged(&self, divergence: &Divergence) -> Error {
         let options = &self.trainer.options;
-        let has_outputs = [&options.checkpoint, &options.save, &options.export].iter().any(|it| it.is_some());
+        let has_outputs = options.checkpoint.is_some() || options.writes_weights();
         let files = match &self.report.checkpoint {
             Some(path) => format!(". No file was replaced, and this state is in {}", path.display()),
             None if has_outputs => ". No file was written or replaced".to_owned(),
@@ -125,7 +124,7 @@ impl Run<'_> {
         let progress = self.trainer.health.progress;
         let report = &mut self.report;
         (report.applied, report.skipped, report.updates) =
-            (progress.applied, progress.skipped, progress.updates.unwrap_or(0));
+            (progress.applied, progress.skipped, progress.updates);
         report.steps.iter_mut().for_each(|steps| steps.time = self.began.elapsed());
         (self.observer.send)(Event::End(report))
     }
