@@ -6,6 +6,7 @@ mod data;
 mod elements;
 mod foreign;
 mod header;
+mod import;
 mod input;
 mod json;
 pub(crate) mod limits;

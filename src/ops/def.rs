@@ -104,6 +104,8 @@ pub(crate) struct OpDef {
     pub traits: Traits,
     /// It has no shape rule, and is not in the table that the verifier and plans go by.
     pub is_outline: bool,
+    /// Paddle 2 has this op, so a ProgramDesc can hold it.
+    pub is_in_paddle2: bool,
     pub shape_rule: ShapeRule,
     /// `None` for ops that only a planner or another runtime can run.
     pub lowering: Option<Lowering>,
@@ -131,6 +133,7 @@ impl OpDef {
             precision: Precision::Free,
             traits: Traits::default(),
             is_outline: false,
+            is_in_paddle2: true,
             shape_rule: Arc::new(|cx| cx.input("X").map(|x| cx.set("Out", x.clone()))),
             lowering: None,
             gradient: None,
@@ -192,6 +195,10 @@ impl OpDef {
             gradient.reads.extend(sizes.map(|slot| slot.name.clone()));
         }
         Self { gradient: Some(gradient), ..self }
+    }
+
+    pub fn not_in_paddle2(self) -> Self {
+        Self { is_in_paddle2: false, ..self }
     }
 
     pub fn random(self) -> Self {

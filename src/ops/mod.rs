@@ -28,13 +28,17 @@ mod pool;
 mod position;
 mod random;
 mod rearrange;
+mod recurrent;
 mod reduce;
+mod resize;
 mod rows;
 mod rules;
 mod scaler;
+mod scatter;
 mod shape;
 mod sizes;
 mod softmax;
+mod sort;
 #[cfg(all(test, feature = "run"))]
 mod tests;
 mod traits;
@@ -79,14 +83,18 @@ const FAMILIES: &[Family] = &[
     ("Joining and slicing", join::defs),
     ("Padding and reordering", rearrange::defs),
     ("Indexing", index::defs),
+    ("Scattering", scatter::defs),
     ("Positions", position::defs),
+    ("Sorting", sort::defs),
     ("Constants", create::defs),
     ("Random numbers", random::defs),
     ("Matrix products", matmul::defs),
     ("Convolution", conv::defs),
     ("Pooling", pool::defs),
+    ("Resizing and sampling", resize::defs),
     ("Normalisation", norm::defs),
     ("Softmax", softmax::defs),
+    ("Recurrent layers", recurrent::defs),
     ("Losses", loss::defs),
     ("Optimizers", optimizer::defs),
     ("Averaged weights", average::defs),

@@ -9,6 +9,8 @@ mod builder;
 #[cfg(feature = "cli")]
 mod cli;
 #[cfg(feature = "cli")]
+mod control_flow;
+#[cfg(feature = "cli")]
 mod cuda;
 #[cfg(feature = "cli")]
 mod custom_ops;
@@ -27,6 +29,8 @@ mod onnx;
 mod onnx_output;
 mod parallel;
 #[cfg(feature = "cli")]
+mod pir;
+#[cfg(feature = "cli")]
 mod pitfalls;
 mod policy_file;
 mod public_api;
@@ -35,6 +39,8 @@ mod rewrite_cases;
 #[cfg(feature = "cli")]
 mod rewrite_properties;
 #[cfg(feature = "cli")]
+mod sequences;
+#[cfg(feature = "cli")]
 mod session;
 #[cfg(feature = "cli")]
 mod slow_reference;
@@ -42,3 +48,7 @@ mod slow_reference;
 mod support;
 #[cfg(feature = "cli")]
 mod targets;
+#[cfg(feature = "cli")]
+mod tensors;
+#[cfg(feature = "cli")]
+mod vision;

@@ -436,20 +436,5 @@ def row_norms() -> None:
     case("logsumexp", {"axis": [0]}, X=Draw((3, 2), -1, 1))
 
 
-def table() -> list[Case]:
-    CASES.clear()
-    families = [
-        functions,
-        arithmetic,
-        logic,
-        reductions,
-        shapes,
-        indexing,
-        constants,
-        products,
-        images,
-        norms,
-    ]
-    for family in [*families, losses, updates, rearrangements, row_norms]:
-        family()
-    return CASES
+FAMILIES = [functions, arithmetic, logic, reductions, shapes, indexing, constants, products, images, norms]
+FAMILIES += [losses, updates, rearrangements, row_norms]

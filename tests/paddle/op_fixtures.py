@@ -1,10 +1,12 @@
-"""Run the cases of `op_cases.py` in Paddle 2.6.2, forward and backward, and store what it gives.
+"""Run the op cases in Paddle 2.6.2, forward and backward, and store what it gives.
 
-Usage: op_fixtures.py FOLDER. Writes `cases.jsonl` and `registry.jsonl`; the tests read tests/data/ops.
+Usage: op_fixtures.py FOLDER [GROUP...]. Writes `GROUP.cases.jsonl` and `GROUP.registry.jsonl` for each
+`GROUP_cases.py` in GROUPS; the tests read tests/data/ops.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 import math
 import sys
@@ -14,11 +16,12 @@ from typing import Any
 
 import numpy as np
 import paddle
-from op_cases import Case, Draw, table
+from op_cases import CASES, Case, Draw
 from paddle import static
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
+GROUPS = ["op", "vision", "sequence", "tensor"]
 PROTOS = {proto.type: proto for proto in map(pb.OpProto.FromString, core.get_all_op_protos())}
 SHAPE_ONLY = {"XShape", "ReserveSpace"}
 # Inputs that an op updates, where Paddle needs or assumes one variable in both slots.
@@ -195,17 +198,25 @@ def write(path: Path, records: list[dict[str, Any]]) -> None:
     path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
 
 
-def main() -> None:
-    paddle.enable_static()
-    folder, cases, records = Path(sys.argv[1]), table(), []
-    for case in cases:
+def store(folder: Path, group: str) -> None:
+    CASES.clear()
+    for family in importlib.import_module(f"{group}_cases").FAMILIES:
+        family()
+    records = []
+    for case in CASES:
         try:
             records.append(run(case))
         except Exception as error:
             raise SystemExit(f"Paddle cannot run {case}: {error}") from error
-    write(folder / "cases.jsonl", records)
-    kinds = sorted({case.op for case in cases} | WITHOUT_CASES)
-    write(folder / "registry.jsonl", [describe(kind) for kind in kinds])
+    write(folder / f"{group}.cases.jsonl", records)
+    kinds = sorted({case.op for case in CASES} | (WITHOUT_CASES if group == "op" else set()))
+    write(folder / f"{group}.registry.jsonl", [describe(kind) for kind in kinds])
+
+
+def main() -> None:
+    paddle.enable_static()
+    for group in sys.argv[2:] or GROUPS:
+        store(Path(sys.argv[1]), group)
 
 
 if __name__ == "__main__":

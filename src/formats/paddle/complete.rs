@@ -13,6 +13,7 @@ use crate::verify::declare_temporaries;
 
 /// A program that is wholly from Paddle needs nothing, and is written even if it would not verify.
 pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
+    refuse_newer_ops(program)?;
     if is_complete(&program.main) && is_complete(&program.startup) {
         return Ok(Cow::Borrowed(program));
     }
@@ -33,6 +34,18 @@ pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
         complete_ops(top, &[], &mut names)?;
     }
     Ok(Cow::Owned(program))
+}
+
+fn refuse_newer_ops(program: &Program) -> Result<()> {
+    let mut ops = program.main.nested_ops().chain(program.startup.nested_ops());
+    let is_newer =
+        |op: &&Op| op.paddle.is_none() && ops::find(&op.kind).is_some_and(|def| !def.is_in_paddle2);
+    ops.find(is_newer).map_or(Ok(()), |op| {
+        Err(Error::program(format!(
+            "a .pdmodel cannot hold the op `{}`; write a .json file instead",
+            op.kind
+        )))
+    })
 }
 
 fn is_complete(top: &Block) -> bool {

@@ -1,6 +1,6 @@
 //! Tests of every built-in op, driven by one table of cases.
 //!
-//! The table is `tests/paddle/op_cases.py`; `tests/data/ops` holds what Paddle gives for it.
+//! The table is `tests/paddle/*_cases.py`; `tests/data/ops` holds what Paddle gives for it.
 
 mod behaviour;
 mod hostile;

@@ -123,7 +123,7 @@ fn every_op_has_every_piece() {
         let pieces = [
             ("a lowering", def.lowering.is_some() || planned),
             ("a summary", def.summary.ends_with('.')),
-            ("an entry in Paddle's registry", is_registered),
+            ("an entry in Paddle's registry", is_registered || !def.is_in_paddle2),
             ("a case", own.clone().any(|case| case.smooth) || tested_in_programs),
             (
                 "a case with gradients",

@@ -239,6 +239,7 @@ fn the_stored_results_are_what_paddle_gives() {
         };
         cases.iter().map(|case| (case.op.clone(), case.attrs.clone(), bytes(case))).collect()
     };
-    assert!(inputs(&fresh) == inputs(&cases()), "the table has changed: run op_fixtures.py tests/data/ops");
+    let stored = lines(super::table::STORED.as_ref(), "cases.jsonl");
+    assert!(inputs(&fresh) == inputs(&stored), "the table has changed: run op_fixtures.py tests/data/ops");
     against_paddle(&fresh, FP32_TOLERANCE, |case, names| Job::of([case]).run(names));
 }

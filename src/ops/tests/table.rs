@@ -55,13 +55,18 @@ pub(super) struct Case {
 
 pub(super) const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/ops");
 
-pub(super) fn lines<T: for<'a> Deserialize<'a>>(folder: &Path, file: &str) -> Vec<T> {
-    let text = std::fs::read_to_string(folder.join(file)).unwrap();
+/// The lines of every file whose name ends in `ending`, in the order of their names.
+pub(super) fn lines<T: for<'a> Deserialize<'a>>(folder: &Path, ending: &str) -> Vec<T> {
+    let mut files = Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    files.retain(|file| file.to_string_lossy().ends_with(ending));
+    files.sort();
+    let text: String = files.iter().map(|file| std::fs::read_to_string(file).unwrap()).collect();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 pub(super) fn cases() -> Vec<Case> {
-    let cases = lines(STORED.as_ref(), "cases.jsonl");
+    // The second kind of file has the ops that Paddle 2 lacks.
+    let cases = [lines(STORED.as_ref(), "cases.jsonl"), lines(STORED.as_ref(), "newer.jsonl")].concat();
     cases.into_iter().enumerate().map(|(index, case)| Case { line: index + 1, ..case }).collect()
 }
 

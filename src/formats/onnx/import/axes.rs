@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use indexmap::IndexMap;
 
-use super::size::Size;
 use crate::error::{Error, Result, suggest};
+use crate::formats::import::size::Size;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::dtype_of;
 use crate::formats::onnx::wire::ValueInfoProto;

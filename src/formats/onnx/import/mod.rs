@@ -1,18 +1,12 @@
 //! Translates a model to a program, each node exactly or not at all.
 //!
-//! Shapes are followed as linear functions of the batch size, so that shape arithmetic folds away while the batch
-//! axis stays open. A node that cannot be translated becomes an unknown op that says why. Its results keep their
-//! dtypes even where their sizes are lost, so the nodes behind it can still be given a precision.
+//! A node that cannot be translated becomes an unknown op that says why. Its results keep their dtypes even where
+//! their sizes are lost, so the nodes behind it can still be given a precision.
 
-mod arithmetic;
 mod axes;
-mod graph;
-mod layout;
 mod limits;
 mod nodes;
 pub(super) mod order;
-mod size;
-mod value;
 mod walk;
 mod weights;
 
@@ -21,18 +15,15 @@ pub(crate) use axes::Dims;
 use std::sync::Arc;
 
 use self::axes::Symbols;
-use self::size::Size;
 use self::walk::Translation;
 use super::Model;
 use super::dtypes::Dtypes;
 use super::wire::damaged;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
+use crate::formats::import::size::Size;
 use crate::ir::Program;
 use crate::setting::setting_at;
-
-/// A result, or why a node cannot be translated.
-type Outcome<T> = Result<T, String>;
 
 const OLDEST_OPSET: i64 = 11;
 /// Sizes to try for axes that have none: one that suits most models, an image's side, and a single step.

@@ -1,13 +1,14 @@
 //! One pass over the nodes, with a size for every symbolic axis.
 
 use super::axes::{Symbols, axes, declared_type, sized};
-use super::graph::Graph;
 use super::nodes::{self, Node, Translate};
-use super::size::Size;
-use super::value::{Contents, Value, wrap_axis};
-use super::{Outcome, order, weights};
+use super::{order, weights};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::{Contents, Value, wrap_axis};
 use crate::formats::limits::{self, excerpt};
 use crate::formats::onnx::Model;
 use crate::formats::onnx::dtypes::Dtypes;

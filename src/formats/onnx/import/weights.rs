@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::graph::Graph;
-use super::value::{Contents, Value};
 use crate::error::Result;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::value::{Contents, Value};
 use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::dtype_of;
 use crate::formats::onnx::wire::NodeProto;

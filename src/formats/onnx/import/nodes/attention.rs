@@ -1,10 +1,10 @@
 //! `Attention` and `RotaryEmbedding`, spelled out.
 
 use super::{Node, Rule, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::{Size, replaced};
-use crate::formats::onnx::import::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::{Size, replaced};
+use crate::formats::import::value::Value;
 use crate::ir::DType;
 
 const ATTENTION_ATTRS: &str =

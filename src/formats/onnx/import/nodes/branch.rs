@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use super::{Node, Rule, Translate, find, many};
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::value::{Contents, Value};
-use crate::formats::onnx::import::{Outcome, order};
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::value::{Contents, Value};
+use crate::formats::onnx::import::order;
 use crate::formats::onnx::wire::NodeProto;
 
 pub(super) const RULES: &[Rule] = &[many("If", "else_branch then_branch", branch)];

@@ -1,10 +1,10 @@
 //! `Einsum`, as transposes, sums and matrix products from left to right.
 
 use super::{Node, Rule, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::Size;
-use crate::formats::onnx::import::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::Value;
 
 pub(super) const RULES: &[Rule] = &[one("Einsum", "equation", einsum)];
 

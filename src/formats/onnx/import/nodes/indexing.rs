@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::shapes::count_steps;
 use super::{Node, Rule, axes_of, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::Size;
-use crate::formats::onnx::import::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::Value;
 use crate::ir::Op;
 
 pub(super) const RULES: &[Rule] = &[

@@ -2,10 +2,10 @@
 
 use super::shapes::flatten;
 use super::{Node, Rule, many, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::Size;
-use crate::formats::onnx::import::value::{Contents, Value};
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::{Contents, Value};
 use crate::ir::{Op, VarKind};
 
 pub(super) const RULES: &[Rule] = &[

@@ -1,10 +1,10 @@
 //! Elementwise nodes and reductions.
 
 use super::{Node, Rule, axes_of, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::Size;
-use crate::formats::onnx::import::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::Value;
 use crate::formats::onnx::tensor::dtype_of;
 use crate::ir::{DType, Op};
 

@@ -5,22 +5,28 @@ mod branch;
 mod einsum;
 mod indexing;
 mod layers;
+mod losses;
 mod math;
+mod random;
+mod recurrent;
 mod resize;
+mod sampling;
+mod scatter;
 mod shapes;
+mod sorting;
 mod windows;
 
 use std::collections::HashMap;
 
 pub(super) use branch::captured;
 
-use super::Outcome;
-use super::graph::Graph;
-use super::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::value::Value;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::wire::NodeProto;
 
-const FAMILIES: [&[Rule]; 9] = [
+const FAMILIES: &[&[Rule]] = &[
     math::RULES,
     shapes::RULES,
     indexing::RULES,
@@ -30,6 +36,12 @@ const FAMILIES: [&[Rule]; 9] = [
     einsum::RULES,
     attention::RULES,
     branch::RULES,
+    recurrent::RULES,
+    losses::RULES,
+    sampling::RULES,
+    random::RULES,
+    sorting::RULES,
+    scatter::RULES,
 ];
 
 /// How a refusal starts that is about the node itself, and holds whatever the shapes of its inputs are.
@@ -66,7 +78,8 @@ const fn many(kind: &'static str, attrs: &'static str, rule: Many) -> Rule {
 }
 
 pub(super) fn find(node: &NodeProto) -> Outcome<Translate> {
-    let rule = FAMILIES.into_iter().flatten().find(|rule| node.is_standard() && rule.kind == node.op_type());
+    let rule =
+        FAMILIES.iter().copied().flatten().find(|rule| node.is_standard() && rule.kind == node.op_type());
     let rule = rule.ok_or("halfpass does not translate this type of node")?;
     match node.attribute.iter().find(|attr| rule.attrs.split(' ').all(|known| known != attr.name())) {
         Some(attr) => Err(format!("halfpass does not know its attribute `{}`", attr.name())),

@@ -1,10 +1,10 @@
 //! `Resize`, axis by axis. Positions are computed in fp32, as onnxruntime does, since a tie decides the cell.
 
 use super::{Node, Rule, axes_of, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::Size;
-use crate::formats::onnx::import::value::{Element, Value};
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
+use crate::formats::import::value::{Element, Value};
 
 const ATTRS: &str = "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside \
     extrapolation_value keep_aspect_ratio_policy mode nearest_mode";

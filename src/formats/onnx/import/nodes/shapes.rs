@@ -1,10 +1,10 @@
 //! Nodes that measure, make or rearrange tensors.
 
 use super::{Node, Rule, Translate, axes_of, many, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::{Size, product_at, replaced};
-use crate::formats::onnx::import::value::{Contents, Element, Value, wrap_axis};
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::{Size, product_at, replaced};
+use crate::formats::import::value::{Contents, Element, Value, wrap_axis};
 use crate::formats::onnx::tensor::dtype_of;
 use crate::ir::{DType, Op};
 

@@ -1,10 +1,10 @@
 //! Convolution and pooling, in one or two dimensions. A signal is taken as an image one cell high.
 
 use super::{Node, Rule, one};
-use crate::formats::onnx::import::Outcome;
-use crate::formats::onnx::import::graph::Graph;
-use crate::formats::onnx::import::size::{Size, replaced};
-use crate::formats::onnx::import::value::Value;
+use crate::formats::import::Outcome;
+use crate::formats::import::graph::Graph;
+use crate::formats::import::size::{Size, replaced};
+use crate::formats::import::value::Value;
 use crate::ir::Op;
 
 pub(super) const RULES: &[Rule] = &[

@@ -4,11 +4,11 @@ use std::fmt;
 
 /// The batch sizes that a formula is tried at. Formulas of sizes are linear, periodic (a division that rounds)
 /// or bent (a minimum); the small probes catch the second kind, and the large one the third.
-pub(super) const PROBES: [i64; 4] = [1, 2, 3, 4_000_037];
+pub(crate) const PROBES: [i64; 4] = [1, 2, 3, 4_000_037];
 
 /// `per_row * batch + base`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Size {
+pub(crate) struct Size {
     pub per_row: i64,
     pub base: i64,
 }
@@ -54,12 +54,12 @@ impl Size {
     }
 }
 
-pub(super) fn product_at(sizes: &[Size], batch: i64) -> Option<i64> {
+pub(crate) fn product_at(sizes: &[Size], batch: i64) -> Option<i64> {
     sizes.iter().try_fold(1i64, |product, size| product.checked_mul(size.at(batch)))
 }
 
 /// The shape that two shapes broadcast to.
-pub(super) fn broadcast(a: &[Size], b: &[Size]) -> Result<Vec<Size>, String> {
+pub(crate) fn broadcast(a: &[Size], b: &[Size]) -> Result<Vec<Size>, String> {
     let rank = a.len().max(b.len());
     let merged = |sizes| match sizes {
         (Size::ONE, size) | (size, Size::ONE) => Ok(size),
@@ -70,16 +70,16 @@ pub(super) fn broadcast(a: &[Size], b: &[Size]) -> Result<Vec<Size>, String> {
 }
 
 /// `shape` with axes of size 1 put before it.
-pub(super) fn with_rank(shape: &[Size], rank: usize) -> Vec<Size> {
+pub(crate) fn with_rank(shape: &[Size], rank: usize) -> Vec<Size> {
     [&vec![Size::ONE; rank.saturating_sub(shape.len())], shape].concat()
 }
 
 /// `shape` with `sizes` in place of one axis.
-pub(super) fn replaced(shape: &[Size], axis: usize, sizes: &[Size]) -> Vec<Size> {
+pub(crate) fn replaced(shape: &[Size], axis: usize, sizes: &[Size]) -> Vec<Size> {
     [&shape[..axis], sizes, &shape[axis + 1..]].concat()
 }
 
-pub(super) fn listed(shape: &[Size]) -> String {
+pub(crate) fn listed(shape: &[Size]) -> String {
     format!("[{}]", shape.iter().map(Size::to_string).collect::<Vec<_>>().join(", "))
 }
 

@@ -9,7 +9,7 @@ use super::size::Size;
 use crate::ir::{DType, Tensor, TensorType};
 
 #[derive(Debug, Clone)]
-pub(super) struct Value {
+pub(crate) struct Value {
     /// Its variable. A known value gets that only once an op reads it.
     pub name: String,
     pub dtype: DType,
@@ -18,7 +18,7 @@ pub(super) struct Value {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Contents {
+pub(crate) enum Contents {
     /// Only a step knows them.
     Computed,
     /// A parameter or statistic. Training changes it, so nothing is folded from it.
@@ -30,7 +30,7 @@ pub(super) enum Contents {
 
 /// One element of a known value. Truth values are the integers 0 and 1.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Element {
+pub(crate) enum Element {
     Int(Size),
     Float(f64),
 }
@@ -183,7 +183,7 @@ impl Value {
     }
 }
 
-pub(super) fn wrap_axis(axis: i64, rank: usize) -> Outcome<usize> {
+pub(crate) fn wrap_axis(axis: i64, rank: usize) -> Outcome<usize> {
     let count = rank as i64;
     if !(-count..count).contains(&axis) {
         return Err(format!("it names axis {axis} of a tensor that has {rank}"));

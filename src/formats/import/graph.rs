@@ -17,7 +17,7 @@ const FOLDED_IN_ALL: usize = 1 << 25;
 const FEW_ELEMENTS: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Graph {
+pub(crate) struct Graph {
     pub program: Program,
     pub names: Names,
     /// The names of the initializers, and of the results of `Constant` nodes.

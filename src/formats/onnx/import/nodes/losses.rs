@@ -1,0 +1,5 @@
+//! Losses.
+
+use super::Rule;
+
+pub(super) const RULES: &[Rule] = &[];

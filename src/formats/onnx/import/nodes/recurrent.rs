@@ -1,0 +1,5 @@
+//! Recurrent layers.
+
+use super::Rule;
+
+pub(super) const RULES: &[Rule] = &[];

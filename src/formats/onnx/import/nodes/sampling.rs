@@ -1,0 +1,5 @@
+//! Sampling at coordinates.
+
+use super::Rule;
+
+pub(super) const RULES: &[Rule] = &[];

@@ -1,0 +1,5 @@
+//! Writes to chosen places.
+
+use super::Rule;
+
+pub(super) const RULES: &[Rule] = &[];

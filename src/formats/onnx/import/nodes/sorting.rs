@@ -1,0 +1,5 @@
+//! Sorting and choosing.
+
+use super::Rule;
+
+pub(super) const RULES: &[Rule] = &[];

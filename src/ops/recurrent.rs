@@ -1,0 +1,7 @@
+//! Recurrent layers.
+
+use super::OpDef;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Resizing and sampling.
+
+use super::OpDef;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Sorting.
+
+use super::OpDef;
+
+pub(super) fn defs() -> Vec<OpDef> {
+    Vec::new()
+}
