@@ -4,30 +4,30 @@ use super::emitting::wanted;
 use super::rows::Rows;
 use super::rules::{collapsed, without};
 use super::{Gradient, Infer, Labels, Lower, Makes, OpDef, OpResult, Precision, Slot, Usage};
-use crate::ir::TensorType;
+use crate::ir::{Attr, Op, TensorType};
 use crate::kernel::{Emitter, Expr, Reduce, View};
 
 /// Paddle's CPU kernels let no logit fall further than this below its row's largest.
 const LOWEST_LOGIT: f64 = -64.0;
 /// What Paddle takes for the logarithm of a probability of 0.
 const LOG_OF_ZERO: f64 = -1e20;
+/// An attribute that Paddle lacks. Set to false, it lets logits fall as far as they do in other frameworks.
+const CLAMP: &str = "clamp";
 
 pub(super) fn defs() -> Vec<OpDef> {
-    let softmax =
-        along_axis("softmax", "Softmax along `axis`, with `x - max(x)` clamped at -64.", |emit, rows, x| {
-            let weight = shifted(emit, rows, x).max(LOWEST_LOGIT).exp();
-            &weight * (1.0 / rows.sum(emit, &weight))
+    let summary = "Softmax along `axis`, with `x - max(x)` clamped at -64 unless `clamp` is false.";
+    let softmax = along_axis("softmax", summary, |cx, rows, x| {
+        let weight = clamped(cx, rows, x).exp();
+        &weight * (1.0 / rows.sum(cx.emit, &weight))
+    });
+    let log_softmax =
+        along_axis("log_softmax", "The logarithm of softmax along `axis`, with no clamp.", |cx, rows, x| {
+            let logit = shifted(cx.emit, rows, x);
+            &logit - rows.sum(cx.emit, &logit.exp()).log()
         });
-    let log_softmax = along_axis(
-        "log_softmax",
-        "The logarithm of softmax along `axis`, with no clamp.",
-        |emit, rows, x| {
-            let logit = shifted(emit, rows, x);
-            &logit - rows.sum(emit, &logit.exp()).log()
-        },
-    );
     vec![
         softmax
+            .tolerates(CLAMP)
             .makes(|_| Some(Makes::Probability))
             .gradient(from_result(|emit, rows, out, grad| out * (grad - rows.sum(emit, &(grad * out))))),
         log_softmax
@@ -41,7 +41,25 @@ fn shifted(emit: &mut Emitter, rows: &Rows, x: &Expr) -> Expr {
     x - rows.reduce(emit, Reduce::Max, x)
 }
 
-fn along_axis(name: &str, summary: &str, formula: fn(&mut Emitter, &Rows, &Expr) -> Expr) -> OpDef {
+fn clamped(cx: &mut Lower, rows: &Rows, x: &Expr) -> Expr {
+    let logit = shifted(cx.emit, rows, x);
+    if cx.op.attrs.get(CLAMP).and_then(Attr::as_bool) == Some(false) {
+        logit
+    } else {
+        logit.max(LOWEST_LOGIT)
+    }
+}
+
+impl Op {
+    /// Switches Paddle's clamp off, if this is an op that has it.
+    pub(crate) fn unclamp(&mut self) {
+        if matches!(self.kind.as_str(), "softmax" | "softmax_with_cross_entropy") {
+            self.attrs.set(CLAMP, false);
+        }
+    }
+}
+
+fn along_axis(name: &str, summary: &str, formula: fn(&mut Lower, &Rows, &Expr) -> Expr) -> OpDef {
     OpDef::new(name, summary)
         .input("X")
         .output("Out")
@@ -54,7 +72,7 @@ fn along_axis(name: &str, summary: &str, formula: fn(&mut Emitter, &Rows, &Expr)
         .lowering(move |cx| {
             let x = cx.input("X")?;
             let (rows, out) = (Rows::new(&x, [cx.axis("axis", x.rank())?]), cx.output_like("Out", &x)?);
-            let value = formula(cx.emit, &rows, &Expr::load(&x));
+            let value = formula(cx, &rows, &Expr::load(&x));
             rows.store(cx.emit, &[], &[(&out, value)]);
             Ok(())
         })
@@ -84,6 +102,7 @@ fn cross_entropy() -> OpDef {
         .attr("numeric_stable_mode", true)
         .attr("ignore_index", -100)
         .attr("axis", -1)
+        .tolerates(CLAMP)
         .precision(Precision::Fp32)
         .uses("Logits", |cx| (!cx.flag("use_softmax")).then_some(Usage::Probability))
         .uses("Label", |cx| {
@@ -152,7 +171,7 @@ fn cross_entropy_forward(cx: &mut Lower) -> OpResult {
     let rows = Rows::new(&logits, [axis]);
     // The log-probability of a class is `score - log_total`.
     let (score, log_total, probability, softmax) = if cx.flag("use_softmax") {
-        let score = shifted(cx.emit, &rows, &Expr::load(&logits)).max(LOWEST_LOGIT);
+        let score = clamped(cx, &rows, &Expr::load(&logits));
         let total = rows.sum(cx.emit, &score.exp());
         let probability = score.exp() * (1.0 / &total);
         (score, total.log(), probability, cx.output_as("Softmax", &logits.shape, &logits)?)

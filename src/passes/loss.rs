@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::{Pass, training_of};
 use crate::build::Draft;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Program, Reduction, TensorType, Training};
+use crate::ir::{DType, Dialect, Op, Program, Reduction, TensorType, Training};
 use crate::setting::setting_at;
 use crate::verify::declare_temporaries;
 
@@ -105,6 +105,10 @@ impl Pass for AddLoss {
             }
             LossKind::Mse => (draft.mse(&output, LABEL), Reduction::Mean),
         };
+        // The loss follows the conventions of the framework that the model is from.
+        if program.main.ops.iter().any(|op| op.is_from(Dialect::Onnx)) {
+            draft.program.main.ops[program.main.ops.len()..].iter_mut().for_each(Op::unclamp);
+        }
         let training = Training { reduction, ..training_of(program) };
         *program = Program { loss: Some(loss.map_err(Error::program)?), ..draft.program };
         program.set_record(training);

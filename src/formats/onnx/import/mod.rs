@@ -84,6 +84,7 @@ impl Model {
         let types: HashMap<&str, &str> = self.nodes().map(|(name, node)| (name, node.op_type())).collect();
         for op in &mut program.main.ops {
             op.origin.dialect = crate::ir::Dialect::Onnx;
+            op.unclamp();
             op.node_type = op.node.as_deref().and_then(|name| types.get(name)).map(|&kind| kind.to_owned());
         }
     }
