@@ -22,6 +22,8 @@ pub(crate) struct Gradient {
     pub reads: Vec<String>,
     /// Slots that the `_grad` op also gets under some attributes.
     sometimes: Option<(&'static [&'static str], Condition)>,
+    /// A slot in `reads`, and the other name that the `_grad` op has for it.
+    renamed: Option<[&'static str; 2]>,
     lowering: Option<Lowering>,
     shape_rule: Option<ShapeRule>,
     recipe: Option<Recipe>,
@@ -39,6 +41,7 @@ impl Gradient {
             to: owned(to),
             reads: owned(reads),
             sometimes: None,
+            renamed: None,
             lowering: None,
             shape_rule: None,
             recipe: None,
@@ -57,6 +60,15 @@ impl Gradient {
     /// Adds input slots of the forward op to `reads` where `condition` holds.
     pub fn also_reads(self, slots: &'static [&'static str], condition: Condition) -> Self {
         Self { sometimes: Some((slots, condition)), ..self }
+    }
+
+    /// The `_grad` op reads the forward op's `slot` in one called `name`.
+    pub fn renames(self, slot: &'static str, name: &'static str) -> Self {
+        Self { renamed: Some([slot, name]), ..self }
+    }
+
+    fn name_for<'s>(&self, slot: &'s str) -> &'s str {
+        self.renamed.filter(|[old, _]| *old == slot).map_or(slot, |[_, new]| new)
     }
 
     /// The lowering of the `_grad` op.
@@ -94,7 +106,7 @@ impl Gradient {
         for slot in self.reads.iter().map(String::as_str).chain(also.iter().copied()) {
             let side = if grads.def.input_slot(slot).is_some() { &forward.inputs } else { &forward.outputs };
             if !side.get(slot).is_empty() {
-                op.inputs.set(slot, side.get(slot));
+                op.inputs.set(self.name_for(slot), side.get(slot));
             }
         }
         for (slot, names) in grads.of_outputs.iter() {
@@ -154,6 +166,7 @@ impl OpDef {
         let graded = |slot: Slot| Slot { name: grad_name(&slot.name), ..slot };
         // What the forward op may leave out stays optional, unless it is a result that the gradient needs.
         let read = |slot: Slot| Slot {
+            name: gradient.name_for(&slot.name).to_owned(),
             optional: slot.optional && (!slot.side || slot.name == "ReserveSpace"),
             side: false,
             ..slot

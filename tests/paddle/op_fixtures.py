@@ -23,7 +23,8 @@ from paddle.base.proto import framework_pb2 as pb
 
 GROUPS = ["op", "vision", "sequence", "tensor"]
 PROTOS = {proto.type: proto for proto in map(pb.OpProto.FromString, core.get_all_op_protos())}
-SHAPE_ONLY = {"XShape", "ReserveSpace"}
+# Outputs whose elements are each runtime's own business.
+OPAQUE = {"XShape", "ReserveSpace", "Reserve", "DropoutState", "InnerCache"}
 # Inputs that an op updates, where Paddle needs or assumes one variable in both slots.
 IN_PLACE = {"LossScaling": "PrevLossScaling", "OutGoodSteps": "InGoodSteps", "OutBadSteps": "InBadSteps"}
 # Odd 64ths are no whole numbers, where functions have their kinks, and bf16 holds those below 4.
@@ -68,6 +69,8 @@ def output_slots(case: Case, inputs: Slots) -> Slots:
             updated = "X"
         if case.op == "average_accumulates":
             updated = slot.name.replace("out_", "in_")
+        if case.op == "coalesce_tensor" and slot.name == "Output":
+            updated = "Input"
         if updated in inputs:
             outputs[slot.name] = inputs[updated]
         elif slot.name != "MasterParamOut":
@@ -128,7 +131,7 @@ def run(case: Case) -> dict[str, Any]:
     for name in {name for names in outputs.values() for name in names} - feed.keys():
         block.create_var(name=name)
     forward = block.append_op(type=case.op, inputs=inputs, outputs=outputs, attrs=dict(case.attrs))
-    defined = {slot: names for slot, names in outputs.items() if slot not in {*SHAPE_ONLY, *case.undefined}}
+    defined = {slot: names for slot, names in outputs.items() if slot not in {*OPAQUE, *case.undefined}}
     values = execute(program, feed, [name for names in defined.values() for name in names])
 
     record: dict[str, Any] = {"op": case.op, "attrs": case.attrs, "smooth": case.smooth}

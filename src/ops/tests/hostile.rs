@@ -66,7 +66,7 @@ fn variants(value: &Attr) -> Vec<Attr> {
         }
         None => match value {
             Attr::Bool(flag) => vec![(!flag).into()],
-            Attr::Str(_) => vec!["nonsense".into()],
+            Attr::Str(_) => ["nonsense", "", "...,...->", "ii,,->..."].map(Attr::from).into(),
             Attr::Float(_) => [f32::NAN, f32::INFINITY, -1.0, 0.0].map(Attr::from).into(),
             _ => numbers.map(Attr::from).into_iter().chain([i64::MIN.into()]).collect(),
         },

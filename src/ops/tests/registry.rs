@@ -46,7 +46,8 @@ fn paddle_type(value: &Attr) -> &'static str {
 /// We may leave out only optional inputs, which make an op dynamic.
 fn slot_faults(ours: &[Slot], theirs: &PaddleSlots, may_lack: bool) -> Vec<String> {
     let mut faults = Vec::new();
-    for slot in ours {
+    // Paddle 3 added these to Adam.
+    for slot in ours.iter().filter(|slot| !slot.name.starts_with("Moment2Max")) {
         match theirs.get(&slot.name) {
             Some(&(list, optional)) if list == slot.list && (optional || !slot.optional || slot.side) => {}
             other => faults.push(format!("{slot:?} is {other:?} in Paddle")),

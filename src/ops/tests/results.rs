@@ -54,7 +54,8 @@ fn cases_in(dtype: DType) -> Vec<Case> {
 fn half_outputs_are_fp32_outputs_rounded_once() {
     let mut failures = Vec::new();
     for dtype in [DType::Fp16, DType::Bf16] {
-        for case in cases().iter().filter(|case| case.smooth) {
+        // A recurrent layer also rounds the state that its products take.
+        for case in cases().iter().filter(|case| case.smooth && !case.op.ends_with("rnn")) {
             let names: Vec<String> = case.named_outputs().into_iter().map(|(name, _)| name).collect();
             let wide = Job::of([case]).run(&names).unwrap();
             for (got, wide) in Job::of([&case.in_dtype(dtype)]).run(&names).unwrap().iter().zip(wide) {

@@ -74,6 +74,9 @@ pub(super) fn attr(value: &Value) -> Attr {
     match value {
         Value::Bool(flag) => (*flag).into(),
         Value::String(text) => text.as_str().into(),
+        Value::Array(list) if list.first().is_some_and(Value::is_string) => {
+            Attr::Strs(list.iter().filter_map(Value::as_str).map(str::to_owned).collect())
+        }
         Value::Array(list) => match list.iter().map(Value::as_i64).collect::<Option<Vec<_>>>() {
             Some(whole) => whole.into(),
             None => Vec::from_iter(list.iter().filter_map(Value::as_f64)).into(),

@@ -1,7 +1,10 @@
-//! Parameter updates. Each is one loop over the parameter.
+//! Parameter updates. Each but Lamb is one loop over the parameter.
+
+mod adaptive;
 
 use super::emitting::{only_element, scalar};
-use super::{Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use super::{Call, Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use crate::ir::Attr;
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -11,7 +14,10 @@ pub(super) fn defs() -> Vec<OpDef> {
             update.finish(cx, &update.value - &update.rate * &update.grad, Vec::new())
         }),
         momentum(),
-        adam("adam", "Adam. The powers of beta start at beta, and move after the update."),
+        adam(
+            "adam",
+            "Adam. The powers of beta start at beta, and move after the update. With `amsgrad=true`, it divides by the largest second moment so far.",
+        ),
         adam(
             "adamw",
             "`p *= 1 - lr * coeff` if `with_decay`, then `adam`; `lr_ratio` multiplies `lr` in both.",
@@ -19,10 +25,19 @@ pub(super) fn defs() -> Vec<OpDef> {
         .attr("lr_ratio", 1.0f32)
         .attr("coeff", 0.01f32)
         .attr("with_decay", false),
+        adaptive::rmsprop(),
+        adaptive::adagrad(),
+        adaptive::adadelta(),
+        adaptive::adamax(),
+        adaptive::lamb(),
     ]
 }
 
 const POWERS: [&str; 2] = ["Beta1Pow", "Beta2Pow"];
+
+/// The floating slots that hold one number. All others have the parameter's shape.
+const NUMBERS: [&str; 6] =
+    ["LearningRate", POWERS[0], POWERS[1], "Beta1Tensor", "Beta2Tensor", "EpsilonTensor"];
 
 fn wide(name: &str) -> Slot {
     Slot::new(name).holds(Holds::Wide)
@@ -33,7 +48,7 @@ fn updated(slot: &str) -> String {
 }
 
 /// `state` names the input slots that the op updates besides the parameter.
-fn optimizer(name: &str, summary: &str, state: &'static [&'static str]) -> OpDef {
+fn optimizer(name: &str, summary: &str, state: &[&str]) -> OpDef {
     let def =
         OpDef::new(name, summary).input("Param").input("Grad").input(wide("LearningRate")).output("ParamOut");
     state
@@ -44,26 +59,24 @@ fn optimizer(name: &str, summary: &str, state: &'static [&'static str]) -> OpDef
         .attr("multi_precision", false)
         .precision(Precision::Fp32)
         .form(Form::Optimizer)
-        .shape_rule(move |cx| infer(cx, state))
+        .shape_rule(infer)
 }
 
-fn infer(cx: &mut Infer, state: &[&str]) -> OpResult {
+fn infer(cx: &mut Infer) -> OpResult {
     let param = cx.floating("Param")?;
     for slot in cx.def.inputs.iter().filter(|slot| cx.has_input(&slot.name)) {
         match slot.name.as_str() {
-            name @ ("Param" | "Grad" | "MasterParam" | "Velocity" | "Moment1" | "Moment2") => {
-                cx.expect(name, param).map_err(|why| cx.about("Param", &why))?;
-            }
             name @ "SkipUpdate" => cx.boolean(name).and(cx.one_number(name))?,
-            name => cx.floating(name).and(cx.one_number(name))?,
+            name if NUMBERS.contains(&name) => cx.floating(name).and(cx.one_number(name))?,
+            name => cx.expect(name, param).map_err(|why| cx.about("Param", &why))?,
         }
     }
-    if cx.wants("MasterParamOut") && !cx.has_input("MasterParam") {
-        return Err("`MasterParamOut` needs the input slot `MasterParam` too".to_owned());
-    }
-    for slot in ["Param", "MasterParam"].iter().chain(state) {
-        if let Some(ty) = cx.optional(slot) {
-            cx.set(&updated(slot), ty.clone());
+    for slot in cx.def.outputs.iter().map(|slot| slot.name.as_str()) {
+        let input = slot.trim_end_matches("Out");
+        match cx.optional(input) {
+            Some(ty) => cx.set(slot, ty.clone()),
+            None if cx.wants(slot) => return Err(format!("`{slot}` needs the input slot `{input}` too")),
+            None => {}
         }
     }
     Ok(())
@@ -118,6 +131,18 @@ impl Update {
         cx.emit.run(&self.param.shape, &[], &stores);
         Ok(())
     }
+
+    /// Multiplies each power of beta by its beta.
+    fn move_powers(&self, cx: &mut Lower, betas: [Expr; 2]) -> OpResult {
+        let mut stores = Vec::new();
+        for (slot, beta) in POWERS.into_iter().zip(betas) {
+            let power = scalar(&cx.input(slot)?);
+            let out = only_element(&cx.output(&updated(slot))?);
+            stores.push((out, self.unless_skipped(power.clone(), power * beta)));
+        }
+        cx.emit.run(&[], &[], &Vec::from_iter(stores.iter().map(|(out, value)| (out, value.clone()))));
+        Ok(())
+    }
 }
 
 fn momentum() -> OpDef {
@@ -130,7 +155,7 @@ fn momentum() -> OpDef {
         .attr("rescale_grad", 1.0f32)
         .shape_rule(|cx| {
             cx.choice("regularization_method", &["", "l2_decay"])?;
-            infer(cx, &["Velocity"])
+            infer(cx)
         })
         .lowering(|cx| {
             let (update, mu) = (Update::of(cx)?, cx.float("mu"));
@@ -157,8 +182,19 @@ fn adam(name: &str, summary: &str) -> OpDef {
         .attr("min_row_size_to_use_multithread", 1000i64)
         .attr("use_global_beta_pow", false)
         .only("lazy_mode", false)
-        .only("amsgrad", false)
+        .input(wide("Moment2Max").optional())
+        .output(wide("Moment2MaxOut").optional())
+        .tolerates("amsgrad")
         .lowering(adam_step)
+}
+
+/// Paddle 2 does not declare the attribute, so it is written only where it is set.
+fn is_amsgrad(cx: &Call) -> OpResult<bool> {
+    cx.op
+        .attrs
+        .get("amsgrad")
+        .map_or(Some(false), Attr::as_bool)
+        .ok_or_else(|| "`amsgrad` must be true or false".to_owned())
 }
 
 fn adam_step(cx: &mut Lower) -> OpResult {
@@ -179,18 +215,19 @@ fn adam_step(cx: &mut Lower) -> OpResult {
     let correction = (1.0 - scalar(&powers[1]).to(ty)).sqrt();
     let rate = rate * (&correction / (1.0 - scalar(&powers[0]).to(ty)));
     let epsilon = cx.number("EpsilonTensor", "epsilon", ty) * correction;
-    let value = value - rate * (&first / (second.sqrt() + epsilon));
-    update.finish(cx, value, vec![("Moment1", first), ("Moment2", second)])?;
+    let mut state = vec![("Moment1", first.clone()), ("Moment2", second.clone())];
+    let mut divisor = second;
+    if is_amsgrad(cx)? {
+        divisor = divisor.max(&cx.input("Moment2Max")?);
+        state.push(("Moment2Max", divisor.clone()));
+    } else if let Some(unused) = cx.optional("Moment2Max") {
+        cx.set("Moment2MaxOut", unused);
+    }
+    update.finish(cx, value - rate * (first / (divisor.sqrt() + epsilon)), state)?;
 
     if cx.flag("use_global_beta_pow") {
         POWERS.into_iter().zip(powers).for_each(|(slot, power)| cx.set(&updated(slot), power));
         return Ok(());
     }
-    let outs = [only_element(&cx.output("Beta1PowOut")?), only_element(&cx.output("Beta2PowOut")?)];
-    let stores = [0, 1].map(|moment| {
-        let power = scalar(&powers[moment]);
-        (&outs[moment], update.unless_skipped(power.clone(), power * &betas[moment]))
-    });
-    cx.emit.run(&[], &[], &stores);
-    Ok(())
+    update.move_powers(cx, betas)
 }

@@ -1,4 +1,8 @@
-//! Matrix products. All are one op, seen through different attributes.
+//! Matrix products. Those in this file are one op, seen through different attributes.
+
+mod einsum;
+mod equation;
+mod terms;
 
 use super::rules::{broadcast, merged, padded, product, signed};
 use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
@@ -6,7 +10,7 @@ use crate::ir::{DType, TensorType};
 use crate::kernel::{Emitter, Expr, Kernel, Matmul, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![
+    let plain = [
         matrix_op("matmul_v2", "A matrix product; batch axes broadcast, and a 1-D operand loses its axis.")
             .attr("trans_x", false)
             .attr("trans_y", false),
@@ -31,7 +35,41 @@ pub(super) fn defs() -> Vec<OpDef> {
         )
         .attr("x_num_col_dims", 1)
         .attr("y_num_col_dims", 1),
-    ]
+        addmm(),
+    ];
+    plain.into_iter().chain(einsum::defs()).collect()
+}
+
+fn addmm() -> OpDef {
+    const INPUTS: [&str; 3] = ["Input", "X", "Y"];
+    matrix_op("addmm", "`Beta * Input + Alpha * x * y` for matrices `x` and `y`; `Input` broadcasts.")
+        .input("Input")
+        .attr("Alpha", 1.0f32)
+        .attr("Beta", 1.0f32)
+        .linear(|_| Linear::No)
+        .constants(|cx| vec![cx.float("Alpha"), cx.float("Beta")])
+        .shape_rule(|cx| {
+            let ((shape, _), term) = (Form::of(cx).infer(cx)?, cx.floating("Input")?);
+            if OPERANDS.iter().flat_map(|slot| cx.inputs(slot)).any(|ty| ty.shape.len() != 2) {
+                return Err("`X` and `Y` must be matrices; use `matmul_v2`".to_owned());
+            }
+            let fits = |(&own, &size): (&i64, &i64)| own == 1 || merged(own, size).is_some();
+            if term.shape.len() > 2 || !term.shape.iter().rev().zip(shape.iter().rev()).all(fits) {
+                return Err(format!("{} must broadcast to {shape:?}", cx.describe("Input")));
+            }
+            cx.set("Out", TensorType::new(term.dtype, shape));
+            Ok(())
+        })
+        .lowering(|cx| {
+            let (term, x, y) = (cx.input("Input")?, cx.input("X")?, cx.input("Y")?);
+            let product = contract(cx.emit, &x, &y, &[], x.dtype.widened());
+            cx.fill("Out", Expr::load(&product) * cx.float("Alpha") + Expr::load(&term) * cx.float("Beta"))
+        })
+        .gradient(Gradient::op(&INPUTS, &["Out"], &INPUTS).lowering(|cx| {
+            let (term, grad) = (cx.input("Input")?, cx.input("Out@GRAD")?);
+            cx.sum_into("Input@GRAD", &term.shape, &grad, Expr::load(&grad) * cx.float("Beta"))?;
+            Form::of(cx).backward(cx)
+        }))
 }
 
 /// How an op turns its operands into stacks of matrices.
@@ -55,6 +93,7 @@ impl Form {
                 ..plain
             },
             "mul" => Self { flatten_at: Some([cx.int("x_num_col_dims"), cx.int("y_num_col_dims")]), ..plain },
+            "addmm" => Self { alpha: cx.float("Alpha"), ..plain },
             _ => plain,
         }
     }
@@ -179,14 +218,14 @@ fn matrix_op(name: &str, summary: &str) -> OpDef {
         .gradient(Gradient::op(&OPERANDS, &["Out"], &OPERANDS).lowering(|cx| Form::of(cx).backward(cx)))
 }
 
-fn transpose(view: &View) -> View {
+pub(super) fn transpose(view: &View) -> View {
     let mut order = Vec::from_iter(0..view.rank());
     order.swap(view.rank() - 2, view.rank() - 1);
     view.permuted(&order)
 }
 
 /// The dense `[batch.., m, n]` product of two stacks of one rank, summed over the batch axes that `batch` lacks.
-fn contract(emit: &mut Emitter, a: &View, b: &View, batch: &[usize], dtype: DType) -> View {
+pub(super) fn contract(emit: &mut Emitter, a: &View, b: &View, batch: &[usize], dtype: DType) -> View {
     let (rows, columns) = (batch.len(), batch.len() + 1);
     let out = emit.alloc(dtype, &[batch, &[a.shape[rows], b.shape[columns]]].concat());
     if out.len() == 0 || a.len() == 0 || b.len() == 0 {

@@ -1,5 +1,8 @@
 //! Losses other than softmax cross entropy.
 
+mod ctc;
+mod probability;
+
 use super::activation::{sigmoid, softplus};
 use super::emitting::{scalar, wanted};
 use super::index::index_slot;
@@ -9,7 +12,17 @@ use crate::ir::TensorType;
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![sigmoid_cross_entropy(), binary_cross_entropy(), huber(), divergence(), likelihood(), label_smooth()]
+    vec![
+        sigmoid_cross_entropy(),
+        binary_cross_entropy(),
+        probability::log_loss(),
+        probability::cross_entropy(),
+        huber(),
+        divergence(),
+        likelihood(),
+        label_smooth(),
+        ctc::def(),
+    ]
 }
 
 /// A loss for each element of `X`, against other inputs of the same type.

@@ -1,7 +1,0 @@
-//! Recurrent layers.
-
-use super::OpDef;
-
-pub(super) fn defs() -> Vec<OpDef> {
-    Vec::new()
-}
