@@ -1,18 +1,19 @@
 //! `Attention` and `RotaryEmbedding`, spelled out.
 
-use super::{Node, Rule, one};
+use super::{Node, Rule, many, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
 use crate::formats::import::size::{Size, replaced};
 use crate::formats::import::value::Value;
+use crate::formats::onnx::tensor::dtype_of;
 use crate::ir::DType;
 
-const ATTENTION_ATTRS: &str =
-    "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision";
+const ATTENTION_ATTRS: &str = "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode \
+ right_window_size scale softcap softmax_precision";
 const SWAP_HEADS: [usize; 4] = [0, 2, 1, 3];
 
 pub(super) const RULES: &[Rule] = &[
-    one("Attention", ATTENTION_ATTRS, attention),
+    many("Attention", ATTENTION_ATTRS, attention),
     one("RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary),
 ];
 
@@ -49,41 +50,109 @@ fn share_heads(graph: &mut Graph, x: &Value, heads: i64) -> Outcome<Value> {
     graph.reshape(&copies, &replaced(&x.shape, 1, &[heads.into()]))
 }
 
-fn attention(graph: &mut Graph, node: &Node) -> Outcome<Value> {
-    if node.inputs.iter().skip(4).any(Option::is_some) || node.float("softcap", 0.0) != 0.0 {
-        return Err("halfpass does not translate a cache of past keys, or `softcap`".to_owned());
-    }
+fn attention(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
     let queries = split_heads(graph, node.input(0)?, node.int("q_num_heads", 0))?;
-    let mut shared = |position: usize| {
-        let split = split_heads(graph, node.input(position)?, node.int("kv_num_heads", 0))?;
-        share_heads(graph, &split, queries.fixed_size(1)?)
+    let mut present = |position: usize| {
+        let new = split_heads(graph, node.input(position)?, node.int("kv_num_heads", 0))?;
+        match node.optional(position + 3) {
+            Some(past) => graph.concat(&[past.clone(), new], 2),
+            None => Ok(new),
+        }
     };
-    let (keys, values) = (shared(1)?, shared(2)?);
+    let (keys, values, heads) = (present(1)?, present(2)?, queries.fixed_size(1)?);
+    let (shared_keys, shared_values) =
+        (share_heads(graph, &keys, heads)?, share_heads(graph, &values, heads)?);
     let scale = node.float("scale", 1.0 / (queries.fixed_size(3)? as f32).sqrt());
     let queries = graph.affine(&queries, scale, 0.0)?;
-    let mut scores = graph.matmul(&queries, &keys, true)?;
+    let scores = graph.matmul(&queries, &shared_keys, true)?;
+    let capped = capped(graph, &scores, node.float("softcap", 0.0))?;
+    let masked = masked(graph, node, &capped)?;
+    let weights = weights(graph, node, &masked)?;
+    let operand = graph.cast(&weights, values.dtype)?;
+    let mixed = graph.matmul(&operand, &shared_values, false)?;
+    let mixed = graph.cast(&mixed, queries.dtype)?;
+
+    let mode = usize::try_from(node.int("qk_matmul_output_mode", 0)).ok();
+    let stage = mode.and_then(|mode| [scores, capped, masked, weights].into_iter().nth(mode));
+    Ok(vec![
+        join_heads(graph, node, &mixed)?,
+        keys,
+        values,
+        stage.ok_or("its `qk_matmul_output_mode` must be 0 to 3")?,
+    ])
+}
+
+fn capped(graph: &mut Graph, scores: &Value, cap: f32) -> Outcome<Value> {
+    if cap <= 0.0 {
+        return Ok(scores.clone());
+    }
+    let shrunk = graph.affine(scores, cap.recip(), 0.0)?;
+    let bounded = graph.unary("tanh", &shrunk)?;
+    graph.affine(&bounded, cap, 0.0)
+}
+
+/// The scores with the mask applied, and minus infinity for each key that its query may not see.
+fn masked(graph: &mut Graph, node: &Node, scores: &Value) -> Outcome<Value> {
+    let (mut scores, mut conditions) =
+        (scores.clone(), visible(graph, node, scores.shape[2], scores.shape[3])?);
     let hidden = graph.number(scores.dtype, f64::NEG_INFINITY)?;
-    match node.optional(3) {
-        Some(mask) if mask.shape.last() != scores.shape.last() => {
-            return Err("halfpass does not translate a mask that is shorter than the keys".to_owned());
+    if let Some(mask) = node.optional(3) {
+        let is_bool = mask.dtype == DType::Bool;
+        let mut mask = if is_bool { mask.clone() } else { graph.cast(mask, scores.dtype)? };
+        if mask.shape.last() != scores.shape.last() {
+            let last = mask.axis(-1)?;
+            let missing = (scores.fixed_size(3)? - mask.fixed_size(last)?).max(0);
+            let filler = if is_bool { graph.number(DType::Bool, 0.0)? } else { hidden.clone() };
+            let filler = graph.expand(&filler, &replaced(&mask.shape, last, &[missing.into()]))?;
+            mask = graph.concat(&[mask, filler], last)?;
         }
-        Some(mask) if mask.dtype == DType::Bool => scores = graph.select(mask, &scores, &hidden)?,
-        Some(mask) => scores = graph.add(&scores, mask)?,
-        None => {}
+        if is_bool {
+            conditions.insert(0, mask);
+        } else {
+            scores = graph.add(&scores, &mask)?;
+        }
     }
-    if node.flag("is_causal") {
-        let rows = graph.range(Size::ZERO, scores.shape[2], 1)?;
-        let (rows, columns) = (graph.unsqueeze(&rows, 1)?, graph.range(Size::ZERO, scores.shape[3], 1)?);
-        let visible = graph.binary("less_equal", &columns, &rows)?;
-        scores = graph.select(&visible, &scores, &hidden)?;
+    conditions.iter().try_fold(scores, |scores, condition| graph.select(condition, &scores, &hidden))
+}
+
+/// What causality, windows and padding each ask of the places of a query and a key.
+fn visible(graph: &mut Graph, node: &Node, queries: Size, keys: Size) -> Outcome<Vec<Value>> {
+    let ahead = if node.flag("is_causal") { 0 } else { node.int("right_window_size", -1) };
+    let behind = node.int("left_window_size", -1);
+    if ahead < 0 && behind < 0 && node.optional(6).is_none() {
+        return Ok(Vec::new());
     }
-    let weights = if node.optional(3).is_some() {
-        masked_softmax(graph, &scores)?
-    } else {
-        graph.unary("softmax", &scores)?
-    };
-    let mixed = graph.matmul(&weights, &values, false)?;
-    join_heads(graph, node, &mixed)
+    let (columns, mut conditions) = (graph.range(Size::ZERO, keys, 1)?, Vec::new());
+    // The queries are the last of the keys that a cache holds.
+    let first = node.optional(4).and_then(|past| past.shape.get(2).copied()).unwrap_or(Size::ZERO);
+    let rows = graph.range(first, queries, 1)?;
+    let mut rows = graph.unsqueeze(&rows, 1)?;
+    if let Some(lengths) = node.optional(6) {
+        let (lengths, count) = (graph.along(lengths, 0, 4)?, graph.size(queries)?);
+        conditions.push(graph.binary("less_than", &columns, &lengths)?);
+        let first = graph.binary("elementwise_sub", &lengths, &count)?;
+        rows = graph.add(&rows, &first)?;
+    }
+    for (reach, sign, kind) in [(ahead, 1, "less_equal"), (behind, -1, "greater_equal")] {
+        let bound = match reach {
+            ..0 => continue,
+            0 => rows.clone(),
+            _ => graph.with_number("elementwise_add", &rows, (sign * reach.min(1 << 40)) as f64)?,
+        };
+        conditions.push(graph.binary(kind, &columns, &bound)?);
+    }
+    Ok(conditions)
+}
+
+fn weights(graph: &mut Graph, node: &Node, scores: &Value) -> Outcome<Value> {
+    // Softmax computes in fp32 whatever it is given.
+    let precision = i32::try_from(node.int("softmax_precision", 0)).ok().and_then(dtype_of);
+    let given = graph.cast(scores, precision.filter(|&it| it != DType::Fp32).unwrap_or(scores.dtype))?;
+    let may_be_blind =
+        node.optional(3).or(node.optional(6)).is_some() || node.int("left_window_size", -1) >= 0;
+    let weights =
+        if may_be_blind { masked_softmax(graph, &given)? } else { graph.unary("softmax", &given)? };
+    graph.cast(&weights, scores.dtype)
 }
 
 /// A row that sees no key gives zeros, and no NaN in either pass.

@@ -1,101 +1,55 @@
-//! `Einsum`, as transposes, sums and matrix products from left to right.
+//! `Einsum`, in the form that Paddle's op takes too: two operands at a time, small letters and a stated result.
+
+use std::collections::BTreeSet;
 
 use super::{Node, Rule, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
-use crate::formats::import::size::Size;
 use crate::formats::import::value::Value;
+use crate::ir::Op;
 
 pub(super) const RULES: &[Rule] = &[one("Einsum", "equation", einsum)];
 
-/// Letters are their own codes. The axes of an ellipsis count down from here, from the last one.
-const ELLIPSIS_END: u8 = b'A';
+fn letters(text: &str) -> BTreeSet<char> {
+    text.chars().filter(char::is_ascii_alphabetic).collect()
+}
 
-/// A tensor with a label for each axis.
-struct Term {
-    value: Value,
-    labels: Vec<u8>,
+/// A term with the ellipsis of `text`, if it has one, and those of its letters that are `kept`.
+fn term_of(text: &str, kept: impl Fn(&char) -> bool) -> String {
+    let ellipsis = if text.contains("...") { "..." } else { "" };
+    ellipsis.chars().chain(letters(text).into_iter().filter(kept)).collect()
 }
 
 fn einsum(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let equation = node.text("equation", "").replace(' ', "");
-    let refused = || node.unsupported("equation");
-    let (left, right) =
-        equation.split_once("->").map_or((&equation[..], None), |(left, right)| (left, Some(right)));
-    let mut terms = Vec::new();
-    for (position, text) in left.split(',').enumerate() {
-        let value = node.input(position)?.clone();
-        let hidden = value.rank().saturating_sub(text.replace("...", "").len());
-        let labels =
-            labels(text, hidden).filter(|labels| labels.len() == value.rank()).ok_or_else(refused)?;
-        terms.push(Term { value, labels });
-    }
-    let uses = |label: &u8| terms.iter().filter(|term| term.labels.contains(label)).count();
-    let hidden = (0..ELLIPSIS_END).filter(|label| uses(label) > 0).count();
-    let output = match right {
-        Some(text) => {
-            labels(text, hidden).filter(|it| it.iter().all(|label| uses(label) > 0)).ok_or_else(refused)?
-        }
-        None => {
-            (0..=b'z').filter(|label| uses(label) == 1 || *label < ELLIPSIS_END && uses(label) > 0).collect()
-        }
+    let (left, result) = match equation.split_once("->") {
+        Some((left, result)) => (left, result.to_owned()),
+        None => (&*equation, term_of(&equation, |&letter| equation.matches(letter).count() == 1)),
     };
-    terms.reverse();
-    let mut result = terms.pop().ok_or_else(refused)?;
-    while let Some(next) = terms.pop() {
-        let later = terms.iter().flat_map(|term| &term.labels).chain(&output);
-        result = contract(graph, result, next, &Vec::from_iter(later.copied()))?;
+    let terms = Vec::from_iter(left.split(','));
+    if terms.len() != node.inputs.len() {
+        return Err(node.unsupported("equation"));
     }
-    let result = result.summed(graph, &output)?;
-    graph.transpose(&result.value, &result.axes(&output))
+    let (mut value, mut term) = (node.input(0)?.clone(), terms[0].to_owned());
+    if terms.len() == 1 {
+        return step(graph, &format!("{term}->{result}"), &[&value]);
+    }
+    for (position, next) in terms.iter().enumerate().skip(1) {
+        let (pair, later) = (format!("{term},{next}"), terms[position + 1..].concat() + &result);
+        let is_last = position + 1 == terms.len();
+        term = if is_last { result.clone() } else { term_of(&pair, |&letter| later.contains(letter)) };
+        value = step(graph, &format!("{pair}->{term}"), &[&value, node.input(position)?])?;
+    }
+    Ok(value)
 }
 
-/// `None` if the text is malformed or repeats a label, which asks for a diagonal.
-fn labels(text: &str, hidden: usize) -> Option<Vec<u8>> {
-    let (before, after, hidden) = text.split_once("...").map_or((text, "", 0), |(a, b)| (a, b, hidden as u8));
-    let labels =
-        Vec::from_iter(before.bytes().chain(ELLIPSIS_END - hidden..ELLIPSIS_END).chain(after.bytes()));
-    let are_letters = before.bytes().chain(after.bytes()).all(|label| label.is_ascii_alphabetic());
-    (are_letters && (1..labels.len()).all(|end| !labels[..end].contains(&labels[end]))).then_some(labels)
-}
-
-impl Term {
-    fn axes(&self, labels: &[u8]) -> Vec<usize> {
-        labels.iter().filter_map(|label| self.labels.iter().position(|own| own == label)).collect()
-    }
-
-    fn sizes(&self, labels: &[u8]) -> Vec<Size> {
-        self.axes(labels).into_iter().map(|axis| self.value.shape[axis]).collect()
-    }
-
-    /// Sums the axes that are not `kept`.
-    fn summed(self, graph: &mut Graph, kept: &[u8]) -> Outcome<Self> {
-        let (labels, dropped): (Vec<u8>, Vec<u8>) =
-            self.labels.iter().partition(|label| kept.contains(label));
-        Ok(Self { value: graph.reduce("reduce_sum", &self.value, &self.axes(&dropped), false)?, labels })
-    }
-
-    /// A stack of matrices.
-    fn matrices(&self, graph: &mut Graph, stack: &[u8], rows: &[u8], columns: &[u8]) -> Outcome<Value> {
-        let moved = graph.transpose(&self.value, &self.axes(&[stack, rows, columns].concat()))?;
-        let matrix = vec![Size::product(&self.sizes(rows))?, Size::product(&self.sizes(columns))?];
-        graph.reshape(&moved, &[self.sizes(stack), matrix].concat())
-    }
-}
-
-/// Multiplies two terms, and sums over the labels that are not `kept`.
-fn contract(graph: &mut Graph, x: Term, y: Term, kept: &[u8]) -> Outcome<Term> {
-    let x = x.summed(graph, &[kept, &y.labels].concat())?;
-    let y = y.summed(graph, &[kept, &x.labels].concat())?;
-    let (shared, rows): (Vec<u8>, Vec<u8>) = x.labels.iter().partition(|label| y.labels.contains(label));
-    let (stack, inner): (Vec<u8>, Vec<u8>) = shared.iter().partition(|label| kept.contains(label));
-    let columns = Vec::from_iter(y.labels.iter().copied().filter(|label| !shared.contains(label)));
-    if x.sizes(&inner) != y.sizes(&inner) {
-        return Err("the axes that it sums over differ in size".to_owned());
-    }
-    let (left, right) =
-        (x.matrices(graph, &stack, &rows, &inner)?, y.matrices(graph, &stack, &inner, &columns)?);
-    let product = graph.matmul(&left, &right, false)?;
-    let shape = [&product.shape[..stack.len()], &x.sizes(&rows), &y.sizes(&columns)].concat();
-    Ok(Term { value: graph.reshape(&product, &shape)?, labels: [stack, rows, columns].concat() })
+fn step(graph: &mut Graph, equation: &str, operands: &[&Value]) -> Outcome<Value> {
+    let used = letters(equation);
+    let mut spare = ('a'..='z').filter(|letter| !used.contains(letter));
+    let capitals = used.iter().filter(|letter| letter.is_ascii_uppercase());
+    let equation = capitals
+        .zip(&mut spare)
+        .fold(equation.to_owned(), |text, (&capital, small)| text.replace(capital, &small.to_string()));
+    let inputs = Vec::from_iter(operands.iter().map(|&operand| ("Operands", operand)));
+    graph.emit(Op::new("einsum").attr("equation", equation.as_str()), &inputs)
 }
