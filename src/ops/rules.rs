@@ -108,6 +108,11 @@ impl<'a> Call<'a> {
         Ok(axes)
     }
 
+    /// Whether a flag that Paddle 2 does not declare is there and true.
+    pub(super) fn is_set(&self, attr: &str) -> bool {
+        self.op.attrs.get(attr).and_then(|value| value.as_bool()) == Some(true)
+    }
+
     /// A text attribute that must be one of `choices`.
     pub(super) fn choice(&self, attr: &str, choices: &[&str]) -> OpResult<&'a str> {
         let text = self.text(attr);

@@ -24,16 +24,47 @@ pub enum OptimizerKind {
     Adam,
     /// Adam with weight decay applied to the parameter itself.
     AdamW,
+    /// Adam that divides by the largest second moment so far.
+    AmsGrad,
+    /// Adam that divides by a fading maximum of the gradient's magnitude.
+    Adamax,
+    /// AdamW with each parameter's step scaled to that parameter's norm. One without weight decay is not scaled.
+    Lamb,
+    /// Divides by the root of a moving average of squared gradients.
+    RmsProp,
+    /// Divides by the root of the sum of all squared gradients.
+    Adagrad,
+    /// RMSProp that also multiplies by the root of a moving average of squared steps.
+    Adadelta,
 }
 
 impl OptimizerKind {
-    /// The name used in flags, which is also the op type.
+    const ALL: [Self; 10] = [
+        Self::Sgd,
+        Self::Momentum,
+        Self::Adam,
+        Self::AdamW,
+        Self::AmsGrad,
+        Self::Adamax,
+        Self::Lamb,
+        Self::RmsProp,
+        Self::Adagrad,
+        Self::Adadelta,
+    ];
+
+    /// The name used in flags. It is also the op type, except that AMSGrad is an `adam` op.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sgd => "sgd",
             Self::Momentum => "momentum",
             Self::Adam => "adam",
             Self::AdamW => "adamw",
+            Self::AmsGrad => "amsgrad",
+            Self::Adamax => "adamax",
+            Self::Lamb => "lamb",
+            Self::RmsProp => "rmsprop",
+            Self::Adagrad => "adagrad",
+            Self::Adadelta => "adadelta",
         }
     }
 }
@@ -42,11 +73,9 @@ impl FromStr for OptimizerKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let known = [Self::Sgd, Self::Momentum, Self::Adam, Self::AdamW]
-            .into_iter()
-            .find(|kind| kind.name().eq_ignore_ascii_case(text));
-        known.ok_or_else(|| {
-            Error::setting(format!("unknown optimizer `{text}`: use sgd, momentum, adam or adamw"))
+        Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            let [others @ .., last] = Self::ALL.map(Self::name);
+            Error::setting(format!("unknown optimizer `{text}`: use {} or {last}", others.join(", ")))
         })
     }
 }
@@ -59,16 +88,18 @@ pub struct Optimizer {
     pub kind: OptimizerKind,
     /// The learning rate at its peak.
     pub lr: f64,
-    /// For momentum: how much of the velocity is kept. Default 0.9.
+    /// For momentum and RMSProp: how much of the velocity is kept. Default 0.9, and 0 for RMSProp.
     pub momentum: f64,
     /// For momentum: look ahead along the velocity.
     pub nesterov: bool,
-    /// Default 0, and 0.01 for AdamW.
+    /// Default 0, and 0.01 for AdamW and Lamb.
     pub weight_decay: f64,
-    /// For Adam and AdamW. Default 0.9 and 0.999.
+    /// For Adam and its variants, Lamb among them. Default 0.9 and 0.999.
     pub betas: (f64, f64),
-    /// For Adam and AdamW. Default 1e-8.
+    /// Keeps the divisor from 0. Default 1e-8, and 1e-6 for Lamb, RMSProp, Adagrad and Adadelta.
     pub epsilon: f64,
+    /// For RMSProp and Adadelta: how much of each moving average is kept. Default 0.95.
+    pub rho: f64,
     /// The number of updates over which the rate rises to its peak.
     pub warmup: u64,
     /// How the rate falls after that.
@@ -82,14 +113,16 @@ pub struct Optimizer {
 impl Optimizer {
     /// An optimizer with a constant learning rate and default settings.
     pub fn new(kind: OptimizerKind, lr: f64) -> Self {
+        use OptimizerKind::{Adadelta, Adagrad, AdamW, Lamb, RmsProp};
         Self {
             kind,
             lr,
-            momentum: 0.9,
+            momentum: if kind == RmsProp { 0.0 } else { 0.9 },
             nesterov: false,
-            weight_decay: if kind == OptimizerKind::AdamW { 0.01 } else { 0.0 },
+            weight_decay: if matches!(kind, AdamW | Lamb) { 0.01 } else { 0.0 },
             betas: (0.9, 0.999),
-            epsilon: 1e-8,
+            epsilon: if matches!(kind, Lamb | RmsProp | Adagrad | Adadelta) { 1e-6 } else { 1e-8 },
+            rho: 0.95,
             warmup: 0,
             schedule: Schedule::Constant,
             lr_factors: Vec::new(),
@@ -104,7 +137,9 @@ impl Optimizer {
         {
             require_not_negative(name, value)?;
         }
-        for (name, value) in [("momentum", self.momentum), ("betas", self.betas.0), ("betas", self.betas.1)] {
+        for (name, value) in
+            [("momentum", self.momentum), ("rho", self.rho), ("betas", self.betas.0), ("betas", self.betas.1)]
+        {
             require((0.0..1.0).contains(&(value as f32)), name, value, "at least 0 and below 1")?;
         }
         self.rate().check()
@@ -197,44 +232,70 @@ fn append_update(
     }
     let decay = if decays { optimizer.weight_decay } else { 0.0 };
     let mut grad = grad.clone();
-    if decay != 0.0 && matches!(optimizer.kind, OptimizerKind::Sgd | OptimizerKind::Adam) {
+    if decay != 0.0
+        && !matches!(optimizer.kind, OptimizerKind::Momentum | OptimizerKind::AdamW | OptimizerKind::Lamb)
+    {
         let pull = editor.apply(&format!("{param}.decay"), scale(param, decay, 0.0));
         grad = editor.apply(&format!("{grad}.decayed"), Op::new("sum").input("X", &grad).input("X", pull));
     }
 
-    let mut op = Op::new(optimizer.kind.name())
-        .input("Param", param)
-        .input("Grad", grad)
-        .input("LearningRate", rate)
-        .output("ParamOut", param);
-    let (beta1, beta2) = optimizer.betas;
-    let power = TensorType::new(wide.dtype, [1]);
-    // The names are Paddle's, so that its saved optimizer state loads.
-    let state = match optimizer.kind {
-        OptimizerKind::Sgd => vec![],
-        OptimizerKind::Momentum => vec![("Velocity", "velocity", &wide, 0.0)],
-        OptimizerKind::Adam | OptimizerKind::AdamW => vec![
-            ("Moment1", "moment1", &wide, 0.0),
-            ("Moment2", "moment2", &wide, 0.0),
-            ("Beta1Pow", "beta1_pow_acc", &power, DType::Fp32.round(beta1)),
-            ("Beta2Pow", "beta2_pow_acc", &power, DType::Fp32.round(beta2)),
-        ],
-    };
-    for (slot, suffix, ty, initial) in state {
-        let name = editor.state(&format!("{param}_{suffix}_0"), ty.clone(), initial);
-        op = op.input(slot, &name).output(&format!("{slot}Out"), name);
-    }
-    let adam = |op: Op| {
-        op.attr("beta1", beta1 as f32).attr("beta2", beta2 as f32).attr("epsilon", optimizer.epsilon as f32)
-    };
-    let momentum = |op: Op| op.attr("mu", optimizer.momentum as f32).attr("use_nesterov", optimizer.nesterov);
-    editor.push(match optimizer.kind {
-        OptimizerKind::Sgd => op,
-        OptimizerKind::Momentum if decay == 0.0 => momentum(op),
-        OptimizerKind::Momentum => {
-            momentum(op).attr("regularization_method", "l2_decay").attr("regularization_coeff", decay as f32)
+    let (op, state) = rule(optimizer, decay);
+    let mut op =
+        op.input("Param", param).input("Grad", grad).input("LearningRate", rate).output("ParamOut", param);
+    let mut moves_power = None;
+    for (slot, suffix) in state {
+        let beta = [("Beta1Pow", optimizer.betas.0), ("Beta2Pow", optimizer.betas.1)]
+            .into_iter()
+            .find(|it| it.0 == slot);
+        let beta = beta.map(|(_, beta)| DType::Fp32.round(beta));
+        let ty = if beta.is_some() { TensorType::new(wide.dtype, [1]) } else { wide.clone() };
+        let name = editor.state(&format!("{param}_{suffix}_0"), ty, beta.unwrap_or(0.0));
+        op = op.input(slot, &name);
+        match beta.filter(|_| optimizer.kind == OptimizerKind::Adamax) {
+            // Paddle's `adamax` leaves this to another op.
+            Some(beta) => moves_power = Some(scale(&name, beta, 0.0).output("Out", &name)),
+            None => op = op.output(&format!("{slot}Out"), name),
         }
-        OptimizerKind::Adam => adam(op),
-        OptimizerKind::AdamW => adam(op).attr("with_decay", decay != 0.0).attr("coeff", decay as f32),
-    });
+    }
+    [op].into_iter().chain(moves_power).for_each(|op| editor.push(op));
+}
+
+/// The op with its attributes, and its slots of state. Each has the name that Paddle gives it, so that saved state loads.
+fn rule(optimizer: &Optimizer, decay: f64) -> (Op, Vec<(&'static str, &'static str)>) {
+    const FIRST_POWER: (&str, &str) = ("Beta1Pow", "beta1_pow_acc");
+    let moments =
+        vec![("Moment1", "moment1"), ("Moment2", "moment2"), FIRST_POWER, ("Beta2Pow", "beta2_pow_acc")];
+    let Optimizer { kind, momentum, betas: (beta1, beta2), epsilon, rho, .. } = *optimizer;
+    let op = Op::new(kind.name());
+    let divides = |op: Op| op.attr("epsilon", epsilon as f32);
+    let adam = |op: Op| divides(op.attr("beta1", beta1 as f32).attr("beta2", beta2 as f32));
+    match kind {
+        OptimizerKind::Sgd => (op, Vec::new()),
+        OptimizerKind::Momentum => {
+            let mut op = op.attr("mu", momentum as f32).attr("use_nesterov", optimizer.nesterov);
+            if decay != 0.0 {
+                op = op.attr("regularization_method", "l2_decay").attr("regularization_coeff", decay as f32);
+            }
+            (op, vec![("Velocity", "velocity")])
+        }
+        OptimizerKind::Adam => (adam(op), moments),
+        OptimizerKind::AdamW => {
+            (adam(op).attr("with_decay", decay != 0.0).attr("coeff", decay as f32), moments)
+        }
+        OptimizerKind::AmsGrad => (
+            adam(Op::new("adam")).attr("amsgrad", true),
+            [moments, vec![("Moment2Max", "moment2_max")]].concat(),
+        ),
+        OptimizerKind::Adamax => (adam(op), vec![("Moment", "moment"), ("InfNorm", "inf_norm"), FIRST_POWER]),
+        OptimizerKind::Lamb => (adam(op).attr("weight_decay", decay as f32), moments),
+        OptimizerKind::RmsProp => (
+            divides(op).attr("decay", rho as f32).attr("momentum", momentum as f32),
+            vec![("Moment", "momentum"), ("MeanSquare", "mean_square"), ("MeanGrad", "mean_grad")],
+        ),
+        OptimizerKind::Adagrad => (divides(op), vec![("Moment", "moment")]),
+        OptimizerKind::Adadelta => (
+            divides(op).attr("rho", rho as f32),
+            vec![("AvgSquaredGrad", "_avg_squared_grad"), ("AvgSquaredUpdate", "_avg_squared_update")],
+        ),
+    }
 }

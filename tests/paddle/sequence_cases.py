@@ -35,8 +35,13 @@ def network(op: str, mode: str, layers: int, directions: int, attrs: Any = None,
 def recurrent() -> None:
     for mode in GATES:
         network("rnn", mode, 1, 1)
-        network("rnn", mode, 2, 2, SequenceLength=ints([2, 3]))
-    network("rnn", "LSTM", 1, 2, SequenceLength=longs([1, 0]))
+        made = network("rnn", mode, 2, 2, SequenceLength=ints([2, 3]))
+        made.inputs["PreState"] = [floats([[[0, 0]] * 2] * 4)] * made.counts["State"]
+    network("rnn", "GRU", 1, 1, SequenceLength=longs([1, 2]))
+    network("rnn", "LSTM", 1, 2)
+    # Going backwards over a short row, Paddle's CPU gradient takes the initial state for zeros.
+    for mode in "LSTM", "GRU":
+        network("rnn", mode, 1, 2, SequenceLength=longs([2, 0])).backward = False
     network("rnn", "GRU", 2, 1, {"dropout_prob": 0.5, "is_test": True}).backward = False
     case("sequence_mask", {"maxlen": 4, "out_dtype": FP32}, X=longs([[0, 2], [4, 7]]))
     case("sequence_mask", {"maxlen": 3, "out_dtype": INT64}, X=ints([1, 3]))

@@ -10,24 +10,27 @@ use super::refuse;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Loss and optimizer")]
 pub(in crate::cli) struct MinimizeFlags {
-    /// Add a backward pass and an optimizer: sgd, momentum, adam or adamw
+    /// Add a backward pass and an optimizer: sgd, momentum, adam, adamw, amsgrad, adamax, lamb, rmsprop, adagrad or adadelta
     #[arg(long, value_name = "NAME")]
     optimizer: Option<OptimizerKind>,
-    /// The learning rate, also for a program's own optimizer [default: 0.01, and 0.001 for adam and adamw]
+    /// The learning rate, also for a program's own optimizer [default: 0.001; 0.01 for sgd, momentum and adagrad; 1 for adadelta]
     #[arg(long, value_name = "RATE")]
     lr: Option<f64>,
-    /// For momentum: how much of the velocity is kept [default: 0.9]
+    /// For momentum and rmsprop: how much of the velocity is kept [default: 0.9, and 0 for rmsprop]
     #[arg(long, value_name = "N")]
     momentum: Option<f64>,
-    /// L2 decay; for adamw, decoupled decay [default: 0, and 0.01 for adamw]
+    /// L2 decay; for adamw and lamb, decoupled decay [default: 0, and 0.01 for those two]
     #[arg(long, value_name = "N")]
     weight_decay: Option<f64>,
-    /// For adam and adamw: the decay of the two moments [default: 0.9,0.999]
+    /// For adam, adamw, amsgrad, adamax and lamb: the decay of the two moments [default: 0.9,0.999]
     #[arg(long, value_name = "A,B", value_parser = betas, allow_hyphen_values = true)]
     betas: Option<(f64, f64)>,
-    /// For adam and adamw: added to the divisor [default: 1e-8]
+    /// Keeps the divisor from 0 [default: 1e-8, and 1e-6 for lamb, rmsprop, adagrad and adadelta]
     #[arg(long, value_name = "N")]
     epsilon: Option<f64>,
+    /// For rmsprop and adadelta: how much of each moving average is kept [default: 0.95]
+    #[arg(long, value_name = "N")]
+    rho: Option<f64>,
     /// Raise the learning rate to its peak over N updates
     #[arg(long, value_name = "N")]
     lr_warmup: Option<u64>,
@@ -63,8 +66,8 @@ impl MinimizeFlags {
             self.add_loss.as_ref().is_some_and(|loss| loss.kind == LossKind::CrossEntropy);
         let ignores = self.ignore_index.is_some() && !adds_cross_entropy;
         refuse(&[("--ignore-index", ignores)], "does nothing without --add-loss cross-entropy")?;
-        let momentum = [("--momentum", self.momentum.is_some())];
-        let adam = [("--betas", self.betas.is_some()), ("--epsilon", self.epsilon.is_some())];
+        let (momentum, betas) = (("--momentum", self.momentum.is_some()), ("--betas", self.betas.is_some()));
+        let (epsilon, rho) = (("--epsilon", self.epsilon.is_some()), ("--rho", self.rho.is_some()));
         let Some(optimizer) = self.optimizer() else {
             let any = [
                 ("--weight-decay", self.weight_decay.is_some()),
@@ -74,14 +77,18 @@ impl MinimizeFlags {
                 ("--lr-scale", !self.lr_scale.is_empty()),
             ];
             let reason = "does nothing without --optimizer; a program's own optimizer keeps its settings";
-            return refuse(&[&any[..], &momentum, &adam].concat(), reason);
+            return refuse(&[&any[..], &[momentum, betas, epsilon, rho]].concat(), reason);
         };
         let reason = format!("does nothing with --optimizer {}", optimizer.kind.name());
-        match optimizer.kind {
-            OptimizerKind::Sgd => refuse(&[&momentum[..], &adam].concat(), &reason)?,
-            OptimizerKind::Momentum => refuse(&adam, &reason)?,
-            _ => refuse(&momentum, &reason)?,
-        }
+        let unused: &[_] = match optimizer.kind {
+            OptimizerKind::Sgd => &[momentum, betas, epsilon, rho],
+            OptimizerKind::Momentum => &[betas, epsilon, rho],
+            OptimizerKind::RmsProp => &[betas],
+            OptimizerKind::Adagrad => &[momentum, betas, rho],
+            OptimizerKind::Adadelta => &[momentum, betas],
+            _ => &[momentum, rho],
+        };
+        refuse(unused, &reason)?;
         let has_decay = self.weight_decay.is_some() || optimizer.weight_decay != 0.0;
         refuse(
             &[("--no-decay", !self.no_decay.is_empty() && !has_decay)],
@@ -140,12 +147,17 @@ impl MinimizeFlags {
 
     fn optimizer(&self) -> Option<Optimizer> {
         let kind = self.optimizer?;
-        let usual_lr = if matches!(kind, OptimizerKind::Adam | OptimizerKind::AdamW) { 1e-3 } else { 1e-2 };
+        let usual_lr = match kind {
+            OptimizerKind::Sgd | OptimizerKind::Momentum | OptimizerKind::Adagrad => 1e-2,
+            OptimizerKind::Adadelta => 1.0,
+            _ => 1e-3,
+        };
         let mut it = Optimizer::new(kind, self.lr.unwrap_or(usual_lr));
         it.momentum = self.momentum.unwrap_or(it.momentum);
         it.weight_decay = self.weight_decay.unwrap_or(it.weight_decay);
         it.betas = self.betas.unwrap_or(it.betas);
         it.epsilon = self.epsilon.unwrap_or(it.epsilon);
+        it.rho = self.rho.unwrap_or(it.rho);
         it.warmup = self.lr_warmup.unwrap_or(it.warmup);
         it.schedule = self.lr_schedule.unwrap_or(it.schedule);
         it.no_decay = self.no_decay.clone();

@@ -38,26 +38,40 @@ fn pointwise(name: &str, summary: &str, target: &str) -> OpDef {
     )
 }
 
+/// Set, `pos_weight` multiplies all of `-log(sigmoid(x))`, as in Paddle 3 and PyTorch.
+const EXACT_WEIGHT: &str = "exact_pos_weight";
+
 fn sigmoid_cross_entropy() -> OpDef {
     let summary =
         "The cross entropy of `sigmoid(x)` and `Label`; `normalize` divides by the labels not ignored.";
     pointwise("sigmoid_cross_entropy_with_logits", summary, "Label")
         .uses("Label", |_| Some(Usage::Label { logits: "X", labels: Labels::Binary }))
         .input(Slot::new("pos_weight").optional())
+        .tolerates(EXACT_WEIGHT)
         .attr("normalize", false)
         .attr("ignore_index", -100)
         .lowering(|cx| {
             let (x, label) = (cx.input("X")?, cx.input("Label")?);
             let logit = Expr::load(&x);
             let tail = softplus(&-logit.abs());
-            let tail = cx.optional("pos_weight").map_or(tail.clone(), |weight| tail * &weight);
-            let value = counted(cx, &label, logit.max(0.0) - &logit * &label + tail);
+            let value = match cx.optional("pos_weight") {
+                Some(weight) if cx.is_set(EXACT_WEIGHT) => {
+                    (1.0 - Expr::load(&label)) * &logit + softplus(&-logit) * &weight
+                }
+                Some(weight) => logit.max(0.0) - &logit * &label + tail * &weight,
+                None => logit.max(0.0) - &logit * &label + tail,
+            };
+            let value = counted(cx, &label, value);
             cx.map("Out", &x, value)
         })
         .gradient(Gradient::op(&["X", "Label", "pos_weight"], &["Out"], &["X"]).lowering(|cx| {
             let (x, label, grad) = (cx.input("X")?, cx.input("Label")?, cx.input("Out@GRAD")?);
             let chance = sigmoid(&Expr::load(&x));
-            let chance = cx.optional("pos_weight").map_or(chance.clone(), |weight| chance * &weight);
+            let chance = match cx.optional("pos_weight") {
+                Some(weight) if cx.is_set(EXACT_WEIGHT) => 1.0 - sigmoid(&-Expr::load(&x)) * &weight,
+                Some(weight) => chance * &weight,
+                None => chance,
+            };
             let value = counted(cx, &label, (chance - &label) * &grad);
             cx.map("X@GRAD", &x, value)
         }))
@@ -140,10 +154,11 @@ fn divergence() -> OpDef {
             _ => 1.0,
         }
     }
-    OpDef::new("kldiv_loss", "The Kullback-Leibler divergence of log-probabilities `x` from `Target`.")
+    OpDef::new("kldiv_loss", "The Kullback-Leibler divergence of log-probabilities `x` from `Target`, which with `log_target=true` holds logarithms too.")
         .input("X")
         .input("Target")
-        .uses("Target", |_| Some(Usage::Probability))
+        .uses("Target", |cx| (!cx.is_set("log_target")).then_some(Usage::Probability))
+        .tolerates("log_target")
         .output("Loss")
         .attr("reduction", "mean")
         .precision(Precision::Fp32)
@@ -155,7 +170,7 @@ fn divergence() -> OpDef {
         })
         .lowering(|cx| {
             let (x, target) = (cx.input("X")?, Expr::load(&cx.input("Target")?));
-            let value = target.le(0.0).select(0.0, &target * (target.log() - &x));
+            let value = if cx.is_set("log_target") { target.exp() * (&target - &x) } else { target.le(0.0).select(0.0, &target * (target.log() - &x)) };
             if cx.text("reduction") == "none" {
                 return cx.map("Loss", &x, value);
             }
@@ -166,7 +181,8 @@ fn divergence() -> OpDef {
         .gradient(Gradient::op(&["X", "Target"], &["Loss"], &["X"]).lowering(|cx| {
             let (x, target) = (cx.input("X")?, Expr::load(&cx.input("Target")?));
             let share = Expr::load(&cx.input("Loss@GRAD")?) / -divisor(cx, &x);
-            cx.map("X@GRAD", &x, target.max(0.0) * share)
+            let chance = if cx.is_set("log_target") { target.exp() } else { target.max(0.0) };
+            cx.map("X@GRAD", &x, chance * share)
         }))
 }
 
@@ -180,6 +196,9 @@ fn weighted_labels(cx: &mut Lower, x: &View) -> OpResult<(View, Expr, Expr)> {
     Ok((label, ignored, weight.to(Ty::of(x.dtype))))
 }
 
+/// Set, the mean over no labels is NaN, as in ONNX and PyTorch, and not 0.
+const NAN_IF_EMPTY: &str = "nan_if_empty";
+
 fn likelihood() -> OpDef {
     OpDef::new("nll_loss", "Minus the log-probability of each label, with classes on axis 1, times `Weight`.")
         .input("X")
@@ -189,6 +208,7 @@ fn likelihood() -> OpDef {
         .output("Out")
         .output(Slot::new("Total_weight").side())
         .attr("ignore_index", -100i64)
+        .tolerates(NAN_IF_EMPTY)
         .attr("reduction", "mean")
         .precision(Precision::Fp32)
         .shape_rule(|cx| {
@@ -231,8 +251,11 @@ fn likelihood_forward(cx: &mut Lower) -> OpResult {
         return cx.fill("Total_weight", 0.0);
     }
     let total = ignored.select(0.0, weight).sum();
-    let divisor =
-        if cx.text("reduction") == "mean" { total.equals(0.0).select(1.0, &total) } else { 1.0.into() };
+    let divisor = match cx.text("reduction") {
+        "mean" if cx.is_set(NAN_IF_EMPTY) => total.clone(),
+        "mean" => total.equals(0.0).select(1.0, &total),
+        _ => 1.0.into(),
+    };
     let total_out = if cx.wants("Total_weight") { Some(cx.output("Total_weight")?) } else { None };
     let mut stores = wanted([(&total_out, total)]);
     stores.push((&out, loss.sum() / divisor));

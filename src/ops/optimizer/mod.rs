@@ -3,8 +3,7 @@
 mod adaptive;
 
 use super::emitting::{only_element, scalar};
-use super::{Call, Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
-use crate::ir::Attr;
+use super::{Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
@@ -188,15 +187,6 @@ fn adam(name: &str, summary: &str) -> OpDef {
         .lowering(adam_step)
 }
 
-/// Paddle 2 does not declare the attribute, so it is written only where it is set.
-fn is_amsgrad(cx: &Call) -> OpResult<bool> {
-    cx.op
-        .attrs
-        .get("amsgrad")
-        .map_or(Some(false), Attr::as_bool)
-        .ok_or_else(|| "`amsgrad` must be true or false".to_owned())
-}
-
 fn adam_step(cx: &mut Lower) -> OpResult {
     let update = Update::of(cx)?;
     let ty = update.value.ty();
@@ -217,7 +207,7 @@ fn adam_step(cx: &mut Lower) -> OpResult {
     let epsilon = cx.number("EpsilonTensor", "epsilon", ty) * correction;
     let mut state = vec![("Moment1", first.clone()), ("Moment2", second.clone())];
     let mut divisor = second;
-    if is_amsgrad(cx)? {
+    if cx.is_set("amsgrad") {
         divisor = divisor.max(&cx.input("Moment2Max")?);
         state.push(("Moment2Max", divisor.clone()));
     } else if let Some(unused) = cx.optional("Moment2Max") {

@@ -54,8 +54,7 @@ fn cases_in(dtype: DType) -> Vec<Case> {
 fn half_outputs_are_fp32_outputs_rounded_once() {
     let mut failures = Vec::new();
     for dtype in [DType::Fp16, DType::Bf16] {
-        // A recurrent layer also rounds the state that its products take.
-        for case in cases().iter().filter(|case| case.smooth && !case.op.ends_with("rnn")) {
+        for case in cases().iter().filter(|case| case.smooth && !case.is_recurrent()) {
             let names: Vec<String> = case.named_outputs().into_iter().map(|(name, _)| name).collect();
             let wide = Job::of([case]).run(&names).unwrap();
             for (got, wide) in Job::of([&case.in_dtype(dtype)]).run(&names).unwrap().iter().zip(wide) {
@@ -71,7 +70,11 @@ fn half_outputs_are_fp32_outputs_rounded_once() {
 #[test]
 fn half_gradients_are_close_to_paddle() {
     for (dtype, epsilon) in [(DType::Fp16, 2f64.powi(-10)), (DType::Bf16, 2f64.powi(-7))] {
-        against_paddle(&cases_in(dtype), 2.0 * epsilon, |case, names| Job::of([case]).run(names));
+        let (recurrent, others): (Vec<Case>, Vec<Case>) =
+            cases_in(dtype).into_iter().partition(Case::is_recurrent);
+        for (cases, roundings) in [(others, 2.0), (recurrent, 4.0)] {
+            against_paddle(&cases, roundings * epsilon, |case, names| Job::of([case]).run(names));
+        }
     }
 }
 

@@ -94,6 +94,11 @@ impl Case {
         ops::find(&self.op).unwrap_or_else(|| panic!("{} has no definition", self.op))
     }
 
+    /// Such an op rounds, at every step, the state that its products take.
+    pub fn is_recurrent(&self) -> bool {
+        self.op.ends_with("rnn")
+    }
+
     fn name(&self, side: &str, slot: &str, place: usize) -> String {
         format!("{}.{side}.{slot}.{place}", self.line)
     }
