@@ -1,9 +1,13 @@
 //! Functions applied to each element of one tensor.
 
+mod elementary;
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use self::elementary::expm1;
 use super::elementwise::power;
 use super::emitting::largest;
+use super::emitting::switches::{INCLUSIVE, LEAKS_AT_ZERO};
 use super::{Form, Gradient, Holds, Lower, Makes, OpDef, Precision, Slot, Usage};
 use crate::kernel::{Expr, Ty};
 
@@ -18,11 +22,12 @@ type Backward = fn(&Lower, &Expr, &Expr) -> Expr;
 
 pub(super) fn defs() -> Vec<OpDef> {
     let range_hungry = powers_and_logarithms().into_iter().map(|def| def.precision(Precision::Fp32));
-    [rectifiers(), smooth_activations(), range_hungry.collect(), others()].concat()
+    [rectifiers(), thresholds(), smooth_activations(), range_hungry.collect(), elementary::defs(), others()]
+        .concat()
 }
 
 /// An op on numbers of any dtype.
-fn numeric(name: &str, summary: &str, formula: Formula) -> OpDef {
+pub(super) fn numeric(name: &str, summary: &str, formula: Formula) -> OpDef {
     OpDef::new(name, summary).input("X").output("Out").form(Form::Function).lowering(move |cx| {
         let x = cx.input("X")?;
         let value = formula(cx, &Expr::load(&x));
@@ -30,11 +35,11 @@ fn numeric(name: &str, summary: &str, formula: Formula) -> OpDef {
     })
 }
 
-fn floating(name: &str, summary: &str, formula: Formula) -> OpDef {
+pub(super) fn floating(name: &str, summary: &str, formula: Formula) -> OpDef {
     numeric(name, summary, formula).shape_rule(|cx| cx.floating("X").map(|x| cx.set("Out", x.clone())))
 }
 
-fn from(reads: &'static [&'static str], backward: Backward) -> Gradient {
+pub(super) fn from(reads: &'static [&'static str], backward: Backward) -> Gradient {
     Gradient::op(reads, &["Out"], &["X"]).lowering(move |cx| {
         let (saved, grad) = (cx.input(reads[0])?, cx.input("Out@GRAD")?);
         let value = backward(cx, &Expr::load(&saved), &Expr::load(&grad));
@@ -67,9 +72,13 @@ fn rectifiers() -> Vec<OpDef> {
         })
         .attr("alpha", 0.02f32)
         .constants(|cx| vec![cx.float("alpha")])
-        .gradient(from(&["X"], |cx, x, grad| x.lt(0.0).select(grad * cx.float("alpha"), grad))),
+        .tolerates(LEAKS_AT_ZERO)
+        .gradient(from(&["X"], |cx, x, grad| {
+            let leaks = if cx.switch(LEAKS_AT_ZERO) { x.le(0.0) } else { x.lt(0.0) };
+            leaks.select(grad * cx.float("alpha"), grad)
+        })),
         floating("elu", "`x` if positive, else `alpha * (exp(x) - 1)`.", |cx, x| {
-            x.gt(0.0).select(x, (x.exp() - 1.0) * cx.float("alpha"))
+            x.gt(0.0).select(x, expm1(x) * cx.float("alpha"))
         })
         .attr("alpha", 1.0f32)
         .constants(|cx| vec![cx.float("alpha")])
@@ -85,6 +94,60 @@ fn rectifiers() -> Vec<OpDef> {
             between(out, 0.0, 1.0).select(grad * cx.float("slope"), 0.0)
         })),
         hard_swish(),
+        floating("selu", "`elu`, times `scale`.", |cx, x| {
+            x.gt(0.0).select(x, expm1(x) * cx.float("alpha")) * cx.float("scale")
+        })
+        .attr("scale", 1.050_701f32)
+        .attr("alpha", 1.673_263_2f32)
+        .constants(|cx| vec![cx.float("scale"), cx.float("alpha")])
+        .gradient(from(&["Out"], |cx, out, grad| {
+            grad * out.gt(0.0).select(cx.float("scale"), out + cx.float("scale") * cx.float("alpha"))
+        })),
+        floating("celu", "`x` if positive, else `alpha * (exp(x / alpha) - 1)`.", |cx, x| {
+            x.gt(0.0).select(x, expm1(&(x / cx.float("alpha"))) * cx.float("alpha"))
+        })
+        .attr("alpha", 1.0f32)
+        .constants(|cx| vec![cx.float("alpha")])
+        .gradient(from(&["X"], |cx, x, grad| x.gt(0.0).select(grad, grad * (x / cx.float("alpha")).exp()))),
+    ]
+}
+
+fn thresholds() -> Vec<OpDef> {
+    fn passes(cx: &Lower, x: &Expr) -> Expr {
+        if cx.switch(INCLUSIVE) {
+            x.abs().ge(cx.float("threshold"))
+        } else {
+            x.abs().gt(cx.float("threshold"))
+        }
+    }
+    vec![
+        floating("brelu", "`x` clipped to `t_min` and `t_max`: Paddle's `hardtanh`.", |cx, x| {
+            x.max(cx.float("t_min")).min(cx.float("t_max"))
+        })
+        .attr("t_min", 0.0f32)
+        .attr("t_max", 24.0f32)
+        .constants(|cx| vec![cx.float("t_min"), cx.float("t_max")])
+        .gradient(from(&["X"], |cx, x, grad| {
+            between(x, cx.float("t_min"), cx.float("t_max")).select(grad, 0.0)
+        })),
+        floating("thresholded_relu", "`x` above `threshold`, else 0.", |cx, x| {
+            x.le(cx.float("threshold")).select(cx.extra("value").unwrap_or(0.0), x)
+        })
+        .attr("threshold", 1.0f32)
+        .tolerates("value")
+        .constants(|cx| cx.extra("value").into_iter().collect())
+        .gradient(from(&["X"], |cx, x, grad| x.gt(cx.float("threshold")).select(grad, 0.0))),
+        floating("hard_shrink", "`x` if further from 0 than `threshold`, else 0.", |cx, x| {
+            passes(cx, x).or(x.differs(x)).select(x, 0.0)
+        })
+        .attr("threshold", 0.5f32)
+        .tolerates(INCLUSIVE)
+        .gradient(from(&["X"], |cx, x, grad| passes(cx, x).select(grad, 0.0))),
+        floating("softshrink", "`x` moved `lambda` towards 0, and no further.", |cx, x| {
+            x - x.max(-cx.float("lambda")).min(cx.float("lambda"))
+        })
+        .attr("lambda", 0.5f32)
+        .gradient(from(&["X"], |cx, x, grad| x.abs().gt(cx.float("lambda")).select(grad, 0.0))),
     ]
 }
 
@@ -134,7 +197,31 @@ fn smooth_activations() -> Vec<OpDef> {
             let scaled = x * cx.float("beta");
             scaled.gt(cx.float("threshold")).select(grad, grad * sigmoid(&scaled))
         })),
+        floating("mish", "`x * tanh(softplus(x))`.", |cx, x| x * mish_gate(cx, x))
+            .attr("threshold", 20.0f32)
+            .gradient(from(&["X"], |cx, x, grad| {
+                let gate = mish_gate(cx, x);
+                grad * (&gate + x * (1.0 - &gate * &gate) * sigmoid(x))
+            })),
+        floating("softsign", "`x / (1 + |x|)`.", |_, x| x / (x.abs() + 1.0))
+            .gradient(from(&["X"], |_, x, grad| grad / (x.abs() + 1.0) / (x.abs() + 1.0))),
+        floating("tanh_shrink", "`x - tanh(x)`.", |_, x| x - x.tanh())
+            .gradient(from(&["X"], |_, x, grad| grad * x.tanh() * x.tanh())),
+        floating("stanh", "`scale_b * tanh(scale_a * x)`.", |cx, x| {
+            (x * cx.float("scale_a")).tanh() * cx.float("scale_b")
+        })
+        .attr("scale_a", 0.67f32)
+        .attr("scale_b", 1.7159f32)
+        .constants(|cx| vec![cx.float("scale_b")])
+        .gradient(from(&["X"], |cx, x, grad| {
+            let inner = (x * cx.float("scale_a")).tanh();
+            grad * (1.0 - &inner * &inner) * (cx.float("scale_a") * cx.float("scale_b"))
+        })),
     ]
+}
+
+fn mish_gate(cx: &Lower, x: &Expr) -> Expr {
+    x.gt(cx.float("threshold")).select(x, softplus(x)).tanh()
 }
 
 fn gelu_tanh(x: &Expr) -> Expr {
@@ -211,11 +298,13 @@ fn sign(x: &Expr) -> Expr {
     x.gt(0.0).select(1.0, x.lt(0.0).select(-1.0, 0.0))
 }
 
+/// The gradient of a function that only has steps.
+pub(super) fn flat() -> Gradient {
+    Gradient::op(&[], &["Out"], &["X"])
+        .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.map("X@GRAD", &grad, 0.0)))
+}
+
 fn others() -> Vec<OpDef> {
-    let flat = || {
-        Gradient::op(&[], &["Out"], &["X"])
-            .lowering(|cx| cx.input("Out@GRAD").and_then(|grad| cx.map("X@GRAD", &grad, 0.0)))
-    };
     vec![
         numeric("abs", "The absolute value.", |_, x| x.abs())
             .gradient(from(&["X"], |_, x, grad| grad * sign(x))),
@@ -254,6 +343,7 @@ fn clip() -> OpDef {
     .form(Form::Arithmetic)
     .attr("min", f32::MIN)
     .attr("max", f32::MAX)
+    .tolerates(INCLUSIVE)
     .constants(|cx| {
         let bounds = [("Min", "min"), ("Max", "max")].into_iter().filter(|(slot, _)| !cx.has_input(slot));
         bounds.map(|(_, attr)| cx.float(attr)).filter(|bound| bound.abs() < f32::MAX.into()).collect()
@@ -268,6 +358,7 @@ fn clip() -> OpDef {
     })
     .gradient(from(&["X", "Min", "Max"], |cx, x, grad| {
         let [low, high] = bounds(cx, x);
-        between(x, low, high).select(grad, 0.0)
+        let passes = if cx.switch(INCLUSIVE) { x.ge(low).and(x.le(high)) } else { between(x, low, high) };
+        passes.select(grad, 0.0)
     }))
 }

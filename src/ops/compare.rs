@@ -1,5 +1,7 @@
 //! Ops that make or use truth values.
 
+mod bits;
+
 use super::elementwise::{binary, broadcast_shape, either};
 use super::emitting::{is_finite, largest};
 use super::{Form, Gradient, Holds, Infer, OpDef, OpResult, Slot};
@@ -10,7 +12,7 @@ pub(super) fn defs() -> Vec<OpDef> {
     let logic = |name, summary, formula| binary(name, summary, formula).shape_rule(broadcast_to_bool);
     let comparison =
         |name, summary, formula| logic(name, summary, formula).attr("axis", -1).attr("force_cpu", false);
-    vec![
+    [
         comparison("equal", "`x == y`.", |x, y| x.equals(y)),
         comparison("not_equal", "`x != y`.", |x, y| x.differs(y)),
         comparison("less_than", "`x < y`.", |x, y| x.lt(y)),
@@ -28,6 +30,9 @@ pub(super) fn defs() -> Vec<OpDef> {
         predicate("isnan_v2", "Whether `x` is NaN.", |x| x.differs(x)),
         choose(),
     ]
+    .into_iter()
+    .chain(bits::defs())
+    .collect()
 }
 
 fn broadcast_to_bool(cx: &mut Infer) -> OpResult {

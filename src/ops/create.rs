@@ -1,12 +1,12 @@
 //! Ops that make tensors of given values.
 
 use super::rules::product;
-use super::{Call, Form, OpDef, OpResult};
+use super::{Call, Form, Holds, Infer, Makes, OpDef, OpResult, Slot};
 use crate::ir::{Attr, DType, Number, Tensor, TensorType};
-use crate::kernel::{Expr, Scalar};
+use crate::kernel::{Emitter, Expr, Scalar, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    let defs = [fill_constant(), fill_any_like(), fill_zeros_like(), assign_value()];
+    let defs = [fill_constant(), fill_for_batch(), fill_any_like(), fill_zeros_like(), assign_value(), eye()];
     defs.map(|def| def.form(Form::Constant)).into()
 }
 
@@ -48,6 +48,63 @@ fn fill_constant() -> OpDef {
         Ok(())
     })
     .lowering(|cx| fill_value(cx).and_then(|value| cx.fill("Out", Expr::constant(value))))
+}
+
+/// Gives an op that makes a tensor of some `shape` an input, from which one axis takes its size.
+pub(super) fn sized_by_batch(def: OpDef) -> OpDef {
+    def.input(Slot::new("Input").holds(Holds::Nothing)).attr("input_dim_idx", 0).attr("output_dim_idx", 0)
+}
+
+/// The type of the result of such an op.
+pub(super) fn batch_sized_type(cx: &Infer) -> OpResult<TensorType> {
+    let mut shape = cx.ints("shape");
+    let rows = cx.input("Input")?.shape.get(cx.axis_of("Input", "input_dim_idx")?);
+    let axis = cx.axis("output_dim_idx", shape.len())?;
+    let fits = (0..shape.len()).all(|other| other == axis || shape[other] >= 0);
+    match (rows, shape.get_mut(axis)) {
+        (Some(&rows), Some(size)) if fits => *size = rows,
+        _ => {
+            return Err(
+                cx.about("Input", "it and `shape` need a batch axis, and `shape` a size for each other")
+            );
+        }
+    }
+    product(&shape)?;
+    Ok(TensorType::new(cx.dtype("dtype")?, shape))
+}
+
+fn fill_for_batch() -> OpDef {
+    let summary = "`fill_constant`, with the size of one axis taken from `Input`.";
+    sized_by_batch(OpDef::new("fill_constant_batch_size_like", summary))
+        .output("Out")
+        .attr("shape", Vec::<i32>::new())
+        .attr("dtype", DType::Fp32)
+        .attr("value", 0.0f32)
+        .attr("str_value", "")
+        .attr("force_cpu", false)
+        .constants(|cx| fill_value(cx).into_iter().map(Scalar::to_f64).collect())
+        .shape_rule(|cx| fill_value(cx).and(batch_sized_type(cx)).map(|out| cx.set("Out", out)))
+        .lowering(|cx| fill_value(cx).and_then(|value| cx.fill("Out", Expr::constant(value))))
+}
+
+fn eye() -> OpDef {
+    OpDef::new("eye", "Ones on the diagonal and zeros elsewhere; square if `num_columns` is -1.")
+        .output("Out")
+        .attr("num_rows", 0i64)
+        .attr("num_columns", -1i64)
+        .attr("dtype", DType::Fp32)
+        .constants(|_| vec![1.0])
+        .makes(|_| Some(Makes::Mask))
+        .shape_rule(|cx| {
+            let (rows, columns) = (cx.int("num_rows"), cx.int("num_columns"));
+            if rows < 0 || columns < -1 {
+                return Err(format!("it cannot have {rows} rows and {columns} columns; give 0 or more"));
+            }
+            let out = TensorType::new(cx.dtype("dtype")?, [rows, if columns < 0 { rows } else { columns }]);
+            cx.set("Out", out);
+            Ok(())
+        })
+        .lowering(|cx| cx.fill("Out", Expr::coordinate(0, 2).equals(Expr::coordinate(1, 2))))
 }
 
 fn fill_any_like() -> OpDef {
@@ -118,13 +175,21 @@ fn assign_value() -> OpDef {
         })
         .lowering(|cx| {
             let ((dtype, shape), values) = (cx.output_type("Out")?, listed_values(cx));
-            let tensor = if dtype == DType::Int64 {
-                Tensor::from_i64(&shape, &Vec::from_iter(values.into_iter().map(Scalar::to_int)))
-            } else {
-                Tensor::from_values(dtype, &shape, values.into_iter().map(Scalar::to_f64))
-            };
-            let view = cx.emit.constant(&tensor.map_err(|error| error.to_string())?);
-            cx.set("Out", view);
-            Ok(())
+            listed(cx.emit, dtype, &shape, values).map(|view| cx.set("Out", view))
         })
+}
+
+/// A constant of these elements, in row-major order.
+pub(super) fn listed(
+    emit: &mut Emitter,
+    dtype: DType,
+    shape: &[usize],
+    values: Vec<Scalar>,
+) -> OpResult<View> {
+    let tensor = if dtype == DType::Int64 {
+        Tensor::from_i64(shape, &Vec::from_iter(values.into_iter().map(Scalar::to_int)))
+    } else {
+        Tensor::from_values(dtype, shape, values.into_iter().map(Scalar::to_f64))
+    };
+    Ok(emit.constant(&tensor.map_err(|error| error.to_string())?))
 }

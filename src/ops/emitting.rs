@@ -1,5 +1,8 @@
 //! The steps that lowerings share.
 
+pub(super) mod switches;
+
+use self::switches::NEGATIVE_INDICES;
 use super::rules::padded;
 use super::{Lower, OpResult};
 use crate::ir::DType;
@@ -83,6 +86,29 @@ impl Lower<'_> {
         let variable = self.op.inputs.first(slot).unwrap_or(slot);
         self.emit.check_range(variable, &indices, limit, excused);
         Ok(())
+    }
+
+    /// The places along an axis of `size` that some indices from `slot` name. A forward op checks their range.
+    pub(super) fn places(&mut self, slot: &str, indices: &View, size: usize, excused: Option<i64>) -> Expr {
+        let variable = self.op.inputs.first(slot).unwrap_or(slot);
+        if self.switch(NEGATIVE_INDICES) {
+            return self.wrapped(variable, indices, size);
+        }
+        if self.def.forward.is_none() {
+            let excused = excused.map(|value| Expr::load(indices).equals(value));
+            self.emit.check_range(variable, indices, size, excused);
+        }
+        Expr::load(indices)
+    }
+
+    /// As [`Self::places`], where a negative index counts from the end.
+    pub(super) fn wrapped(&mut self, variable: &str, indices: &View, size: usize) -> Expr {
+        let index = Expr::load(indices);
+        let from_end = index.lt(0).and(index.ge(-(size as i64)));
+        if self.def.forward.is_none() {
+            self.emit.check_range(variable, indices, size, Some(from_end.clone()));
+        }
+        from_end.select(&index + size as i64, index)
     }
 }
 

@@ -1,9 +1,10 @@
 //! Ops that pick elements by position. An index out of range fails the step.
 
+use super::emitting::switches::NEGATIVE_INDICES;
 use super::rules::merged;
-use super::{Form, Gradient, Holds, Lower, OpDef, OpResult, Slot, Usage};
+use super::{Form, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot, Usage};
 use crate::ir::{Attr, DType, TensorType};
-use crate::kernel::{Expr, Kernel, ScatterAdd, View};
+use crate::kernel::{Emitter, Expr, Kernel, ScatterAdd, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![
@@ -44,9 +45,20 @@ struct Picks {
 }
 
 impl Picks {
+    fn places(self, cx: &mut Lower, table: &View) -> OpResult<View> {
+        let indices = cx.input(self.indices)?;
+        let place = cx.places(self.indices, &indices, table.shape[self.axis], self.padding);
+        if !cx.switch(NEGATIVE_INDICES) {
+            return Ok(indices);
+        }
+        let places = cx.emit.alloc(DType::Int64, &indices.shape);
+        cx.emit.map(&places, place);
+        Ok(places)
+    }
+
     fn take(self, cx: &mut Lower) -> OpResult {
-        let (table, indices) = (cx.input(self.table)?, cx.input(self.indices)?);
-        cx.check_indices(self.indices, table.shape[self.axis], self.padding)?;
+        let table = cx.input(self.table)?;
+        let indices = self.places(cx, &table)?;
         if table.len() == 0 {
             return cx.fill("Out", 0.0);
         }
@@ -66,7 +78,8 @@ impl Picks {
     }
 
     fn put_back(self, cx: &mut Lower, slot: &str) -> OpResult {
-        let (table, indices, grad) = (cx.input(self.table)?, cx.input(self.indices)?, cx.input("Out@GRAD")?);
+        let (table, grad) = (cx.input(self.table)?, cx.input("Out@GRAD")?);
+        let indices = self.places(cx, &table)?;
         let mut rows = indices.clone();
         if indices.dtype != DType::Int64 || self.padding.is_some() {
             let index = Expr::load(&indices);
@@ -97,17 +110,40 @@ pub(super) fn scatter_add(
         return cx.fill(slot, 0.0);
     }
     let out = cx.output(slot)?;
+    let out = cx.emit.reshape(&out, &shape);
+    sum_rows(cx.emit, index, updates, &out);
+    Ok(())
+}
+
+/// As [`scatter_add`], into a new row-major tensor with three axes. No tensor is empty.
+pub(super) fn sum_rows(emit: &mut Emitter, index: &View, updates: &View, out: &View) {
     let mut dense = |view: &View, shape: &[usize]| {
-        let view = cx.emit.dense(view);
-        cx.emit.reshape(&view, shape)
+        let view = emit.dense(view);
+        emit.reshape(&view, shape)
     };
     let scatter = ScatterAdd {
         index: dense(index, &[index.len()]),
-        updates: dense(updates, &[shape[0], index.len(), shape[2]]),
-        out: dense(&out, &shape),
+        updates: dense(updates, &[out.shape[0], index.len(), out.shape[2]]),
+        out: out.clone(),
     };
-    cx.emit.kernels.push(Kernel::ScatterAdd(scatter));
-    Ok(())
+    emit.kernels.push(Kernel::ScatterAdd(scatter));
+}
+
+/// For each point of `points`, its row-major position in `shape` once `place` replaces its coordinate along `axis`.
+pub(super) fn flat_positions(
+    emit: &mut Emitter,
+    shape: &[usize],
+    axis: usize,
+    points: &[usize],
+    place: Expr,
+) -> View {
+    let along = |other| if other == axis { place.clone() } else { Expr::coordinate(other, shape.len()) };
+    let positions = emit.alloc(DType::Int64, points);
+    emit.map(
+        &positions,
+        (1..shape.len()).fold(along(0), |outer, other| outer * shape[other] as i64 + along(other)),
+    );
+    positions
 }
 
 fn embedding(name: &str, summary: &str, ids_end_in_one: bool) -> OpDef {
@@ -170,6 +206,7 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
         .input(index_slot("Index"))
         .output("Out")
         .attr(attr, 0)
+        .tolerates(NEGATIVE_INDICES)
         .linear_form(Form::Lookup)
         .shape_rule(move |cx| {
             let (x, axis) = (cx.input("X")?, cx.axis_of("X", attr)?);
@@ -195,22 +232,32 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
 }
 
 /// For each index of a `gather_nd`, its row once the indexed axes of `x` are merged; and `x` as such rows.
-fn merged_rows(cx: &mut Lower, x: &View) -> OpResult<(View, [usize; 2])> {
+pub(super) fn merged_rows(cx: &mut Lower, x: &View) -> OpResult<(View, [usize; 2])> {
     let index = cx.input("Index")?;
     let (depth, list) = index.shape.split_last().ok_or("`Index` needs an axis")?;
     let count = list.iter().product();
     let index = cx.emit.reshape(&index, &[count, *depth]);
-    let (variable, mut row) = (cx.op.inputs.first("Index").unwrap_or("Index"), Expr::from(0));
+    let mut row = Expr::from(0);
     for (axis, &size) in x.shape[..*depth].iter().enumerate() {
-        let column = index.sliced(1, axis, 1, 1);
-        if cx.def.forward.is_none() {
-            cx.emit.check_range(variable, &column, size, None);
-        }
-        row = row * size as i64 + &column;
+        row = row * size as i64 + cx.places("Index", &index.sliced(1, axis, 1, 1), size, None);
     }
     let rows = cx.emit.alloc(DType::Int64, &[count, 1]);
     cx.emit.map(&rows, row);
     Ok((rows, [x.shape[..*depth].iter().product(), x.shape[*depth..].iter().product()]))
+}
+
+/// The shape of the slices of `X` that the tuples in `Index` name.
+pub(super) fn gathered_shape(cx: &Infer) -> OpResult<Vec<i64>> {
+    let (x, index) = (cx.input("X")?, cx.indices("Index")?);
+    let shape = index.shape.split_last().and_then(|(&depth, list)| {
+        // Like Paddle, take an unknown depth to be the whole rank.
+        let depth = usize::try_from(depth).unwrap_or(x.shape.len());
+        Some([list, x.shape.get(depth..)?].concat())
+    });
+    shape.ok_or_else(|| {
+        let (index, x) = (cx.describe("Index"), cx.describe("X"));
+        format!("{index} must end in an axis no longer than the rank of {x}; reshape it")
+    })
 }
 
 fn gather_nd() -> OpDef {
@@ -220,20 +267,10 @@ fn gather_nd() -> OpDef {
         .input("X")
         .input(index_slot("Index"))
         .output("Out")
+        .tolerates(NEGATIVE_INDICES)
         .shape_rule(|cx| {
-            let (x, index) = (cx.input("X")?, cx.indices("Index")?);
-            let shape = index.shape.split_last().and_then(|(&depth, list)| {
-                // Like Paddle, take an unknown depth to be the whole rank.
-                let depth = usize::try_from(depth).unwrap_or(x.shape.len());
-                Some([list, x.shape.get(depth..)?].concat())
-            });
-            let Some(shape) = shape else {
-                let (index, x) = (cx.describe("Index"), cx.describe("X"));
-                return Err(format!(
-                    "{index} must end in an axis no longer than the rank of {x}; reshape it"
-                ));
-            };
-            cx.set("Out", TensorType::new(x.dtype, shape));
+            let out = TensorType::new(cx.input("X")?.dtype, gathered_shape(cx)?);
+            cx.set("Out", out);
             Ok(())
         })
         .lowering(|cx| {

@@ -1,5 +1,7 @@
 //! Ops that join tensors along an axis, or take parts of one.
 
+mod matrices;
+
 use std::ops::Range;
 
 use super::rules::{merged, signed, without};
@@ -10,7 +12,7 @@ use crate::kernel::View;
 pub(super) fn defs() -> Vec<OpDef> {
     let joining = [concat(), stack()].map(|def| def.linear_form(Form::Copy));
     let cutting = [split(), unbind(), unstack(), slice()].map(|def| def.linear_form(Form::Select));
-    joining.into_iter().chain(cutting).collect()
+    joining.into_iter().chain(cutting).chain(matrices::defs()).collect()
 }
 
 /// Consecutive slices of `view` along `axis`.

@@ -1,33 +1,47 @@
 //! Ops whose results depend on where each element lies along an axis.
 
-use super::index::{index_slot, scatter_add};
+pub(super) mod scan;
+
+use super::emitting::switches::NEGATIVE_INDICES;
+use super::index::{flat_positions, index_slot, scatter_add};
 use super::rows::Rows;
-use super::rules::{collapsed, product, without};
-use super::{Call, Form, Gradient, Linear, Lower, Makes, OpDef, OpResult, Precision};
-use crate::ir::{DType, TensorType};
+use super::rules::{collapsed, without};
+use super::{Call, Form, Gradient, Infer, Lower, Makes, OpDef, OpResult};
+use crate::ir::{DType, TensorType, grad_name};
 use crate::kernel::{Expr, Reduce, View};
 
-/// How many partial sums each pass of a cumulative sum adds up.
-const SCAN_RADIX: usize = 8;
-
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![
+    [
         extreme_place("arg_max", "The place of the first largest element along `axis`.", Reduce::Max),
         extreme_place("arg_min", "The place of the first smallest element along `axis`.", Reduce::Min),
-        cumsum(),
         one_hot(),
-        take_along_axis(),
+        take_along_axis(
+            "take_along_axis",
+            "For each place in `Index`, the element there with its `Axis` replaced by the index.",
+            ["Input", "Result"],
+        )
+        .attr("Axis", 0)
+        .tolerates(NEGATIVE_INDICES),
+        take_along_axis("index_sample", "`take_along_axis` for the rows of a matrix.", ["X", "Out"]),
         triangle(),
     ]
+    .into_iter()
+    .chain(scan::defs())
+    .collect()
 }
 
-/// An input, made 1-D if the op says `flatten` or it is 0-D, and the axis to work along.
-fn along_axis(cx: &mut Lower, slot: &str) -> OpResult<(View, usize)> {
+/// An input, made 1-D if the op says `flatten` or it is 0-D, and the axis to work along: by default, the last.
+pub(super) fn along_axis(cx: &mut Lower, slot: &str) -> OpResult<(View, usize)> {
     let view = cx.input(slot)?;
-    if cx.flag("flatten") || view.rank() == 0 {
+    if cx.switch("flatten") || view.rank() == 0 {
         return Ok((cx.emit.reshape(&view, &[view.len()]), 0));
     }
-    cx.axis("axis", view.rank()).map(|axis| (view, axis))
+    working_axis(cx, view.rank()).map(|axis| (view, axis))
+}
+
+fn working_axis(cx: &Call, rank: usize) -> OpResult<usize> {
+    let attr = ["axis", "Axis", "dim"].into_iter().find(|attr| cx.def.default_attr(attr).is_some());
+    attr.map_or(Ok(rank.saturating_sub(1)), |attr| cx.axis(attr, rank))
 }
 
 fn extreme_place(name: &str, summary: &str, extreme: Reduce) -> OpDef {
@@ -72,56 +86,6 @@ fn extreme_place(name: &str, summary: &str, extreme: Reduce) -> OpDef {
         })
 }
 
-fn cumsum() -> OpDef {
-    OpDef::new("cumsum", "Running sums along `axis`; `exclusive` leaves each element out of its own.")
-        .linear(|_| Linear::InData)
-        .makes(|_| Some(Makes::WindowSum))
-        .input("X")
-        .output("Out")
-        .attr("axis", -1)
-        .attr("flatten", false)
-        .attr("exclusive", false)
-        .attr("reverse", false)
-        .precision(Precision::Fp32)
-        .shape_rule(|cx| {
-            let mut out = cx.input("X")?.clone();
-            if cx.flag("flatten") {
-                out.shape = vec![product(&out.shape)?];
-            } else {
-                cx.axis_of("X", "axis")?;
-            }
-            cx.set("Out", out);
-            Ok(())
-        })
-        .lowering(|cx| scan(cx, "X", "Out", cx.flag("reverse")))
-        .gradient(
-            Gradient::op(&["X"], &["Out"], &["X"])
-                .lowering(|cx| scan(cx, "Out@GRAD", "X@GRAD", !cx.flag("reverse"))),
-        )
-}
-
-/// Each pass adds up sums of the spans before, so the spans grow by a factor until they cover the axis.
-fn scan(cx: &mut Lower, input: &str, output: &str, reverse: bool) -> OpResult {
-    let (x, axis) = along_axis(cx, input)?;
-    let (size, place) = (x.shape[axis], Expr::coordinate(axis, x.rank()));
-    let earlier = |sums: &View, distance: usize| {
-        let index = &place + if reverse { distance as i64 } else { -(distance as i64) };
-        let inside = if reverse { index.lt(size as i64) } else { index.ge(0) };
-        if distance == 0 { Expr::load(sums) } else { inside.select(Expr::lookup(sums, axis, &index), 0) }
-    };
-    let (mut sums, mut span, mut skipped) = (x.clone(), 1, usize::from(cx.flag("exclusive")));
-    loop {
-        let distances = (1..SCAN_RADIX).map(|term| term * span).take_while(|&distance| distance < size);
-        let total = distances.fold(earlier(&sums, skipped), |total, by| total + earlier(&sums, skipped + by));
-        (span, skipped) = (span * SCAN_RADIX, 0);
-        sums = cx.emit.alloc_like(if span < size { x.dtype.widened() } else { x.dtype }, &x.shape, &x);
-        cx.emit.map(&sums, total);
-        if span >= size {
-            return cx.set_reshaped(output, &sums);
-        }
-    }
-}
-
 fn one_hot() -> OpDef {
     OpDef::new("one_hot_v2", "Adds a last axis of size `depth`, with a 1 at each index.")
         .input(index_slot("X"))
@@ -150,48 +114,48 @@ fn one_hot() -> OpDef {
         })
 }
 
-fn take_along_axis() -> OpDef {
-    OpDef::new(
-        "take_along_axis",
-        "For each place in `Index`, the element there with its `Axis` replaced by the index.",
-    )
-    .input("Input")
-    .input(index_slot("Index"))
-    .output("Result")
-    .linear_form(Form::Lookup)
-    .exact("Index")
-    .attr("Axis", 0)
-    .shape_rule(|cx| {
-        let (input, index, axis) = (cx.input("Input")?, cx.indices("Index")?, cx.axis_of("Input", "Axis")?);
-        let overhangs = |other: usize| other != axis && (0..index.shape[other]).contains(&input.shape[other]);
-        if input.shape.is_empty()
-            || index.shape.len() != input.shape.len()
-            || (0..index.shape.len()).any(overhangs)
-        {
-            let (index, input) = (cx.describe("Index"), cx.describe("Input"));
-            return Err(format!(
-                "{index} needs the axes of {input}, none but `Axis` longer; expand one of them"
-            ));
-        }
-        cx.set("Result", index.with_dtype(input.dtype));
-        Ok(())
-    })
-    .lowering(|cx| {
-        let (input, index) = (cx.input("Input")?, cx.input("Index")?);
-        let axis = cx.axis("Axis", input.rank())?;
-        cx.check_indices("Index", input.shape[axis], None)?;
-        cx.map("Result", &index, if input.len() == 0 { 0.into() } else { Expr::lookup(&input, axis, &index) })
-    })
-    .gradient(Gradient::op(&["Input", "Index"], &["Result"], &["Input"]).lowering(|cx| {
-        let (input, index, grad) = (cx.input("Input")?, cx.input("Index")?, cx.input("Result@GRAD")?);
-        let (axis, rank) = (cx.axis("Axis", input.rank())?, input.rank());
-        let place = |other| if other == axis { Expr::load(&index) } else { Expr::coordinate(other, rank) };
-        let position =
-            (1..rank).fold(place(0), |outer, other| outer * input.shape[other] as i64 + place(other));
-        let positions = cx.emit.alloc(DType::Int64, &index.shape);
-        cx.emit.map(&positions, position);
-        scatter_add(cx, "Input@GRAD", &positions, &grad, [1, input.len(), 1])
-    }))
+/// The type of `Index`, if it has a place along `axis` for some or all of the elements of an input.
+pub(super) fn check_along_axis<'a>(cx: &Infer<'a>, slot: &str, axis: usize) -> OpResult<&'a TensorType> {
+    let (input, index) = (cx.input(slot)?, cx.indices("Index")?);
+    let overhangs = |other: usize| other != axis && (0..index.shape[other]).contains(&input.shape[other]);
+    if input.shape.is_empty()
+        || index.shape.len() != input.shape.len()
+        || (0..index.shape.len()).any(overhangs)
+    {
+        let (index, input) = (cx.describe("Index"), cx.describe(slot));
+        return Err(format!("{index} needs the axes of {input}, none but `Axis` longer; expand one of them"));
+    }
+    Ok(index)
+}
+
+fn take_along_axis(name: &str, summary: &str, [source, result]: [&'static str; 2]) -> OpDef {
+    OpDef::new(name, summary)
+        .input(source)
+        .input(index_slot("Index"))
+        .output(result)
+        .linear_form(Form::Lookup)
+        .exact("Index")
+        .shape_rule(move |cx| {
+            let input = cx.input(source)?;
+            let axis = working_axis(cx, input.shape.len()).map_err(|why| cx.about(source, &why))?;
+            check_along_axis(cx, source, axis).map(|index| cx.set(result, index.with_dtype(input.dtype)))
+        })
+        .lowering(move |cx| {
+            let ((input, axis), index) = (along_axis(cx, source)?, cx.input("Index")?);
+            let place = cx.places("Index", &index, input.shape[axis], None);
+            cx.map(
+                result,
+                &index,
+                if input.len() == 0 { 0.into() } else { Expr::lookup(&input, axis, place) },
+            )
+        })
+        .gradient(Gradient::op(&[source, "Index"], &[result], &[source]).lowering(move |cx| {
+            let ((input, axis), index, grad) =
+                (along_axis(cx, source)?, cx.input("Index")?, cx.input(&grad_name(result))?);
+            let place = cx.places("Index", &index, input.shape[axis], None);
+            let positions = flat_positions(cx.emit, &input.shape, axis, &index.shape, place);
+            scatter_add(cx, &grad_name(source), &positions, &grad, [1, input.len(), 1])
+        }))
 }
 
 fn triangle() -> OpDef {

@@ -1,10 +1,11 @@
 //! Ops that draw random numbers. They use the run's streams, whatever their `seed` attribute says.
 
-use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2, TAU};
+use std::f64::consts::{FRAC_1_SQRT_2, PI, SQRT_2, TAU};
 
 use super::activation::NORMAL_PEAK;
+use super::create::{batch_sized_type, sized_by_batch};
 use super::emitting::{largest, wanted};
-use super::{Call, Form, Gradient, Holds, Lower, OpDef, Slot};
+use super::{Call, Form, Gradient, Holds, Lower, Makes, OpDef, OpResult, Slot};
 use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Expr, Ty, View};
 
@@ -15,15 +16,29 @@ pub(super) fn defs() -> Vec<OpDef> {
     let gaussian = |def: OpDef| {
         def.attr("mean", 0.0f32).attr("std", 1.0f32).constants(|cx| vec![cx.float("mean"), cx.float("std")])
     };
-    vec![
-        sampler("uniform_random", "Uniform numbers from `min` to `max`.", Vec::<i64>::new(), uniform)
-            .sized_by("shape", "ShapeTensor", "ShapeTensorList")
-            .attr("min", -1.0f32)
+    let bounded = |def: OpDef| {
+        def.attr("min", -1.0f32)
             .attr("max", 1.0f32)
             .attr("diag_num", 0)
             .attr("diag_step", 0)
             .attr("diag_val", 1.0f32)
-            .constants(|cx| vec![cx.float("min"), cx.float("max")]),
+            .constants(|cx| vec![cx.float("min"), cx.float("max")])
+    };
+    vec![
+        bounded(sampler(
+            "uniform_random",
+            "Uniform numbers from `min` to `max`.",
+            Vec::<i64>::new(),
+            uniform,
+        ))
+        .sized_by("shape", "ShapeTensor", "ShapeTensorList"),
+        sized_by_batch(bounded(sampler(
+            "uniform_random_batch_size_like",
+            "`uniform_random`, with the size of one axis taken from `Input`.",
+            Vec::<i32>::new(),
+            uniform,
+        )))
+        .shape_rule(|cx| floating(batch_sized_type(cx)?).map(|out| cx.set("Out", out))),
         gaussian(sampler("gaussian_random", "Normal numbers.", Vec::<i64>::new(), normal)).sized_by(
             "shape",
             "ShapeTensor",
@@ -31,12 +46,14 @@ pub(super) fn defs() -> Vec<OpDef> {
         ),
         gaussian(sampler(
             "truncated_gaussian_random",
-            "Normal numbers within two standard deviations of `mean`.",
+            "Normal numbers within two standard deviations of `mean`, or from `a` to `b`.",
             Vec::<i32>::new(),
             truncated_normal,
         ))
-        .only("a", -CUTOFF)
-        .only("b", CUTOFF),
+        .tolerates("a")
+        .tolerates("b"),
+        randint(),
+        bernoulli(),
         dropout(),
     ]
 }
@@ -54,18 +71,62 @@ fn sampler(
         .attr("seed", 0)
         .random()
         .shape_rule(|cx| {
-            let out = TensorType::new(cx.dtype("dtype")?, cx.fixed_shape()?);
-            if !out.dtype.is_float() {
-                return Err(format!("`dtype` cannot be {}; draw floats and cast them", out.dtype));
-            }
-            cx.set("Out", out);
-            Ok(())
+            floating(TensorType::new(cx.dtype("dtype")?, cx.fixed_shape()?)).map(|out| cx.set("Out", out))
         })
         .lowering(move |cx| {
             let (dtype, shape) = cx.output_type("Out")?;
             let value = sample(cx, &shape, Ty::of(dtype));
             cx.fill("Out", value)
         })
+}
+
+fn floating(out: TensorType) -> OpResult<TensorType> {
+    if out.dtype.is_float() {
+        Ok(out)
+    } else {
+        Err(format!("`dtype` cannot be {}; draw floats and cast them", out.dtype))
+    }
+}
+
+/// A uniform fp64 in `[0, 1)` with the 48 bits of both draws.
+fn fine_uniform(cx: &Lower, shape: &[usize]) -> Expr {
+    cx.uniform(shape, 0).to(Ty::F64) + cx.uniform(shape, 1).to(Ty::F64) * 2f64.powi(-24)
+}
+
+fn randint() -> OpDef {
+    OpDef::new("randint", "Uniform integers from `low` up to `high`.")
+        .sized_by("shape", "ShapeTensor", "ShapeTensorList")
+        .output("Out")
+        .attr("low", 0)
+        .attr("high", 1)
+        .attr("shape", Vec::<i64>::new())
+        .attr("dtype", DType::Int64)
+        .attr("seed", 0)
+        .random()
+        .shape_rule(|cx| {
+            let out = TensorType::new(cx.dtype("dtype")?, cx.fixed_shape()?);
+            if cx.int("low") >= cx.int("high") || !matches!(out.dtype, DType::Int32 | DType::Int64) {
+                return Err("`low` must be below `high`, and `dtype` int32 or int64".to_owned());
+            }
+            cx.set("Out", out);
+            Ok(())
+        })
+        .lowering(|cx| {
+            let offset =
+                fine_uniform(cx, &cx.output_type("Out")?.1) * (cx.int("high") - cx.int("low")) as f64;
+            cx.fill("Out", offset.to(Ty::Int) + cx.int("low"))
+        })
+}
+
+fn bernoulli() -> OpDef {
+    OpDef::new("bernoulli", "1 with probability `x`, else 0.")
+        .input("X")
+        .output("Out")
+        .exact("X")
+        .makes(|_| Some(Makes::Mask))
+        .random()
+        .shape_rule(|cx| cx.floating("X").map(|x| cx.set("Out", x.clone())))
+        .lowering(|cx| cx.input("X").and_then(|x| cx.map("Out", &x, cx.uniform(&x.shape, 0).lt(&x))))
 }
 
 fn uniform(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
@@ -86,13 +147,33 @@ fn normal(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
 
 /// Inverts the distribution function by Newton's method, which within the cutoff settles in six steps from 0.
 fn truncated_normal(cx: &Lower, shape: &[usize], ty: Ty) -> Expr {
+    let (mean, deviation) = (cx.float("mean"), cx.float("std"));
+    let [low, high] = [("a", -CUTOFF), ("b", CUTOFF)]
+        .map(|(name, usual)| cx.extra(name).map_or(usual, |bound| (bound - mean) / deviation));
+    if [low, high] != [-CUTOFF, CUTOFF] {
+        return normal_between(&fine_uniform(cx, shape), low, high) * deviation + mean;
+    }
     let target = (cx.uniform(shape, 0).to(ty) * 2.0 - 1.0) * libm::erf(CUTOFF / SQRT_2);
     let first = &target * (0.5 / NORMAL_PEAK);
-    let root = (1..6).fold(first, |z, _| {
-        let miss = &target - (&z * FRAC_1_SQRT_2).erf();
-        &z + miss * (&z * &z * 0.5).exp() * (0.5 / NORMAL_PEAK)
-    });
-    root.max(-CUTOFF).min(CUTOFF) * cx.float("std") + cx.float("mean")
+    let root = (1..6).fold(first, |z, _| closer(&z, &target));
+    root.max(-CUTOFF).min(CUTOFF) * deviation + mean
+}
+
+/// The same for any bounds. Newton's method starts from Winitzki's estimate, which is good in the tails too.
+fn normal_between(uniform: &Expr, low: f64, high: f64) -> Expr {
+    const FIT: f64 = 0.147;
+    let [first, last] = [low, high].map(|bound| libm::erf(bound * FRAC_1_SQRT_2));
+    let target = (uniform * (last - first) + first).max(f64::EPSILON - 1.0).min(1.0 - f64::EPSILON);
+    let log = (-(&target * &target)).log1p();
+    let middle = &log * 0.5 + 2.0 / (PI * FIT);
+    let size = ((&middle * &middle - log / FIT).sqrt() - &middle).max(0.0).sqrt() * SQRT_2;
+    let root = (0..3).fold(target.lt(0.0).select(-size.clone(), size), |z, _| closer(&z, &target));
+    root.max(low).min(high)
+}
+
+/// A step of Newton's method towards the `z` whose `erf(z / sqrt(2))` is `target`.
+fn closer(z: &Expr, target: &Expr) -> Expr {
+    z + (target - (z * FRAC_1_SQRT_2).erf()) * (z * z * 0.5).exp() * (0.5 / NORMAL_PEAK)
 }
 
 /// What dropout multiplies the elements that it keeps by.

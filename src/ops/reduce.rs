@@ -1,9 +1,11 @@
 //! Ops that fold axes.
 
-use super::emitting::scalar;
+use super::emitting::switches::SPLIT_TIES;
+use super::emitting::{is_finite, scalar, wanted};
+use super::position::scan::{Scan, stored};
 use super::rows::Rows;
 use super::rules::{collapsed, without};
-use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult, Precision};
+use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult, Precision, Slot};
 use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Expr, Reduce, Ty, View};
 
@@ -35,17 +37,30 @@ pub(super) fn defs() -> Vec<OpDef> {
             "The largest along `dim`. Every tie gets the whole gradient.",
             vec![0],
             same,
-            |x, _, _| x.reduce(Reduce::Max),
+            largest,
         )
-        .gradient(to_extremes()),
+        .tolerates(SPLIT_TIES)
+        .gradient(to_extremes(false)),
         along(
             "reduce_min",
             "The smallest along `dim`. Every tie gets the whole gradient.",
             vec![0],
             same,
-            |x, _, _| x.reduce(Reduce::Min),
+            smallest,
         )
-        .gradient(to_extremes()),
+        .tolerates(SPLIT_TIES)
+        .gradient(to_extremes(false)),
+        along("reduce_amax", "The largest along `dim`. Ties share the gradient.", vec![0i64], same, largest)
+            .gradient(to_extremes(true)),
+        along(
+            "reduce_amin",
+            "The smallest along `dim`. Ties share the gradient.",
+            vec![0i64],
+            same,
+            smallest,
+        )
+        .gradient(to_extremes(true)),
+        product(),
         along("reduce_any", "Whether any along `dim` is true.", vec![0i64], boolean, |x, _, _| {
             x.reduce(Reduce::Max).gt(0)
         }),
@@ -67,8 +82,9 @@ pub(super) fn defs() -> Vec<OpDef> {
             (&x * &x).sum().sqrt()
         })
         .precision(Precision::Fp32)
-        .gradient(from_result(|_, x, norm| x / norm)),
+        .gradient(from_result(|_, x, norm| norm.equals(0.0).select(0.0, x / &norm))),
         p_norm(),
+        normalise(),
         log_sum_exp(),
     ]
 }
@@ -166,12 +182,109 @@ fn spread(averages: bool) -> Gradient {
     })
 }
 
-fn to_extremes() -> Gradient {
-    Gradient::op(&["X", "Out"], &["Out"], &["X"]).lowering(|cx| {
+// Of no elements at all, these are the ends of the dtype's range.
+fn largest(x: Expr, count: f64, dtype: DType) -> Expr {
+    match dtype {
+        DType::Int32 if count == 0.0 => i64::from(i32::MIN).into(),
+        DType::Bool if count == 0.0 => 0.into(),
+        _ => x.reduce(Reduce::Max),
+    }
+}
+
+fn smallest(x: Expr, count: f64, dtype: DType) -> Expr {
+    if dtype == DType::Int32 && count == 0.0 { i64::from(i32::MAX).into() } else { x.reduce(Reduce::Min) }
+}
+
+fn to_extremes(always_splits: bool) -> Gradient {
+    Gradient::op(&["X", "Out"], &["Out"], &["X"]).lowering(move |cx| {
         let x = cx.input("X")?;
         let (out, grad) = (unfolded(cx, "Out", &x)?, unfolded(cx, "Out@GRAD", &x)?);
-        cx.map("X@GRAD", &x, Expr::load(&x).equals(&out).select(&grad, 0.0))
+        let wins = Expr::load(&x).equals(&out);
+        if !always_splits && !cx.switch(SPLIT_TIES) {
+            return cx.map("X@GRAD", &x, wins.select(&grad, 0.0));
+        }
+        let rows = Rows::new(&x, folded_axes(cx, x.rank())?);
+        let (ties, shares) = (rows.sum(cx.emit, &wins), cx.output_like("X@GRAD", &x)?);
+        rows.store(cx.emit, &[], &[(&shares, wins.select(Expr::load(&grad) / ties, 0.0))]);
+        Ok(())
     })
+}
+
+/// `X` as a matrix with the folded axes along its rows, and the order that its axes have there.
+fn as_matrix(cx: &mut Lower) -> OpResult<(View, Vec<usize>)> {
+    let x = cx.input("X")?;
+    let axes = folded_axes(cx, x.rank())?;
+    let order = [without(&Vec::from_iter(0..x.rank()), &axes), axes.clone()].concat();
+    let shape = [without(&x.shape, &axes).iter().product(), axes.iter().map(|&axis| x.shape[axis]).product()];
+    Ok((cx.emit.reshape(&x.permuted(&order), &shape), order))
+}
+
+/// Kernels fold no products, so these are running ones.
+fn product() -> OpDef {
+    const FORWARDS: Scan = Scan { axis: 1, reverse: false };
+    along("reduce_prod", "Multiplies along `dim`.", vec![0], |cx| Ok(cx.input("X")?.dtype), sum)
+        .precision(Precision::Fp32)
+        .lowering(|cx| {
+            let (rows, _) = as_matrix(cx)?;
+            if rows.len() == 0 {
+                return cx.fill("Out", 1);
+            }
+            let products = FORWARDS.products(cx.emit, &rows, false);
+            let last = stored(cx.emit, &rows, products).sliced(1, rows.shape[1] - 1, 1, 1);
+            if let Some(out) = cx.output_as("Out", &last.shape, &last)? {
+                cx.emit.map(&out, &last);
+            }
+            Ok(())
+        })
+        .gradient(Gradient::op(&["X", "Out"], &["Out"], &["X"]).lowering(|cx| {
+            let (x, (rows, order), grad) = (cx.input("X")?, as_matrix(cx)?, cx.input("Out@GRAD")?);
+            // The product of all the others, without dividing by an element that may be 0.
+            let others =
+                FORWARDS.products(cx.emit, &rows, true) * FORWARDS.reversed().products(cx.emit, &rows, true);
+            let (grad, out) =
+                (cx.emit.reshape(&grad, &[rows.shape[0], 1]), cx.emit.alloc(x.dtype, &rows.shape));
+            cx.emit.map(&out, others * &grad);
+            let mut inverse = order.clone();
+            inverse.sort_by_key(|&axis| order[axis]);
+            let out = cx.emit.reshape(&out, &x.permuted(&order).shape).permuted(&inverse);
+            cx.set("X@GRAD", out);
+            Ok(())
+        }))
+}
+
+fn normalise() -> OpDef {
+    fn measured(cx: &mut Lower) -> OpResult<(View, Rows, Expr)> {
+        let x = cx.input("X")?;
+        let rows = Rows::new(&x, folded_axes(cx, x.rank())?);
+        let norm = (rows.sum(cx.emit, &(Expr::load(&x) * &x)) + cx.float("epsilon")).sqrt();
+        Ok((x, rows, norm))
+    }
+    OpDef::new("norm", "`x` divided by `Norm`, which is `sqrt(sum(x * x) + epsilon)` along `axis`.")
+        .precision(Precision::Fp32)
+        .input("X")
+        .output("Out")
+        .output(Slot::new("Norm").side())
+        .attr("axis", 1)
+        .attr("epsilon", 1e-10f32)
+        .attr("is_test", false)
+        .shape_rule(|cx| {
+            let (x, axis) = (cx.floating("X")?, cx.axis_of("X", "axis")?);
+            cx.set("Norm", TensorType::new(x.dtype, collapsed(&x.shape, &[axis])));
+            cx.set("Out", x.clone());
+            Ok(())
+        })
+        .lowering(|cx| {
+            let (x, rows, norm) = measured(cx)?;
+            let (norms, out) = (cx.output_as("Norm", &rows.shape(), &x)?, cx.output_like("Out", &x)?);
+            rows.store(cx.emit, &wanted([(&norms, norm.clone())]), &[(&out, Expr::load(&x) / norm)]);
+            Ok(())
+        })
+        .gradient(Gradient::op(&["X", "Norm"], &["Out"], &["X"]).lowering(|cx| {
+            let ((x, rows, norm), grad) = (measured(cx)?, Expr::load(&cx.input("Out@GRAD")?));
+            let (overlap, out) = (rows.sum(cx.emit, &(&grad * &x)), cx.output_like("X@GRAD", &x)?);
+            rows.store(cx.emit, &[], &[(&out, (grad - overlap / &norm / &norm * &x) / norm)]);
+            Ok(())
+        }))
 }
 
 fn clip_by_norm() -> OpDef {
@@ -254,6 +367,7 @@ fn p_norm() -> OpDef {
 fn log_sum_exp() -> OpDef {
     by_rows("logsumexp", "The logarithm of the sum of exponentials along `axis`.", |cx, rows, x| {
         let largest = rows.reduce(cx.emit, Reduce::Max, &x);
+        let largest = is_finite(&largest).select(&largest, 0.0);
         rows.sum(cx.emit, &(x - &largest).exp()).log() + largest
     })
     .attr("axis", vec![0])

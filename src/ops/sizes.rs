@@ -1,12 +1,13 @@
 //! Ops that tell a tensor's sizes, or count up to one. Their results are known once a plan is made.
 
+use super::emitting::scalar;
 use super::rules::signed;
 use super::{Call, Holds, Makes, OpDef, OpResult, Slot};
 use crate::ir::{DType, Tensor, TensorType};
 use crate::kernel::{Expr, Ty};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    vec![shape(), size(), range()]
+    vec![shape(), size(), range(), linspace()]
 }
 
 fn measure(name: &str, summary: &str) -> OpDef {
@@ -56,6 +57,36 @@ fn count([start, end, step]: [f64; 3], dtype: DType) -> OpResult<i64> {
         return Err(format!("steps of {step} do not lead from {start} to {end}; change `Step`"));
     }
     Ok(steps.ceil() as i64)
+}
+
+fn linspace() -> OpDef {
+    OpDef::new("linspace", "`Num` evenly spaced numbers from `Start` to `Stop`, both included.")
+        .makes(|_| Some(Makes::Count))
+        .input(Slot::new("Start").holds(Holds::Other))
+        .input(Slot::new("Stop").holds(Holds::Other))
+        .input(Slot::new("Num").sets("num"))
+        .output("Out")
+        .attr("dtype", DType::Fp32)
+        .tolerates("num")
+        .shape_rule(|cx| {
+            ["Start", "Stop", "Num"].iter().try_for_each(|slot| cx.one_number(slot))?;
+            let count = cx.op.attrs.get("num").and_then(|count| count.as_ints()?.first().copied());
+            if let Some(count @ ..0) = count {
+                return Err(format!("`Num` cannot be {count}; give 0 or more"));
+            }
+            let out = TensorType::new(cx.dtype("dtype")?, [count.unwrap_or(-1)]);
+            cx.set("Out", out);
+            Ok(())
+        })
+        .lowering(|cx| {
+            let (dtype, shape) = cx.output_type("Out")?;
+            let end = |slot| cx.input(slot).map(|end| scalar(&end).round(dtype.widened()).to(Ty::F64));
+            let (start, stop, last) = (end("Start")?, end("Stop")?, shape[0].max(2) as i64 - 1);
+            let (step, place) = ((&stop - &start) / last, Expr::coordinate(0, 1));
+            // Each half counts from its own end, so that both ends are exact.
+            let from_stop = stop - &step * (Expr::from(last) - &place);
+            cx.fill("Out", (&place * 2).lt(last).select(start + step * &place, from_stop))
+        })
 }
 
 fn range() -> OpDef {
