@@ -68,6 +68,18 @@ def resnet18(path: Path) -> Feed:
     return {"image": images, "label": np.array([3, 141, 592, 653], dtype=np.int64)}
 
 
+def dinov2(path: Path) -> Feed:
+    """Its position table is for images of 518 pixels, so the graph resizes it bicubically."""
+    import torch
+    from transformers import AutoModel
+
+    image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), dtype=np.float32)
+    model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
+    names: dict[str, Any] = {"input_names": ["image"], "output_names": ["hidden", "pooled"]}
+    torch.onnx.export(model, (torch.from_numpy(image),), path, **names)
+    return {"image": image}
+
+
 def distilgpt2(path: Path) -> Feed:
     from transformers import AutoModelForCausalLM
 
@@ -110,6 +122,7 @@ def piper(path: Path) -> Feed:
 
 MODELS: dict[str, Callable[[Path], Feed]] = {
     "resnet18": resnet18,
+    "dinov2": dinov2,
     "distilgpt2": distilgpt2,
     "t5": t5,
     "minilm": minilm,

@@ -1,5 +1,8 @@
 //! Ops that move, repeat or leave out the cells of each axis on its own.
 
+mod patches;
+mod shuffle;
+
 use super::rules::{merged, signed, without, wrap_axis};
 use super::traits::linear_if_zero;
 use super::{Call, Form, Gradient, Infer, Lower, OpDef, OpResult, Slot};
@@ -113,7 +116,7 @@ pub(super) fn defs() -> Vec<OpDef> {
         ),
         |def, name| def.attr(name, none()),
     );
-    vec![
+    let by_axis = [
         sliced
             .sized_by("starts", "StartsTensor", "StartsTensorList")
             .sized_by("ends", "EndsTensor", "EndsTensorList")
@@ -150,7 +153,8 @@ pub(super) fn defs() -> Vec<OpDef> {
         .constants(|cx| vec![cx.float("value")])
         .linear(|cx| linear_if_zero(cx.float("value")))
         .gradient(gradient(&["X"], volume_borders)),
-    ]
+    ];
+    by_axis.into_iter().chain(shuffle::defs()).chain(patches::defs()).collect()
 }
 
 /// Whether the op works on its input flattened.

@@ -1,127 +1,18 @@
-//! Batch and layer normalisation. Variances take two passes, so that a large mean does not cancel them.
+//! Batch normalisation.
 
-use super::emitting::wanted;
-use super::rows::Rows;
-use super::rules::{collapsed, product};
-use super::{Call, Form, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
+use super::{inverse_deviation, norm, plus, required, spread, times, wide};
 use crate::ir::{TensorType, grad_name};
-use crate::kernel::{Expr, Ty, View};
+use crate::kernel::{Expr, View};
+use crate::ops::emitting::wanted;
+use crate::ops::rules::collapsed;
+use crate::ops::{Call, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
 
-pub(super) fn defs() -> Vec<OpDef> {
-    vec![batch_norm(), layer_norm()]
-}
-
-fn wide(name: &str) -> Slot {
-    Slot::new(name).holds(Holds::Wide)
-}
-
-/// `X`, `Scale` and `Bias` to `Y`.
-fn norm(name: &str, summary: &str) -> OpDef {
-    OpDef::new(name, summary)
-        .form(Form::Norm)
-        .input("X")
-        .input(wide("Scale").optional())
-        .input(wide("Bias").optional())
-        .output("Y")
-        .attr("epsilon", 1e-5f32)
-}
-
-/// An optional input under the shape that it broadcasts from, in the type that `x` is computed in.
-fn spread(cx: &mut Lower, slot: &str, shape: &[usize], x: &View) -> Option<Expr> {
-    let view = cx.optional(slot)?;
-    Some(Expr::load(&cx.emit.reshape(&view, shape)).to(Ty::of(x.dtype)))
-}
-
-fn required(cx: &mut Lower, slot: &str, shape: &[usize], x: &View) -> OpResult<Expr> {
-    spread(cx, slot, shape, x).ok_or_else(|| format!("the input slot `{slot}` has no value"))
-}
-
-fn times(value: Expr, factor: &Option<Expr>) -> Expr {
-    factor.iter().fold(value, |value, factor| value * factor)
-}
-
-fn plus(value: Expr, term: &Option<Expr>) -> Expr {
-    term.iter().fold(value, |value, term| value + term)
-}
-
-fn inverse_deviation(cx: &Call, variance: &Expr) -> Expr {
-    1.0 / (variance + cx.float("epsilon")).sqrt()
-}
-
-fn layer_norm() -> OpDef {
-    norm("layer_norm", "Normalises all axes from `begin_norm_axis` together. `Scale` and `Bias` are flat.")
-        .output(wide("Mean").side())
-        .output(wide("Variance").side())
-        .attr("begin_norm_axis", 1)
-        .shape_rule(|cx| {
-            cx.float_in("epsilon", 0.0..=f64::INFINITY)?;
-            let x = cx.floating("X")?;
-            let (leading, row) = x.shape.split_at(cx.axis_of("X", "begin_norm_axis")?);
-            let parameter = TensorType::new(x.dtype.widened(), [product(row)?]);
-            cx.expect("Scale", &parameter)?;
-            cx.expect("Bias", &parameter)?;
-            cx.set("Y", x.clone());
-            cx.set("Mean", TensorType::new(parameter.dtype, leading));
-            cx.set("Variance", TensorType::new(parameter.dtype, leading));
-            Ok(())
-        })
-        .lowering(layer_norm_forward)
-        .gradient(
-            Gradient::op(&["X", "Scale", "Bias", "Mean", "Variance"], &["Y"], &["X", "Scale", "Bias"])
-                .lowering(layer_norm_backward),
-        )
-}
-
-fn layer_norm_forward(cx: &mut Lower) -> OpResult {
-    let x = cx.input("X")?;
-    let begin = cx.axis("begin_norm_axis", x.rank())?;
-    let rows = Rows::new(&x, begin..x.rank());
-    let [scale, bias] = ["Scale", "Bias"].map(|slot| spread(cx, slot, &x.shape[begin..], &x));
-    let mean = rows.mean(cx.emit, &Expr::load(&x));
-    let centred = Expr::load(&x) - &mean;
-    let variance = rows.mean(cx.emit, &(&centred * &centred));
-    let value = plus(times(centred * inverse_deviation(cx, &variance), &scale), &bias);
-    let mean_out = cx.output_as("Mean", &rows.shape(), &x)?;
-    let variance_out = cx.output_as("Variance", &rows.shape(), &x)?;
-    let y = cx.output_like("Y", &x)?;
-    rows.store(cx.emit, &wanted([(&mean_out, mean), (&variance_out, variance)]), &[(&y, value)]);
-    Ok(())
-}
-
-fn layer_norm_backward(cx: &mut Lower) -> OpResult {
-    let (x, grad) = (cx.input("X")?, Expr::load(&cx.input("Y@GRAD")?));
-    let begin = cx.axis("begin_norm_axis", x.rank())?;
-    let rows = Rows::new(&x, begin..x.rank());
-    let mean = required(cx, "Mean", &rows.shape(), &x)?;
-    let variance = required(cx, "Variance", &rows.shape(), &x)?;
-    let inverse = cx.emit.alloc_like(x.dtype.widened(), &rows.shape(), &x);
-    let value = inverse_deviation(cx, &variance);
-    cx.emit.map(&inverse, value);
-    let normal = (Expr::load(&x) - mean) * &inverse;
-
-    let leading = Vec::from_iter(0..begin);
-    let scale_grad = cx.output_as("Scale@GRAD", &collapsed(&x.shape, &leading), &x)?;
-    let bias_grad = cx.output_as("Bias@GRAD", &collapsed(&x.shape, &leading), &x)?;
-    cx.emit.run(
-        &x.shape,
-        &leading,
-        &wanted([(&scale_grad, (&grad * &normal).sum()), (&bias_grad, grad.sum())]),
-    );
-
-    if let Some(x_grad) = cx.output_as("X@GRAD", &x.shape, &x)? {
-        let grad = times(grad, &spread(cx, "Scale", &x.shape[begin..], &x));
-        let (drift, tilt) = (rows.mean(cx.emit, &grad), rows.mean(cx.emit, &(&grad * &normal)));
-        rows.store(cx.emit, &[], &[(&x_grad, (grad - drift - normal * tilt) * &inverse)]);
-    }
-    Ok(())
-}
-
-fn batch_norm() -> OpDef {
+pub(super) fn def() -> OpDef {
     let summary =
         "Normalises each channel over the batch, and moves the running statistics by `1 - momentum`.";
     let reads =
         ["X", "Scale", "Bias", "SavedMean", "SavedVariance", "MeanOut", "VarianceOut", "ReserveSpace"];
-    norm("batch_norm", summary)
+    norm("batch_norm", summary, Holds::Wide)
         .input(wide("Mean"))
         .input(wide("Variance"))
         .output(wide("MeanOut").side())
@@ -143,7 +34,7 @@ fn batch_norm() -> OpDef {
             cx.set("ReserveSpace", TensorType::new(x.dtype, [0]));
             Ok(())
         })
-        .lowering(batch_norm_forward)
+        .lowering(forward)
         .gradient(
             Gradient::op(&reads, &["Y"], &["X", "Scale", "Bias"])
                 .also_reads(&["Mean", "Variance"], |cx| cx.flag("use_global_stats") || cx.flag("is_test"))
@@ -156,7 +47,7 @@ fn batch_norm() -> OpDef {
                     }
                     Ok(())
                 })
-                .lowering(batch_norm_backward),
+                .lowering(backward),
         )
 }
 
@@ -221,7 +112,7 @@ impl Channels {
     }
 }
 
-fn batch_norm_forward(cx: &mut Lower) -> OpResult {
+fn forward(cx: &mut Lower) -> OpResult {
     let channels = Channels::of(cx)?;
     let Channels { x, others, shape, count, .. } = &channels;
     let (old_mean, old_variance) = (required(cx, "Mean", shape, x)?, required(cx, "Variance", shape, x)?);
@@ -259,7 +150,7 @@ fn batch_norm_forward(cx: &mut Lower) -> OpResult {
     cx.map("Y", x, plus((Expr::load(x) - mean) * &factor, &bias))
 }
 
-fn batch_norm_backward(cx: &mut Lower) -> OpResult {
+fn backward(cx: &mut Lower) -> OpResult {
     let (channels, grad) = (Channels::of(cx)?, cx.input("Y@GRAD")?);
     let Channels { x, others, shape, count, .. } = &channels;
     if channels.passes_through() {

@@ -1,7 +1,0 @@
-//! Resizing and sampling.
-
-use super::OpDef;
-
-pub(super) fn defs() -> Vec<OpDef> {
-    Vec::new()
-}
