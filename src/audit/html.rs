@@ -6,6 +6,7 @@ use super::report::{Report, Row};
 use super::svg::escape;
 use super::{AuditReport, charts};
 use crate::ir::Op;
+use crate::passes::Marker;
 use crate::setting::{Spelling, spell};
 
 const HISTOGRAMS: usize = 12;
@@ -138,8 +139,10 @@ fn policy(search: &Search, index: usize, report: &Report, spelling: Spelling) ->
 
 fn graph(report: &Report, fault: Option<usize>, id: &str) -> String {
     let rewrite = &report.exam.rewrite;
-    let ops: Vec<&Op> = rewrite.model_ops().iter().collect();
-    let (svg, depth) = draw_ops(&rewrite.program.main, &ops, fault.map(|op| rewrite.positions[op]));
+    let is_drawn = |op: &&Op| Marker::of(op).is_none();
+    let ops: Vec<&Op> = rewrite.model_ops().iter().filter(is_drawn).collect();
+    let fault = fault.map(|op| rewrite.model_ops()[..rewrite.positions[op]].iter().filter(is_drawn).count());
+    let (svg, depth) = draw_ops(&rewrite.program.main, &ops, fault);
     // Browsers scroll to an HTML element by themselves, but not to one inside the SVG.
     let mark = depth.map(|depth| {
         format!(r#"<div id="{id}" class="mark" style="top: max(0px, {:.2}% - 240px)"></div>"#, depth * 100.0)

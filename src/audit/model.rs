@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, Op, Program, Role, Var, VarKind, grad_name};
 use crate::ops::{self, Holds};
-use crate::passes::{Amp, AmpReport, Minimize, Optimizer, OptimizerKind, Pass, Target, forward_only};
+use crate::passes::{Amp, AmpReport, Minimize, Opened, Optimizer, OptimizerKind, Pass, Target, forward_only};
+use crate::plan::Needed;
 use crate::train;
 use crate::verify::declare_temporaries;
 
@@ -29,7 +30,9 @@ pub(crate) struct Subject {
 
 /// A rewrite, with the position in it of each op of the model.
 pub(super) struct Rewrite {
+    /// Has its branches and loops opened.
     pub program: Program,
+    pub opened: Opened,
     pub report: AmpReport,
     pub positions: Vec<usize>,
 }
@@ -69,7 +72,7 @@ impl Subject {
         declare_temporaries(&mut source)?;
         let has_optimizer = source.has_optimizer();
         let own_outputs =
-            source.main.ops.iter().flat_map(|op| op.outputs.names()).map(str::to_owned).collect();
+            source.main.nested_ops().flat_map(|op| op.outputs.names()).map(str::to_owned).collect();
         let mut no_backward = None;
         if !source.trains() && source.loss.is_some() {
             let mut trained = source.clone();
@@ -85,11 +88,20 @@ impl Subject {
             source.main = forward_only(&source);
         }
         declare_temporaries(&mut source)?;
-        for (position, op) in source.main.ops.iter_mut().enumerate() {
-            op.origin.id = Some(position);
-        }
-        let (Rewrite { program: reference, .. }, order) = rewrite(&source, None, &Amp::new(DType::Fp32))?;
+        let optimized = source.main.nested_ops().filter(|op| op.role == Role::Optimize);
+        let judged = source.outputs.iter().chain(&source.loss).map(String::as_str);
+        let state = source.main.vars().filter(|var| var.is_persistable()).map(|var| var.name.as_str());
+        let kept = judged.chain(state).chain(optimized.flat_map(|op| op.inputs.names()));
+        source.drop_obstacles(&Needed::of(&source.main, kept));
+        let mut ids = 0..;
+        source.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut |op| op.origin.id = ids.next()));
+        let (Rewrite { program: mut reference, opened, .. }, order) =
+            rewrite(&source, None, &Amp::new(DType::Fp32))?;
+        reference.main.ops = opened.close(std::mem::take(&mut reference.main.ops), &mut reference.main);
         let model = Model::new(&source, &order);
+        // An update that cannot run is no reason not to measure the gradients.
+        let measured = model.values.iter().filter(|value| value.kind == VarKind::Temp);
+        reference.drop_obstacles(&Needed::of(&reference.main, measured.map(|value| value.name.as_str())));
         if model.results.is_empty() && model.gradients.is_empty() {
             return Err(Error::program(
                 "the program computes nothing to compare; give it `outputs` or a loss",
@@ -104,17 +116,18 @@ impl Subject {
     }
 }
 
-/// Also returns the position in `source` of each op of the model.
+/// Also returns the id of each op of the model.
 fn rewrite(source: &Program, shipped: Option<&Program>, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
     let mut program = source.clone();
     let shipped = shipped.filter(|_| amp.target == Target::Onnx);
     let placement = shipped.map(|shipped| amp.place_nodes(&mut shipped.clone())).transpose()?;
     let report = amp.apply_following(&mut program, placement.as_ref())?;
     declare_temporaries(&mut program)?;
+    let (opened, _) = Opened::open(&mut program, usize::MAX);
     let numbered = |(position, op): (usize, &Op)| Some((position, op.origin.id?));
     let (positions, order) =
         program.main.ops.iter().enumerate().filter_map(numbered).take(report.decisions.len()).unzip();
-    Ok((Rewrite { program, report, positions }, order))
+    Ok((Rewrite { program, opened, report, positions }, order))
 }
 
 /// A rewrite converts every weight that the program holds, but looks only at constants of extreme magnitude.
@@ -131,8 +144,12 @@ fn drop_plain_weights(source: &mut Program) {
 
 impl Model {
     fn new(source: &Program, order: &[usize]) -> Self {
+        let mut source = source.clone();
+        let by_id = Vec::from_iter(source.main.nested_ops());
+        let ops = order.iter().map(|&id| by_id[id].clone()).collect();
+        Opened::open(&mut source, usize::MAX);
         let mut block = source.main.clone();
-        block.ops = order.iter().map(|&position| source.main.ops[position].clone()).collect();
+        block.ops = ops;
         let graph = DefUse::of(&block);
         let slot = |used: &Use, is_output: bool| {
             let op = &block.ops[used.op.0];
@@ -185,8 +202,9 @@ impl Model {
         results.dedup();
 
         let in_model: HashSet<usize> = order.iter().copied().collect();
-        let update = source.main.ops.iter().enumerate().filter(|(position, _)| !in_model.contains(position));
-        let handed_over = update.flat_map(|(_, op)| op.nested()).flat_map(|op| op.inputs.names());
+        let update =
+            source.main.ops.iter().filter(|op| op.origin.id.is_some_and(|id| !in_model.contains(&id)));
+        let handed_over = update.flat_map(Op::nested).flat_map(|op| op.inputs.names());
         let is_gradient = |id: &usize| {
             let value = &values[*id];
             value.is_float

@@ -22,6 +22,8 @@ pub(super) struct Probed {
 }
 
 /// Reads `tensor` and writes the two variables that [`Probed::decode`] takes.
+///
+/// It finds only zeros unless every condition in its slot `When` holds, since a branch that is not taken computes anything.
 pub(super) fn probe(tensor: &str, [totals, sample]: &[String; 2], sample_size: usize) -> Op {
     static REGISTERED: Once = Once::new();
     // If the name is taken, planning says that the op does not fit its definition.
@@ -37,8 +39,10 @@ impl Probed {
     pub fn decode(totals: &[u8], sample: &[u8]) -> Self {
         let floats =
             |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
+        // A body that the plan leaves out has no totals.
         let totals = floats(totals);
-        let [peak, least, non_finite, elements] = std::array::from_fn(|index| f64::from(totals[index]));
+        let [peak, least, non_finite, elements] =
+            std::array::from_fn(|index| totals.get(index).copied().map_or(0.0, f64::from));
         Self { peak: peak.max(0.0), least, non_finite, elements, sample: floats(sample) }
     }
 }
@@ -46,6 +50,7 @@ impl Probed {
 fn definition() -> OpDef {
     OpDef::new(KIND, "The range of a tensor, its count of non-finite elements, and a sample of it.")
         .input(Slot::new("X").holds(Holds::Other))
+        .input(Slot::new("When").holds(Holds::Other).list().optional())
         .output("Totals")
         .output("Sample")
         .attr("size", 0i64)
@@ -61,7 +66,10 @@ fn definition() -> OpDef {
 fn lower(cx: &mut Lower) -> OpResult {
     let (x, totals, sample) = (cx.input("X")?, cx.output("Totals")?, cx.output("Sample")?);
     let total = |offset| View { offset, ..View::dense(totals.buffer, DType::Fp32, &[]) };
-    let magnitude = Expr::load(&x).to(Ty::F32).abs();
+    let conditions = Vec::from_iter(cx.inputs("When").iter().map(|view| cx.emit.reshape(view, &[])));
+    let seen =
+        |value: Expr| conditions.iter().fold(value, |value, holds| Expr::load(holds).select(value, 0.0));
+    let magnitude = seen(Expr::load(&x).to(Ty::F32)).abs();
     let is_finite = magnitude.lt(f64::INFINITY);
     let stores = [
         (&total(0), is_finite.select(&magnitude, 0.0).reduce(Reduce::Max)),
@@ -69,10 +77,10 @@ fn lower(cx: &mut Lower) -> OpResult {
         (&total(2), is_finite.not().to(Ty::F32).sum()),
     ];
     cx.emit.run(&x.shape, &Vec::from_iter(0..x.rank()), &stores);
-    cx.emit.map(&total(3), x.len() as f64);
+    cx.emit.map(&total(3), seen((x.len() as f64).into()));
 
     if sample.len() == x.len() {
-        cx.emit.map(&View::dense(sample.buffer, DType::Fp32, &x.shape), &x);
+        cx.emit.map(&View::dense(sample.buffer, DType::Fp32, &x.shape), seen(Expr::load(&x).to(Ty::F32)));
         return Ok(());
     }
     let offsets: Vec<i64> =
@@ -81,7 +89,7 @@ fn lower(cx: &mut Lower) -> OpResult {
     let offsets = cx.emit.constant(&offsets);
     let stored =
         View { offset: x.offset, ..View::dense(x.buffer, x.dtype, &[offset_of(&x, x.len() - 1) + 1]) };
-    cx.emit.map(&sample, Expr::lookup(&stored, 0, &offsets));
+    cx.emit.map(&sample, seen(Expr::lookup(&stored, 0, &offsets).to(Ty::F32)));
     Ok(())
 }
 

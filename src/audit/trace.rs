@@ -6,6 +6,7 @@ use super::model::{Model, Rewrite};
 use super::probe::{Probed, probe};
 use crate::error::Result;
 use crate::ir::{Block, DType, Names, Op, Role, Tensor, VarKind};
+use crate::passes::Marker;
 use crate::train::Session;
 use crate::train::data::Batch;
 use crate::train::engine::PlanId;
@@ -88,7 +89,7 @@ impl Trace {
             model.results.iter().map(|&value| stage.keep(&model.values[value].name)).collect();
         fetch.extend(model.gradients.iter().filter_map(|value| gradients.remove(value)));
         fetch.extend(summaries);
-        let Stage { block, scale, .. } = stage;
+        let (scale, block) = (stage.scale.clone(), stage.finish());
         let feeds = with_scale(batch, scale.as_deref(), 1.0)?.types();
         Ok(Self { plan: session.compile_block(&block, &feeds, &fetch)?, scaled, probes, scale })
     }
@@ -124,8 +125,9 @@ impl Rewrite {
     /// The model's ops with the casts between them, and those that take its last results home.
     pub fn model_ops(&self) -> &[Op] {
         let (ops, end) = (&self.program.main.ops, self.positions.last().map_or(0, |last| last + 1));
-        let casts = ops[end..].iter().take_while(|op| op.kind == "cast" && op.role == Role::Forward).count();
-        &ops[..end + casts]
+        let follows =
+            |op: &&Op| op.kind == "cast" && op.role == Role::Forward || Marker::of(op) == Some(Marker::End);
+        &ops[..end + ops[end..].iter().take_while(follows).count()]
     }
 }
 
@@ -133,7 +135,9 @@ impl Rewrite {
 pub(super) struct Stage<'a> {
     session: &'a Session,
     rewrite: &'a Rewrite,
-    pub block: Block,
+    ops: Vec<Op>,
+    /// The position of the start of each body that is open.
+    open: Vec<usize>,
     names: Names,
     aliases: HashMap<String, String>,
     /// The parameter of each master.
@@ -151,7 +155,7 @@ impl<'a> Stage<'a> {
         });
         let params =
             rewrite.report.masters.iter().map(|(param, master)| (master.as_str(), param.as_str())).collect();
-        Self { session, rewrite, block: Block::default(), names, aliases, params, scale }
+        Self { session, rewrite, ops: Vec::new(), open: Vec::new(), names, aliases, params, scale }
     }
 
     pub fn push(&mut self, op: &Op) {
@@ -169,31 +173,47 @@ impl<'a> Stage<'a> {
                 continue;
             }
             let alias = self.names.fresh(name);
-            if read.contains(&name) || !op.blocks.is_empty() {
+            if read.contains(&name) || !op.blocks.is_empty() || !self.open.is_empty() {
                 let copy = match held == dtype {
                     true => Op::new("assign"),
                     false => Op::new("cast").attr("in_dtype", held).attr("out_dtype", dtype),
                 };
-                self.block.ops.push(copy.input("X", source).output("Out", &alias));
+                // Inside a body, the copy might not be made, or be made again.
+                let place = self.open.first().copied().unwrap_or(self.ops.len());
+                self.ops.insert(place, copy.input("X", source).output("Out", &alias));
+                self.open.iter_mut().for_each(|start| *start += 1);
             }
             self.aliases.insert(name.to_owned(), alias);
         }
         let mut op = op.clone();
         op.rename_all(&self.aliases);
-        self.block.ops.push(op);
+        match Marker::of(&op) {
+            Some(Marker::Start) => self.open.push(self.ops.len()),
+            Some(Marker::End) => drop(self.open.pop()),
+            None => {}
+        }
+        self.ops.push(op);
+    }
+
+    pub fn finish(self) -> Block {
+        let mut block = Block::default();
+        block.ops = self.rewrite.opened.close(self.ops, &mut block);
+        block
     }
 
     /// Probes what the variable holds now, and returns the names to fetch.
     pub fn probe(&mut self, name: &str, sample_size: usize) -> [String; 2] {
         let results = [self.names.fresh("totals"), self.names.fresh("sample")];
-        self.block.ops.push(probe(self.alias(name), &results, sample_size));
+        let mut probe = probe(self.alias(name), &results, sample_size);
+        probe.inputs.set("When", self.open.iter().flat_map(|&start| self.ops[start].inputs.names()));
+        self.ops.push(probe);
         results
     }
 
     /// A name for what the variable holds now, which later writes leave alone.
     fn keep(&mut self, name: &str) -> String {
         let kept = self.names.fresh("kept");
-        self.block.ops.push(Op::new("assign").input("X", self.alias(name)).output("Out", &kept));
+        self.ops.push(Op::new("assign").input("X", self.alias(name)).output("Out", &kept));
         kept
     }
 

@@ -33,7 +33,7 @@ impl Auditor {
             weights.iter().flat_map(|(name, _)| stage.probe(name, SAMPLE_SIZE)).collect();
         plain.program.main.ops.iter().for_each(|op| stage.push(op));
         fetch.extend(weights.iter().flat_map(|(name, _)| stage.probe(name, SAMPLE_SIZE)));
-        let (block, number) = (stage.block, self.session.step);
+        let (block, number) = (stage.finish(), self.session.step);
         let batch = self.batch(number)?;
         let plan = self.session.compile_block(&block, &batch.types(), &fetch)?;
         let ran = self.session.run_block(plan, number, &batch);

@@ -1,7 +1,11 @@
-//! Ops that own blocks. They have no lowering: a plan runs their blocks by predication.
+//! Branches and loops, in Paddle's form. They have no lowering: a plan predicates or unrolls their blocks.
 
-use super::{Holds, OpDef, Slot};
-use crate::ir::Attr;
+use super::{Holds, OpDef, Slot, describe};
+use crate::collections::{HashMap, HashSet};
+use crate::ir::{Attr, Block, Op, VarKind};
+
+/// What `paddle.jit.save` puts in a variable that Python has not bound yet.
+const UNDEFINED: f32 = 1.77113e27;
 
 pub(super) fn defs() -> Vec<OpDef> {
     let list = |name| Slot::new(name).holds(Holds::Other).list();
@@ -16,4 +20,89 @@ pub(super) fn defs() -> Vec<OpDef> {
             // An op that has its block is checked through the ops in it, and never comes here.
             .shape_rule(|_| Err("it has no block; put the ops that it guards in `blocks`".to_owned()));
     vec![def]
+}
+
+impl Op {
+    pub(crate) fn is_branch(&self) -> bool {
+        self.kind == "conditional_block"
+    }
+
+    pub(crate) fn is_loop(&self) -> bool {
+        self.kind == "while"
+    }
+
+    /// Whether it picks the result of the branch that ran.
+    pub(crate) fn is_selection(&self) -> bool {
+        self.kind == "select_input"
+    }
+
+    /// The condition and the body of a well-formed branch or loop.
+    pub(crate) fn control(&self) -> Option<(&str, &Block)> {
+        let [body] = &self.blocks[..] else { return None };
+        match self.inputs.get(if self.is_loop() { "Condition" } else { "Cond" }) {
+            [condition] if self.is_loop() || self.is_branch() => Some((condition, body)),
+            _ => None,
+        }
+    }
+
+    /// Whether it only gives a variable some value, of any type, until a branch or a loop gives it its own.
+    pub(crate) fn is_placeholder(&self) -> bool {
+        self.kind == "assign_value"
+            && matches!(self.attrs.get("fp32_values").and_then(Attr::as_floats).as_deref(), Some(&[value]) if value as f32 == UNDEFINED)
+    }
+}
+
+impl Block {
+    /// The conditions of the loops whose number of passes does not follow from shapes and constants.
+    pub(crate) fn conditions_from_data(&self) -> HashSet<&str> {
+        let loops = self.nested_ops().filter(|op| op.is_loop());
+        let mut conditions: HashSet<&str> = loops.filter_map(|op| Some(op.control()?.0)).collect();
+        if conditions.is_empty() {
+            return conditions;
+        }
+        let mut influence = Influence::default();
+        influence.reached.extend(self.vars().filter(|var| var.kind != VarKind::Temp).map(|var| &*var.name));
+        influence.follow(self);
+        let mut varying = HashSet::default();
+        while let Some(name) = influence.reached.pop() {
+            varying.insert(name);
+            influence.reached.extend(influence.on.remove(name).unwrap_or_default());
+        }
+        conditions.retain(|condition| varying.contains(condition));
+        conditions
+    }
+}
+
+/// Which variables' elements go into which others.
+#[derive(Default)]
+struct Influence<'a> {
+    on: HashMap<&'a str, Vec<&'a str>>,
+    /// Variables that are known to depend on data, state or chance.
+    reached: Vec<&'a str>,
+    written: HashSet<&'a str>,
+}
+
+impl<'a> Influence<'a> {
+    fn follow(&mut self, block: &'a Block) {
+        for op in &block.ops {
+            let written = || op.nested().flat_map(|op| op.outputs.names());
+            if let Some((condition, body)) = op.control() {
+                // A variable that is first written in the body, such as an inner loop's counter, has no other value.
+                let changed = written().filter(|name| self.written.contains(name));
+                self.on.entry(condition).or_default().extend(changed);
+                self.follow(body);
+                continue;
+            }
+            let call = describe(op);
+            if call.is_some_and(|call| call.def.random) {
+                self.reached.extend(written());
+            }
+            let counts =
+                |slot: &str| op.kind != "lod_array_length" && call.is_none_or(|it| it.reads_elements(slot));
+            for (_, name) in op.inputs.entries().filter(|(slot, _)| counts(slot)) {
+                self.on.entry(name).or_default().extend(written());
+            }
+            self.written.extend(written());
+        }
+    }
 }

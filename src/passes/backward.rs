@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::branches::{self, Guards};
 use super::edit::{fill, unary};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result, suggest};
@@ -39,12 +40,17 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
         return Err(Error::program("the program already has a backward pass; start from its forward pass"));
     }
     super::sparse::make_gradients_dense(&mut program.main);
+    let guards = branches::dissolve(program, loss);
+    if !guards.is_empty() {
+        declare_temporaries(program)?;
+    }
     let graph = DefUse::of(&program.main);
     let loss_value = loss_value(&program.main, &graph, loss)?;
     let mut pass = Backward {
         block: &program.main,
         terms_left: count_terms(&program.main, &graph, loss_value)?,
         graph,
+        guards,
         names: Names::of(program),
         terms: HashMap::default(),
         gradients: HashMap::default(),
@@ -71,8 +77,8 @@ pub fn append_backward(program: &mut Program, loss: &str) -> Result<Vec<ParamGra
     // Choosing another loss outdates the record, and with it the reduction.
     program.loss = Some(loss.to_owned());
     let training = Training { seed, ..super::training_of(program) };
-    for (index, slot, name) in side_outputs {
-        program.main.ops[index].outputs.set(&slot, [name]);
+    for (index, slot, names) in side_outputs {
+        program.main.ops[index].outputs.set(&slot, names);
     }
     let forward = std::mem::take(&mut program.main.ops).into_iter().enumerate();
     program.main.ops =
@@ -166,6 +172,7 @@ fn count_terms(block: &Block, graph: &DefUse, loss: ValueId) -> Result<Vec<usize
 struct Backward<'a> {
     block: &'a Block,
     graph: DefUse<'a>,
+    guards: Guards,
     names: Names,
     terms_left: Vec<usize>,
     /// The terms of each gradient that has several.
@@ -173,8 +180,8 @@ struct Backward<'a> {
     gradients: HashMap<ValueId, String>,
     /// Copies of values that are overwritten before the backward pass reads them.
     snapshots: BTreeMap<ValueId, String>,
-    /// Outputs that forward ops left out but their gradients read: op, slot and name.
-    side_outputs: Vec<(usize, String, String)>,
+    /// Outputs that forward ops left out but their gradients read: op, slot and names.
+    side_outputs: Vec<(usize, String, Vec<String>)>,
     ops: Vec<Op>,
 }
 
@@ -212,12 +219,12 @@ impl Backward<'_> {
                 .collect();
             of_outputs.set(slot, names);
         }
-        let (mut of_inputs, mut finished) = (Slots::default(), Vec::new());
+        let (mut of_inputs, mut finished, mut gates) = (Slots::default(), Vec::new(), Vec::new());
         for slot in &gradient.to {
             let mut names = Vec::new();
             for read in reads.iter().filter(|read| read.slot == slot) {
                 let wanted = self.terms_left[read.value.0] > 0;
-                names.push(if wanted { self.next_term(read.value) } else { EMPTY.to_owned() });
+                names.push(if wanted { self.term_for(*read, &mut gates) } else { EMPTY.to_owned() });
                 finished.extend((wanted && self.terms_left[read.value.0] == 0).then_some(read.value));
             }
             if names.iter().any(|name| name != EMPTY) {
@@ -239,7 +246,7 @@ impl Backward<'_> {
             types: &types,
             names: &mut self.names,
         })?;
-        self.ops.extend(ops);
+        self.ops.extend(ops.into_iter().chain(gates));
         for value in finished {
             if let Some(terms) = self.terms.remove(&value) {
                 let sum = terms.into_iter().fold(Op::new("sum"), |sum, term| sum.input("X", term));
@@ -265,16 +272,16 @@ impl Backward<'_> {
             *name = self.lasting_name(used.value);
         }
         let stem = op.outputs.names().next().unwrap_or_default().to_owned();
-        let is_side = |slot: &str| {
-            ops::find(&op.kind).and_then(|def| def.output_slot(slot)).is_some_and(|slot| slot.side)
-        };
-        let missing: Vec<&String> =
-            gradient.reads.iter().filter(|slot| is_side(slot) && op.outputs.first(slot).is_none()).collect();
-        for slot in missing {
-            let name = self.names.fresh(&format!("{stem}.{slot}"));
-            op.outputs.0.retain(|(key, _)| key != slot);
-            op.outputs.set(slot, [&name]);
-            self.side_outputs.push((index, slot.clone(), name));
+        let def = ops::find(&op.kind);
+        let read = gradient.reads.iter().filter_map(|slot| def?.output_slot(slot));
+        for slot in Vec::from_iter(read.filter(|slot| slot.side && op.outputs.first(&slot.name).is_none())) {
+            // A list has one variable for each operand.
+            let count = if slot.list { op.inputs.names().count() } else { 1 };
+            let names =
+                Vec::from_iter((0..count).map(|_| self.names.fresh(&format!("{stem}.{}", slot.name))));
+            op.outputs.0.retain(|(key, _)| *key != slot.name);
+            op.outputs.set(&slot.name, &names);
+            self.side_outputs.push((index, slot.name.clone(), names));
         }
         op
     }
@@ -301,6 +308,21 @@ impl Backward<'_> {
         let term = self.names.fresh(&format!("{total}@RENAME@block0@{}", terms.len()));
         terms.push(term.clone());
         term
+    }
+
+    /// Where an op writes its term of the gradient of what it reads.
+    ///
+    /// A term that leaves a branch passes a gate, since a branch that is not taken may make NaN of its gradient of 0.
+    fn term_for(&mut self, read: Use, gates: &mut Vec<Op>) -> String {
+        let term = self.next_term(read.value);
+        let source = self.graph.writer(read.value).and_then(|write| self.guards.get(&write.op.0));
+        let Some(guard) = self.guards.get(&read.op.0).filter(|&guard| Some(guard) != source) else {
+            return term;
+        };
+        let inner = self.names.fresh(&format!("{term}.in_branch"));
+        let gate = branches::select(&mut self.names, guard, &inner, None, &term);
+        gates.extend(gate.into_iter().map(|op| op.with_role(Role::Backward)));
+        inner
     }
 
     fn gradient_or_zeros(&mut self, value: ValueId) -> String {

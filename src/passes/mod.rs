@@ -2,6 +2,8 @@
 
 mod amp;
 mod backward;
+mod blocks;
+mod branches;
 #[cfg(feature = "run")]
 mod dropout;
 mod edit;
@@ -25,6 +27,8 @@ pub use amp::{
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
+#[cfg(feature = "run")]
+pub(crate) use blocks::{Marker, Opened};
 #[cfg(feature = "run")]
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};

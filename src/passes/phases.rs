@@ -4,6 +4,7 @@
 //! Roles say most of it, but not all: a schedule may come first in the program, and an op of any role may
 //! depend on the optimizer's results.
 
+use super::blocks::Opened;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
@@ -17,6 +18,8 @@ pub(super) struct Phases {
     pub seed: Option<usize>,
     /// What the backward pass hands to the update, in the order that the update reads it.
     pub gradients: Vec<Handover>,
+    /// The model's branches and loops that lie in line.
+    pub opened: Opened,
 }
 
 pub(super) struct Handover {
@@ -62,7 +65,16 @@ pub(super) fn separate(program: &mut Program, training: &Training) -> Result<Pha
     let update_start = model.len();
     program.main.ops = model;
     program.main.ops.extend(update);
-    Ok(Phases { update_start, seed, gradients })
+    Ok(Phases { update_start, seed, gradients, opened: Opened::default() })
+}
+
+impl Phases {
+    /// Lays the model's branches and loops out in line.
+    pub fn open(self, program: &mut Program) -> Self {
+        let (opened, positions) = Opened::open(program, self.update_start);
+        let (update_start, seed) = (positions[self.update_start], self.seed.map(|seed| positions[seed]));
+        Self { update_start, seed, opened, ..self }
+    }
 }
 
 /// The verifier follows the type that a sub-block gives a gradient, but the passes go by the outer declaration.

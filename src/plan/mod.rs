@@ -9,6 +9,7 @@ mod graph;
 mod known;
 mod lower;
 mod memory;
+mod needed;
 mod order;
 mod prune;
 mod runnable;
@@ -20,7 +21,8 @@ mod work;
 pub(crate) use checks::{BadIndex, IndexCheck};
 pub(crate) use lower::lower;
 pub(crate) use memory::{Memory, Place};
-pub(crate) use runnable::check_runnable;
+pub(crate) use needed::Needed;
+pub(crate) use runnable::{Obstacles, drop_obstacles};
 pub(crate) use state::State;
 pub(crate) use work::{Storage, Task, Work};
 

@@ -1,75 +1,131 @@
-//! Finds, before anything runs, every op that a plan could not run.
+//! Finds, before anything runs, every op that a plan needs and could not run.
 
 use indexmap::IndexMap;
 
+use super::Needed;
+use super::lower::is_planned;
+use crate::collections::HashSet;
 use crate::error::{Error, Fault, Result, suggest};
-use crate::ir::{Attr, Block, Op, Role};
+use crate::ir::{Attr, Block, Op};
 use crate::ops::{self, Call};
 
-pub(super) const CONDITIONAL: &str = "conditional_block";
+const ELSEWHERE: &str = "write the program out and run it in its own runtime";
 
-/// Lists every unknown op, op without a kernel and refused attribute, each once.
-pub(crate) fn check_runnable(block: &Block) -> Result<()> {
-    check_translated(block)?;
-    let mut refusals: IndexMap<(&str, String), (String, usize)> = IndexMap::new();
-    let has_branches = block.nested_ops().any(|op| op.kind == "select_input");
-    for (index, top) in block.ops.iter().enumerate() {
-        for op in top.nested() {
-            if let Err(reason) = check_op(op, has_branches) {
-                let place = || match &op.node {
-                    Some(node) => format!("op {index} ({}, node {node})", op.kind),
-                    None => format!("op {index} ({})", op.kind),
-                };
-                refusals.entry((&op.kind, reason)).or_insert_with(|| (place(), 0)).1 += 1;
+pub(super) fn depends_on_data(condition: &str) -> String {
+    format!(
+        "the loop's condition `{condition}` depends on data or state, and only a count that follows from \
+         shapes and constants can run; {ELSEWHERE}"
+    )
+}
+
+/// The unknown ops, untranslated nodes, refused attributes and loops on data of some blocks, each kind once.
+#[derive(Default)]
+pub(crate) struct Obstacles {
+    /// By subject and reason: the first place, and how many ops there are.
+    found: IndexMap<(String, String), (String, usize)>,
+    has_nodes: bool,
+}
+
+impl Obstacles {
+    /// `title` goes before each place, unless it is empty.
+    pub fn add(&mut self, title: &str, block: &Block, needed: &Needed) {
+        let loops = block.conditions_from_data();
+        for (index, top) in block.ops.iter().enumerate() {
+            let mut pending = vec![top];
+            while let Some(op) = pending.pop() {
+                if !needed.has(op) {
+                    continue;
+                }
+                pending.extend(op.control().into_iter().flat_map(|(_, body)| body.ops.iter().rev()));
+                let Err(reason) = check_op(op, &loops) else { continue };
+                if let Some(node) = op.node.as_ref().filter(|_| untranslated(op).is_some()) {
+                    // A node in a loop is there once for each pass.
+                    let place =
+                        format!("node `{node}` ({})", op.kind.strip_prefix("onnx.").unwrap_or(&op.kind));
+                    self.found.insert((place.clone(), reason), (place, 1));
+                    self.has_nodes = true;
+                    continue;
+                }
+                let node = op.node.as_ref().map_or_else(String::new, |node| format!(", node {node}"));
+                let place = || format!("{title} op {index} ({}{node})", op.kind).trim_start().to_owned();
+                self.found.entry((op.kind.clone(), reason)).or_insert_with(|| (place(), 0)).1 += 1;
             }
         }
     }
-    if refusals.is_empty() {
-        return Ok(());
-    }
-    let faults = refusals.into_iter().map(|((_, message), (place, count))| {
-        let place = if count > 1 { format!("{place} and {} more", count - 1) } else { place };
-        Fault { place, source: String::new(), message }
-    });
-    Err(Error::with_faults("the program has ops that halfpass cannot run", faults.collect()))
-}
 
-/// Lists every ONNX node that was not translated.
-fn check_translated(block: &Block) -> Result<()> {
-    let fault = |op: &Op| {
-        let reason = op.attrs.get(ops::UNTRANSLATED)?.as_str().filter(|reason| !reason.is_empty())?;
-        let kind = op.kind.strip_prefix("onnx.").unwrap_or(&op.kind);
-        let place = format!("node `{}` ({kind})", op.node.as_deref()?);
-        Some(Fault { place, source: String::new(), message: reason.to_owned() })
-    };
-    let faults: Vec<Fault> = block.ops.iter().filter_map(fault).collect();
-    if faults.is_empty() {
-        return Ok(());
-    }
-    Err(Error::with_faults("the model has nodes that halfpass cannot run", faults))
-}
-
-fn check_op(op: &Op, has_branches: bool) -> Result<(), String> {
-    const ELSEWHERE: &str = "write the program out and run it in its own runtime";
-    if op.kind == CONDITIONAL {
-        return if has_branches && op.role == Role::Forward {
-            Err(format!("branches in the forward pass are not supported; {ELSEWHERE}"))
-        } else if op.blocks.len() != 1 || op.inputs.get("Cond").len() != 1 {
-            Err("it needs one block, and one variable in `Cond`".to_owned())
-        } else if op.attrs.get("is_scalar_condition").and_then(Attr::as_bool) == Some(false) {
-            Err("cannot honour the attribute `is_scalar_condition` = false".to_owned())
-        } else {
-            Ok(())
+    pub fn refuse(mut self) -> Result<()> {
+        // A node without a reason only follows from another.
+        if self.found.keys().any(|(_, reason)| !reason.is_empty()) {
+            self.found.retain(|(_, reason), _| !reason.is_empty());
+        }
+        let fault = |((_, message), (place, count)): ((String, String), (String, usize))| {
+            let place = if count > 1 { format!("{place} and {} more", count - 1) } else { place };
+            Fault { place, source: String::new(), message }
         };
+        let faults: Vec<Fault> = self.found.into_iter().map(fault).collect();
+        let subject = if self.has_nodes { "model has nodes" } else { "program has ops" };
+        match faults.is_empty() {
+            true => Ok(()),
+            false => Err(Error::with_faults(format!("the {subject} that halfpass cannot run"), faults)),
+        }
     }
-    if !op.blocks.is_empty() {
-        return Err(format!("`{}` owns a block, which only `{CONDITIONAL}` may; {ELSEWHERE}", op.kind));
+}
+
+/// Removes the ops that cannot run and are not needed, with all that follows from them. Says whether there were any.
+pub(crate) fn drop_obstacles(block: &mut Block, needed: &Needed) -> bool {
+    let loops = block.conditions_from_data().into_iter().map(str::to_owned).collect::<Vec<_>>();
+    drop_from(block, needed, &loops.iter().map(String::as_str).collect(), &mut HashSet::default())
+}
+
+fn drop_from(block: &mut Block, needed: &Needed, loops: &HashSet<&str>, lost: &mut HashSet<String>) -> bool {
+    let mut dropped = false;
+    block.ops.retain_mut(|op| {
+        if needed.has(op) {
+            if op.control().is_some() {
+                dropped |= drop_from(&mut op.blocks[0], needed, loops, lost);
+            }
+            return true;
+        }
+        let is_stuck =
+            |op: &Op| check_op(op, loops).is_err() || op.inputs.names().any(|it| lost.contains(it));
+        let stays = !op.nested().any(is_stuck);
+        if !stays {
+            lost.extend(op.nested().flat_map(|op| op.outputs.names()).map(str::to_owned));
+            dropped = true;
+        }
+        stays
+    });
+    dropped
+}
+
+/// Why the ONNX node that the op stands for was not translated.
+fn untranslated(op: &Op) -> Option<&str> {
+    op.attrs.get(ops::UNTRANSLATED)?.as_str()
+}
+
+fn check_op(op: &Op, loops: &HashSet<&str>) -> Result<(), String> {
+    if let Some(reason) = untranslated(op).filter(|_| op.node.is_some()) {
+        return Err(reason.to_owned());
     }
-    let Some(def) = ops::find(&op.kind) else {
-        let hint = suggest(&op.kind, ops::all().iter().map(|def| def.name.as_str()));
-        return Err(format!("`{}` is an unknown op; {ELSEWHERE}{hint}", op.kind));
-    };
-    let call = Call { op, def };
-    call.check_runnable()?;
-    call.faults().into_iter().next().map_or(Ok(()), Err)
+    let is_on_sizes = op.attrs.get("is_scalar_condition").and_then(Attr::as_bool) == Some(false);
+    match op.control() {
+        Some((condition, _)) if op.is_loop() && loops.contains(condition) => Err(depends_on_data(condition)),
+        Some(_) if is_on_sizes => Err("cannot honour the attribute `is_scalar_condition` = false".to_owned()),
+        Some(_) => Ok(()),
+        None if op.is_loop() || op.is_branch() => Err("it needs one block, and one condition".to_owned()),
+        None if !op.blocks.is_empty() => Err(format!(
+            "`{}` owns a block, which only `conditional_block` and `while` may; {ELSEWHERE}",
+            op.kind
+        )),
+        None if is_planned(op) => Ok(()),
+        None => {
+            let Some(def) = ops::find(&op.kind) else {
+                let hint = suggest(&op.kind, ops::all().iter().map(|def| def.name.as_str()));
+                return Err(format!("`{}` is an unknown op; {ELSEWHERE}{hint}", op.kind));
+            };
+            let call = Call { op, def };
+            call.check_runnable()?;
+            call.faults().into_iter().next().map_or(Ok(()), Err)
+        }
+    }
 }

@@ -19,7 +19,7 @@ use crate::ir::{Block, DType, Dialect, Op, Program, Slots, Tensor, Training, Var
 use crate::kernel::scalar::derive_key;
 use crate::ops::is_collective;
 use crate::passes::{forward_only, require_not_negative, training_of};
-use crate::plan::check_runnable;
+use crate::plan::{Needed, Obstacles, drop_obstacles};
 use crate::setting::{self, Spelling, setting_at};
 use crate::verify::declare_temporaries;
 
@@ -163,8 +163,8 @@ impl Session {
     pub fn new(program: &Program, mut options: SessionOptions) -> Result<Self> {
         let mut program = program.clone();
         declare_temporaries(&mut program)?;
-        program.check_runnable()?;
         check_fetches(&program.main, &options.fetch)?;
+        program.make_runnable(&options.fetch)?;
         let originals = program.take_originals();
         let mut weights = std::mem::take(&mut program.weights);
         let training = training_of(&program);
@@ -394,13 +394,42 @@ impl Session {
 }
 
 impl Program {
-    /// Checks that a session could run every op of the program. One that it cannot run can still be rewritten.
+    /// Checks that a session could run every op that the loss, the outputs or the state depend on.
+    /// A program that cannot run can still be rewritten.
     ///
     /// # Errors
     /// Lists the ops that cannot run in [`Error::faults`](crate::Error::faults).
     pub fn check_runnable(&self) -> Result<()> {
-        check_runnable(&self.main)?;
-        check_runnable(&self.startup).map_err(|error| error.context("startup"))
+        self.needed_by_step(&[]).map(drop)
+    }
+
+    /// Also refuses the program if any of that cannot run.
+    fn needed_by_step(&self, fetch: &[String]) -> Result<Needed> {
+        let vars = || self.main.vars().chain(self.startup.vars());
+        let state = || vars().filter(|var| var.is_persistable()).map(|var| var.name.as_str());
+        let results = if self.loss.is_some() { self.outputs.clone() } else { results(self) };
+        let results = results.iter().chain(&self.loss).chain(fetch).map(String::as_str);
+        let (needed, mut obstacles) = (Needed::of(&self.main, state().chain(results)), Obstacles::default());
+        obstacles.add("", &self.main, &needed);
+        obstacles.add("startup", &self.startup, &Needed::of(&self.startup, state()));
+        obstacles.refuse().map(|()| needed)
+    }
+
+    /// Drops the ops that cannot run, unless a step needs one.
+    fn make_runnable(&mut self, fetch: &[String]) -> Result<()> {
+        let needed = self.needed_by_step(fetch)?;
+        self.drop_obstacles(&needed);
+        Ok(())
+    }
+
+    /// Drops the ops of main that cannot run and are not needed, so that nothing tries to look at their results.
+    pub(crate) fn drop_obstacles(&mut self, needed: &Needed) {
+        let mut main = self.main.clone();
+        if drop_obstacles(&mut main, needed) {
+            let training = training_of(self);
+            self.main = main;
+            self.set_record(training);
+        }
     }
 }
 

@@ -122,7 +122,8 @@ impl<'a, 'f> Walker<'a, 'f> {
                 faults.push(message);
             }
         }
-        let call = ops::find(&op.kind).map(|def| Call { op, def }).filter(Call::is_inferable);
+        let call = ops::find(&op.kind).map(|def| Call { op, def });
+        let call = call.filter(|call| call.is_inferable() && !op.is_placeholder());
         let Some(call) = call.filter(|_| op.blocks.is_empty()) else {
             if op.blocks.is_empty() {
                 faults.extend(self.opaque_op(op));

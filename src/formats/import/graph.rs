@@ -33,6 +33,13 @@ pub(crate) struct Graph {
     folded: usize,
 }
 
+/// How far a graph had come.
+pub(crate) struct Mark {
+    ops: usize,
+    vars: usize,
+    batch_ones: Option<Value>,
+}
+
 impl Graph {
     /// Starts on a node, forgetting whatever has not been committed.
     pub fn begin(&mut self, stem: &str) {
@@ -52,6 +59,41 @@ impl Graph {
             op.node = node.map(str::to_owned);
             self.program.main.ops.push(op);
         }
+    }
+
+    /// Take it where nothing is held back.
+    pub fn mark(&self) -> Mark {
+        let main = &self.program.main;
+        Mark { ops: main.ops.len(), vars: main.vars().len(), batch_ones: self.batch_ones.clone() }
+    }
+
+    /// Forgets all since the mark, committed or not.
+    pub fn rewind(&mut self, mark: &Mark) {
+        self.ops.clear();
+        self.temporaries.clear();
+        self.batch_ones.clone_from(&mark.batch_ones);
+        let Program { main, weights, .. } = &mut self.program;
+        main.ops.truncate(mark.ops);
+        if main.vars().len() > mark.vars {
+            main.vars().skip(mark.vars).for_each(|var| drop(weights.remove(&var.name)));
+            let mut places = 0..mark.vars;
+            main.retain_vars(|_| places.next().is_some());
+        }
+    }
+
+    /// The ops that are held back.
+    pub fn pending(&self) -> &[Op] {
+        &self.ops
+    }
+
+    /// The dtype of something that they write.
+    pub fn pending_dtype(&self, name: &str) -> Option<DType> {
+        self.temporaries.get(name).map(|ty| ty.dtype)
+    }
+
+    /// Adds an op that has no shape rule. Its variables must be there, and its outputs declared.
+    pub fn push(&mut self, op: Op) {
+        self.ops.push(op);
     }
 
     pub fn fresh(&mut self, what: &str) -> String {

@@ -14,19 +14,21 @@ impl<'a> Dtypes<'a> {
     /// Takes what the model states, and spreads it among the values that nodes tie, in both directions.
     /// So the result of a node that we know nothing of gets its type from the nodes that read it.
     pub fn of(model: &'a Model) -> Self {
-        let graph = &model.graph;
-        let infos = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
+        let graphs = model.graph.all_graphs();
+        let infos =
+            graphs.iter().flat_map(|graph| graph.value_info.iter().chain(&graph.input).chain(&graph.output));
         let mut codes: HashMap<&str, i32> = infos.filter_map(|it| Some((it.name(), stated(it)?))).collect();
-        codes.extend(graph.initializer.iter().map(|tensor| (tensor.name(), tensor.data_type())));
+        codes.extend(model.initializers().map(|tensor| (tensor.name(), tensor.data_type())));
         let mut ties: HashMap<&str, Vec<usize>> = HashMap::default();
         let mut groups: Vec<Vec<&str>> = Vec::new();
-        for node in &graph.node {
+        for node in model.nodes() {
             let signature = Signature::of(node, model.opset);
             let outputs = node.output.iter().enumerate().filter(|(_, name)| !name.is_empty());
             codes.extend(outputs.filter_map(|(at, name)| Some((name.as_str(), made(node, signature, at)?))));
-            if let Some(signature) = signature.filter(|_| named_type(node).is_none()) {
-                signature.tied(node).for_each(|value| ties.entry(value).or_default().push(groups.len()));
-                groups.push(signature.tied(node).collect());
+            let tied = signature.filter(|_| named_type(node).is_none()).map(|it| it.tied(node).collect());
+            for group in tied.into_iter().chain(passed_on(node)) {
+                group.iter().for_each(|value| ties.entry(value).or_default().push(groups.len()));
+                groups.push(group);
             }
         }
         let mut known: Vec<&str> =
@@ -61,6 +63,24 @@ fn stated(info: &ValueInfoProto) -> Option<i32> {
     info.tensor_type()?.elem_type.filter(|&code| code != 0)
 }
 
+/// The values that an `If`, `Loop` or `Scan` hands to its bodies or takes from them, in groups of one element type.
+fn passed_on(node: &NodeProto) -> Vec<Vec<&str>> {
+    // A loop's body gives its condition first.
+    let skipped = usize::from(node.op_type() == "Loop");
+    let mut groups = Vec::new();
+    for body in node.subgraphs().filter(|_| node.is_one_of("If Loop Scan")) {
+        let pairs = node
+            .input
+            .iter()
+            .zip(&body.input)
+            .chain(node.output.iter().zip(body.output.iter().skip(skipped)));
+        groups.extend(
+            pairs.filter(|(own, _)| !own.is_empty()).map(|(own, inner)| vec![own.as_str(), inner.name()]),
+        );
+    }
+    groups
+}
+
 /// The type that an attribute gives a node's result.
 fn named_type(node: &NodeProto) -> Option<i32> {
     let attr = ["to", "dtype", "output_dtype"].into_iter().find_map(|name| node.attr(name));
@@ -72,13 +92,8 @@ fn made(node: &NodeProto, signature: Option<Signature>, position: usize) -> Opti
     if let Some(Slot::Always(dtype)) = signature.map(|signature| signature.output(position)) {
         return Some(code_of(dtype));
     }
-    let result_of = |body: &str, position: usize| stated(node.attr(body)?.g.as_ref()?.output.get(position)?);
     match (node.op_type(), node.attribute.first()) {
         _ if !node.is_standard() => None,
-        ("If", _) => result_of("then_branch", position).or_else(|| result_of("else_branch", position)),
-        // The body gives its condition first.
-        ("Loop", _) => result_of("body", position + 1),
-        ("Scan", _) => result_of("body", position),
         ("RandomNormal" | "RandomUniform", _) => named_type(node).or(Some(code_of(DType::Fp32))),
         ("ConstantOfShape", None) => Some(code_of(DType::Fp32)),
         ("Constant", Some(attr)) if attr.name().starts_with("value_float") => Some(code_of(DType::Fp32)),

@@ -1,8 +1,10 @@
 //! ONNX models.
 
 mod dtypes;
+mod functions;
 mod import;
 mod model;
+mod scopes;
 mod signature;
 mod tensor;
 mod wire;

@@ -1,11 +1,12 @@
 //! A model as its file has it, with the external data that belongs to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 
+use super::scopes::FileNames;
 use super::tensor::stored;
 use super::wire::{self, GraphProto, ModelProto, NodeProto, TensorProto, damaged};
 use crate::error::{Error, Result};
@@ -14,8 +15,11 @@ use crate::formats::limits::{self, excerpt};
 use crate::formats::{Source, json, read_bytes};
 use crate::ir::Tensor;
 
-/// An ONNX model, unchanged.
-#[derive(Debug)]
+/// The opset that a model without any standard node counts as having.
+const NO_OPSET: i64 = 13;
+
+/// An ONNX model, unchanged but that all its nodes and values have names of their own.
+#[derive(Debug, Clone)]
 pub(crate) struct Model {
     pub(super) path: PathBuf,
     /// Everything but the main graph.
@@ -23,10 +27,9 @@ pub(crate) struct Model {
     pub(super) graph: GraphProto,
     /// The version of the standard ops.
     pub(super) opset: i64,
-    /// What [`Op::node`](crate::Op::node) calls each node of `graph`: its name, unless that is empty or taken.
-    pub(super) node_names: Vec<String>,
+    pub(super) file_names: FileNames,
     /// The external files that have been opened, by their `location`.
-    files: Mutex<HashMap<String, Bytes>>,
+    files: Arc<Mutex<HashMap<String, Bytes>>>,
 }
 
 impl Model {
@@ -44,17 +47,27 @@ impl Model {
 
     fn decode(path: &Path, bytes: &Bytes) -> Result<Self, String> {
         let mut header = wire::decode(bytes)?;
-        let graph = header.graph.take().ok_or_else(|| damaged("it has no graph"))?;
+        let mut graph = header.graph.take().ok_or_else(|| damaged("it has no graph"))?;
         limits::OPS.check(graph.node.len())?;
-        let standard = header.opset_import.iter().find(|set| wire::is_standard_domain(set.domain()));
-        let opset = standard.ok_or_else(|| damaged("it names no opset"))?.version();
-        let node_names = unique_names(&graph.node);
-        Ok(Self { path: path.to_owned(), header, graph, opset, node_names, files: Mutex::default() })
+        let imports =
+            header.opset_import.iter().chain(header.functions.iter().flat_map(|it| &it.opset_import));
+        let standard = imports.clone().find(|set| wire::is_standard_domain(set.domain()));
+        let needs_none = imports.count() > 0 && !graph.all_nodes().any(NodeProto::is_standard);
+        let opset = standard.map(|set| set.version()).or(needs_none.then_some(NO_OPSET));
+        let (opset, mut file_names) =
+            (opset.ok_or_else(|| damaged("it names no opset"))?, FileNames::default());
+        file_names.make_unique(&mut graph);
+        Ok(Self { path: path.to_owned(), header, graph, opset, file_names, files: Arc::default() })
     }
 
-    /// The nodes of the main graph in the file's order, each with the name that its ops remember.
-    pub(super) fn nodes(&self) -> impl Iterator<Item = (&str, &NodeProto)> {
-        self.node_names.iter().map(String::as_str).zip(&self.graph.node)
+    /// The nodes of the main graph in the file's order, then those of their bodies.
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &NodeProto> {
+        self.graph.all_nodes()
+    }
+
+    /// The initializers of the main graph and of all bodies.
+    pub(super) fn initializers(&self) -> impl Iterator<Item = &TensorProto> {
+        self.graph.all_graphs().into_iter().flat_map(|graph| &graph.initializer)
     }
 
     /// The value of an initializer or a tensor attribute. It shares the file's memory where it can.
@@ -121,6 +134,11 @@ impl Model {
         Ok(bytes)
     }
 
+    /// The message of one of its errors, for a caller that names the file itself.
+    pub(super) fn without_path(&self, error: &Error) -> String {
+        error.message.strip_prefix(&format!("{}: ", self.path.display())).unwrap_or(&error.message).to_owned()
+    }
+
     fn tensor_error(&self, proto: &TensorProto, message: String) -> Error {
         Error::file(&self.path, format!("tensor `{}`: {message}", excerpt(proto.name())))
     }
@@ -144,21 +162,4 @@ fn inside(folder: &Path, location: &str) -> Result<PathBuf, String> {
         return Err(outside());
     }
     if path.is_file() { Ok(path) } else { Err(format!("its external data, `{shown}`, is not a file")) }
-}
-
-/// Each node's own name; for one that has none, or repeats one, its type and its place in the file.
-fn unique_names(nodes: &[NodeProto]) -> Vec<String> {
-    let given: HashSet<&str> = nodes.iter().map(NodeProto::name).collect();
-    let mut seen = HashSet::new();
-    let name_of = |(index, node): (usize, &NodeProto)| {
-        if !node.name().is_empty() && seen.insert(node.name().to_owned()) {
-            return node.name().to_owned();
-        }
-        let mut name = format!("{}_{index}", node.op_type());
-        while given.contains(name.as_str()) {
-            name.push('_');
-        }
-        name
-    };
-    nodes.iter().enumerate().map(name_of).collect()
 }

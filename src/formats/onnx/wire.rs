@@ -95,10 +95,13 @@ impl NodeProto {
     pub fn is_one_of(&self, kinds: &str) -> bool {
         self.is_standard() && kinds.split(' ').any(|kind| kind == self.op_type())
     }
+}
 
-    /// The bodies of an `If`, `Loop` or `Scan`.
-    pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {
-        self.attribute.iter().flat_map(|attr| attr.g.as_deref().into_iter().chain(&attr.graphs))
+impl AttributeProto {
+    pub fn tensor(name: &str, value: Box<TensorProto>) -> Self {
+        /// ONNX's number for this kind of attribute.
+        const TENSOR: i32 = 4;
+        Self { name: Some(name.to_owned()), kind: Some(TENSOR), t: Some(value), ..Self::default() }
     }
 }
 

@@ -6,7 +6,8 @@ use super::placement::{CAST_BYTES, Placement};
 use super::storage::Storage;
 use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::{Use, ValueId};
-use crate::ir::{DType, GRAD, Names, Op, Role, Var, VarKind, grad_name};
+use crate::ir::{Block, DType, GRAD, Names, Op, Role, Var, VarKind, grad_name};
+use crate::passes::blocks::{Marker, Opened, closed_position};
 use crate::passes::edit::{cast, copy, retype_attrs};
 use crate::passes::phases::Handover;
 
@@ -29,6 +30,17 @@ pub(super) struct Model {
     pub cast_bytes: u64,
 }
 
+impl Model {
+    /// Puts the bodies of branches and loops back, and their variables with them.
+    pub fn close(&mut self, opened: &Opened, main: &mut Block) {
+        if self.ops.iter().any(|op| Marker::of(op).is_some()) {
+            self.vars.drain(..).for_each(|var| main.declare(var));
+            self.seed = self.seed.map(|seed| closed_position(&self.ops, seed));
+            self.ops = opened.close(std::mem::take(&mut self.ops), main);
+        }
+    }
+}
+
 pub(super) fn rewrite(placement: &Placement, target: Target, names: &mut Names) -> Model {
     let Placement { flow, precisions, storage, .. } = placement;
     let mut writer = Writer {
@@ -40,6 +52,7 @@ pub(super) fn rewrite(placement: &Placement, target: Target, names: &mut Names) 
         owners: gradient_owners(flow),
         declared: HashMap::default(),
         copies: vec![Vec::new(); flow.graph.values().len()],
+        made_inside: Vec::new(),
         model: Model::default(),
     };
     writer.declare_dtypes();
@@ -73,6 +86,8 @@ struct Writer<'a> {
     declared: HashMap<&'a str, (DType, bool)>,
     /// For each value, the variables that hold it so far; the first is where it was written.
     copies: Vec<Vec<(DType, String)>>,
+    /// For each open body, the copies that were made in it. They end with it, since it may not run.
+    made_inside: Vec<Vec<(ValueId, String)>>,
     model: Model,
 }
 
@@ -127,6 +142,15 @@ impl<'a> Writer<'a> {
     }
 
     fn op(&mut self, index: usize, site: &Site) {
+        match Marker::of(site.op) {
+            Some(Marker::Start) => self.made_inside.push(Vec::new()),
+            Some(Marker::End) => {
+                for (value, copy) in self.made_inside.pop().unwrap_or_default() {
+                    self.copies[value.0].retain(|(_, name)| *name != copy);
+                }
+            }
+            None => {}
+        }
         let mut op = site.op.clone();
         if let (Some(old), Some(new)) = (site.precision, self.precisions[index]) {
             retype_attrs(&mut op, |dtype| dtype == old, new);
@@ -168,7 +192,8 @@ impl<'a> Writer<'a> {
         } else {
             self.declare(value, &format!("{name}.cast_{dtype}"), dtype)
         };
-        self.copies[value.0] = vec![(dtype, target.clone())];
+        self.copies[value.0].clear();
+        self.remember(value, dtype, &target);
         if declared != dtype && strict {
             after.push(beside(writer, cast(&target, dtype, name, declared)));
             self.copies[value.0].push((declared, name.to_owned()));
@@ -189,9 +214,21 @@ impl<'a> Writer<'a> {
         let Some((from_dtype, from)) = copies.first().cloned() else { return name.to_owned() };
         let target = self.declare(value, &format!("{name}.cast_{dtype}"), dtype);
         self.model.ops.push(beside(reader, cast(&from, from_dtype, &target, dtype)));
-        self.copies[value.0].push((dtype, target.clone()));
+        self.remember(value, dtype, &target);
         self.count_cast(value);
         target
+    }
+
+    /// Notes that a variable holds a value. If a body may change the value's own variable, no copy is kept.
+    fn remember(&mut self, value: ValueId, dtype: DType, holder: &str) {
+        let name = self.flow.graph.name(value);
+        if holder != name {
+            if self.flow.phases.opened.crossing.contains(name) {
+                return;
+            }
+            self.made_inside.last_mut().into_iter().for_each(|made| made.push((value, holder.to_owned())));
+        }
+        self.copies[value.0].push((dtype, holder.to_owned()));
     }
 
     /// Gives the update an fp32 variable for everything that it reads from the model, and for what it writes.

@@ -133,6 +133,13 @@ impl<'a> Flow<'a> {
         Some((site.reads.first()?.value, site.writes.first()?.value))
     }
 
+    /// Whether the op is a cast between floats that no author wrote: it keeps the ops of an ONNX node from rounding.
+    pub fn is_inner_cast(&self, op: OpId) -> bool {
+        let is_movable = |value| self.movable_dtype(value).is_some();
+        self.cast_of(op).is_some_and(|(from, to)| is_movable(from) && is_movable(to))
+            && self.sites[op.0].op.node_type.as_deref().is_some_and(|node| !node.starts_with("Cast"))
+    }
+
     pub fn is_forward(&self, op: OpId) -> bool {
         self.sites.get(op.0).is_some_and(|site| site.op.role != Role::Backward)
     }
@@ -278,7 +285,10 @@ impl<'a> Flow<'a> {
                 }
                 continue;
             };
-            let shared = site.reads.iter().filter(|read| !read.slot.ends_with(crate::ir::GRAD));
+            let has = |slot| {
+                ops::find(forward).is_some_and(|it| it.input_slot(slot).or(it.output_slot(slot)).is_some())
+            };
+            let shared = site.reads.iter().filter(|read| has(read.slot));
             let keys: Vec<_> = shared.map(|read| (forward, read.slot, read.value)).collect();
             let candidates = |key| users.get(key).map_or(&[][..], Vec::as_slice);
             let fewest = keys.iter().map(candidates).min_by_key(|list| list.len()).unwrap_or_default();

@@ -64,7 +64,7 @@ impl Amp {
         let training = recover::training_with_roles(program);
         refuse_rewritten(&training)?;
         parallel::unfuse(program)?;
-        Ok((settings, phases::separate(program, &training)?, training))
+        Ok((settings, phases::separate(program, &training)?.open(program), training))
     }
 
     /// As [`Self::apply`] without its copy, for a caller that has no use for the program after an error.
@@ -94,11 +94,12 @@ impl Amp {
         let placement = Placement::new(program, &phases, self, &settings, shipped, &mut names)?;
         let has_master = |param: &str| placement.storage.masters.contains_key(param);
         sparse::refuse_remaining(&program.main, settings.loss_scale != LossScale::None, has_master)?;
-        let model = casts::rewrite(&placement, settings.target, &mut names);
+        let mut model = casts::rewrite(&placement, settings.target, &mut names);
         let Placement { storage, mut report, .. } = placement;
 
         let mut editor = Editor { program, names, role: Role::Backward };
         let update = editor.program.main.ops.split_off(phases.update_start);
+        model.close(&phases.opened, &mut editor.program.main);
         startup::rewrite(&mut editor, &storage);
         report.count_casts(&model);
         update::assemble(&mut editor, model, update, &phases, &storage, &settings, &mut training);

@@ -16,6 +16,7 @@ use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::OpId;
 use crate::ir::{DType, Program, Role, Training, Var, VarKind};
 use crate::ops::Infer;
+use crate::passes::blocks::Marker;
 use crate::text::escape_controls;
 
 /// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
@@ -214,7 +215,7 @@ impl AmpReport {
         let (mut half_flops, mut all_flops, mut decisions) = (0.0, 0.0, Vec::new());
         let leaders = flow.nodes().into_iter().map(|ops| ops[0]);
         let leaders: HashMap<_, _> = leaders.map(|leader| (&flow.sites[leader].op.node, leader)).collect();
-        for (index, site) in flow.sites.iter().enumerate() {
+        for (index, site) in flow.sites.iter().enumerate().filter(|(_, site)| Marker::of(site.op).is_none()) {
             // A constant of an ONNX graph is listed with the first node that reads it, in the dtype that it is read in.
             let reader = leaders
                 .get(&site.op.node)

@@ -36,7 +36,7 @@ pub(super) struct Verdicts<'a> {
 }
 
 pub(super) fn verdicts<'a>(flow: &Flow<'a>, amp: &Amp, settings: &Settings) -> Result<Verdicts<'a>> {
-    let mut verdicts: Vec<Verdict> = flow.sites.iter().map(|site| by_class(flow, site)).collect();
+    let mut verdicts: Vec<Verdict> = (0..flow.sites.len()).map(|op| by_class(flow, OpId(op))).collect();
     let policies = [&amp.policy, &amp.keep];
     for (patterns, class) in
         policies.iter().flat_map(|policy| [(&policy.half, Precision::Half), (&policy.fp32, Precision::Fp32)])
@@ -63,7 +63,8 @@ pub(super) fn verdicts<'a>(flow: &Flow<'a>, amp: &Amp, settings: &Settings) -> R
     Ok(Verdicts { ops: rules.verdicts, running: findings.running.into_iter().collect(), unfit })
 }
 
-fn by_class(flow: &Flow, site: &Site) -> Verdict {
+fn by_class(flow: &Flow, op: OpId) -> Verdict {
+    let site = &flow.sites[op.0];
     let verdict = |class, reason| Verdict { class, reason };
     let (Some(call), Some(precision)) = (site.call, site.precision) else {
         return verdict(
@@ -76,7 +77,7 @@ fn by_class(flow: &Flow, site: &Site) -> Verdict {
         // A mask is exact in any dtype. A cast that changes nothing asks for nothing if no author wrote it:
         // it is a gradient, or an exporter's.
         let is_idle = from == Some(precision) && (site.op.role == Role::Backward || call.def.is_outline);
-        let indifferent = from == Some(DType::Bool) || is_idle;
+        let indifferent = from == Some(DType::Bool) || is_idle || flow.is_inner_cast(op);
         if !indifferent {
             return verdict(
                 if precision.is_half() { Precision::Half } else { Precision::Fp32 },

@@ -182,6 +182,7 @@ impl<'a> Uses<'a> {
         let kept = flow.limits.iter().flat_map(|limits| &limits.kept).map(String::as_str);
         uses.bound
             .extend(kept.filter(|name| is_given(name) || flow.program.outputs.iter().any(|it| it == name)));
+        uses.bound.extend(flow.phases.opened.crossing.iter().map(String::as_str));
         for (index, site) in flow.sites.iter().enumerate() {
             if verdicts.ops[site.leader].class == Precision::Fp32 {
                 uses.unrounded

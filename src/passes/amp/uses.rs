@@ -187,8 +187,8 @@ impl<'a> Uses<'a, '_> {
     fn between_own_casts(&self) -> Vec<OpId> {
         let flow = self.flow;
         let is_half = |value: ValueId| flow.dtype(value).is_some_and(DType::is_half);
-        let widens =
-            |op: &OpId| flow.cast_of(*op).is_some_and(|(from, to)| is_half(from) && flow.is_wide(to));
+        let own_cast = |op: OpId| flow.cast_of(op).filter(|_| !flow.is_inner_cast(op));
+        let widens = |op: &OpId| own_cast(*op).is_some_and(|(from, to)| is_half(from) && flow.is_wide(to));
         let zone = |enters: &dyn Fn(OpId) -> bool| {
             flow.graph.walk_forward(
                 flow.forward_ops().filter(widens),

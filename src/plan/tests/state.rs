@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{ALL_OPTIONS, Case, binary, conditional, cpu, reference, tensor, unary};
 use crate::error::ErrorKind;
 use crate::ir::{DType, Op, Role, Tensor, TensorType, Var, VarKind};
-use crate::plan::{Options, Plan, State, check_runnable, lower};
+use crate::plan::{Options, Plan, State, lower};
 
 fn square(values: [f64; 4]) -> Tensor {
     tensor(DType::Fp32, &[2, 2], &values)
@@ -162,30 +162,24 @@ fn random_ops_keep_their_streams_when_others_are_pruned() {
 }
 
 #[test]
-fn every_op_that_cannot_run_is_listed_at_once() {
-    let mut repeat = Op::new("while");
+fn every_needed_op_that_cannot_run_is_listed_at_once() {
+    let mut repeat = Op::new("while").input("Condition", "go");
     repeat.blocks.push(Default::default());
+    repeat.blocks[0].ops.push(times("a", 2.0, "t"));
     let ops = vec![
-        unary("rmsprop", "a", "a"),
-        unary("rmsprop", "b", "b"),
+        unary("mystery", "a", "a"),
+        unary("mystery", "b", "b"),
+        unary("enigma", "a", "unread"),
         repeat,
-        conditional("go", vec![times("a", 2.0, "t")]),
-        unary("select_input", "t", "u"),
-        conditional("go", vec![times("a", 2.0, "a").attr("scael", 3.0f32)]).with_role(Role::Optimize),
+        conditional("go", vec![times("t", 2.0, "a").attr("scael", 3.0f32)]).with_role(Role::Optimize),
     ];
-    let error = check_runnable(&case(ops, &[]).program.main).unwrap_err();
+    let mut case = case(ops, &[]);
+    case.data("go", tensor(DType::Bool, &[1], &[1.0]));
+    let error = case.program.check_runnable().unwrap_err();
     let places = Vec::from_iter(error.faults().iter().map(|fault| fault.place.as_str()));
-    assert_eq!(
-        places,
-        [
-            "op 0 (rmsprop) and 1 more",
-            "op 2 (while)",
-            "op 3 (conditional_block)",
-            "op 4 (select_input)",
-            "op 5 (scale)"
-        ]
-    );
-    assert!(error.faults()[4].message.contains("`scael`"));
+    assert_eq!(places, ["op 0 (mystery) and 1 more", "op 3 (while)", "op 4 (scale)"]);
+    assert!(error.faults()[1].message.contains("`go` depends on data"));
+    assert!(error.faults()[2].message.contains("`scael`"));
 }
 
 #[test]

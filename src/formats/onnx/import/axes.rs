@@ -1,10 +1,13 @@
 //! The symbolic axes of a model's inputs, and the sizes that they get.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
 
 use indexmap::IndexMap;
 
 use crate::error::{Error, Result, suggest};
+use crate::formats::array::Array;
 use crate::formats::import::size::Size;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::dtype_of;
@@ -70,6 +73,18 @@ impl Model {
         self.graph.input.iter().filter(move |input| !stored.contains(input.name()))
     }
 
+    /// An initializer that is listed as an input is only that input's default. Drops those that the data replaces.
+    pub(super) fn fed_from(&self, data: &[String]) -> Cow<'_, Self> {
+        if data.is_empty() || self.fed_inputs().count() == self.graph.input.len() {
+            return Cow::Borrowed(self);
+        }
+        // A fault is reported when the data is read for good.
+        let arrays = read_inputs(self.graph.input.iter(), data).unwrap_or_default();
+        let mut model = self.clone();
+        model.graph.initializer.retain(|tensor| !arrays.contains_key(tensor.name()));
+        Cow::Owned(model)
+    }
+
     /// The inputs' symbolic axes that `dims` gives no size, each with whether it is the batch axis.
     pub(super) fn open_axes(&self, dims: &Dims) -> Result<IndexMap<String, bool>> {
         let mut symbols: IndexMap<String, bool> = IndexMap::new();
@@ -94,23 +109,8 @@ impl Model {
         if open.is_empty() || dims.data.is_empty() {
             return Ok(());
         }
-        let mut inputs = Program::default();
-        for input in self.fed_inputs() {
-            if let Some(ty) = declared_type(input, &Symbols::new()) {
-                inputs.main.declare(Var::new(input.name(), VarKind::Data, ty));
-            }
-        }
-        // A table has no shapes of its own, and a pass may yet add the variable that a source names.
-        let tells = |source: &&String| {
-            let is_other = |(name, path): (&str, &str)| {
-                inputs.main.var(name).is_none() && std::path::Path::new(path).exists()
-            };
-            let is_table = [".csv", ".tsv", ".txt"].iter().any(|end| source.to_lowercase().ends_with(end));
-            !is_table && !source.split_once('=').is_some_and(is_other)
-        };
-        let sources = Vec::from_iter(dims.data.iter().filter(tells).cloned());
-        let arrays = match read_data(&sources, None, &inputs, &[]) {
-            Ok(data) => data.arrays,
+        let arrays = match read_inputs(self.fed_inputs(), &dims.data) {
+            Ok(arrays) => arrays,
             // The batch axis needs no size, and the fault is reported when the data is read for good.
             Err(_) if open.values().all(|&is_batch| is_batch) => return Ok(()),
             Err(error) => return Err(error),
@@ -128,4 +128,27 @@ impl Model {
         }
         Ok(())
     }
+}
+
+/// What data files, given like `--data`, have for these inputs.
+fn read_inputs<'a>(
+    declared: impl Iterator<Item = &'a ValueInfoProto>,
+    data: &[String],
+) -> Result<BTreeMap<String, (Array, PathBuf)>> {
+    let mut inputs = Program::default();
+    for input in declared {
+        if let Some(ty) = declared_type(input, &Symbols::new()) {
+            inputs.main.declare(Var::new(input.name(), VarKind::Data, ty));
+        }
+    }
+    // A table has no shapes of its own, and a pass may yet add the variable that a source names.
+    let tells = |source: &&String| {
+        let is_other = |(name, path): (&str, &str)| {
+            inputs.main.var(name).is_none() && std::path::Path::new(path).exists()
+        };
+        let is_table = [".csv", ".tsv", ".txt"].iter().any(|end| source.to_lowercase().ends_with(end));
+        !is_table && !source.split_once('=').is_some_and(is_other)
+    };
+    let sources = Vec::from_iter(data.iter().filter(tells).cloned());
+    read_data(&sources, None, &inputs, &[]).map(|data| data.arrays)
 }

@@ -18,22 +18,23 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
     GraphLimits {
         has_bf16: Signature::of_kind("Cast", model.opset)
             .is_some_and(|it| it.allows(DType::Bf16, model.opset)),
-        nodes: model.nodes().filter_map(|(name, node)| Some((name.to_owned(), limits(node)?))).collect(),
+        nodes: model.nodes().filter_map(|node| Some((node.name().to_owned(), limits(node)?))).collect(),
         kept: kept(model, program),
         counts,
     }
 }
 
 fn kept(model: &Model, program: &Program) -> HashSet<String> {
-    let graph = &model.graph;
-    let stored: HashSet<&str> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
-    let io = graph.input.iter().chain(&graph.output).map(|value| value.name());
-    let mut kept: HashSet<&str> = io.filter(|name| stored.contains(name)).collect();
-    let translated: HashSet<&str> = program.main.ops.iter().filter_map(|op| op.node.as_deref()).collect();
-    for (name, node) in model.nodes() {
-        kept.extend(order::captured(node));
+    let stored: HashSet<&str> = model.initializers().map(|tensor| tensor.name()).collect();
+    let io = model.graph.all_graphs().into_iter().flat_map(|graph| graph.input.iter().chain(&graph.output));
+    let mut kept: HashSet<&str> = io.map(|value| value.name()).filter(|name| stored.contains(name)).collect();
+    let translated: HashSet<&str> = program.main.nested_ops().filter_map(|op| op.node.as_deref()).collect();
+    for node in model.nodes() {
+        if !node.inner_nodes().any(|inner| translated.contains(inner.name())) {
+            kept.extend(order::captured(node));
+        }
         // The rewrite does not see that a folded node reads a weight.
-        if !translated.contains(name) {
+        if !translated.contains(node.name()) {
             let read = node.input.iter().enumerate().filter(|(position, _)| !measures(node, *position));
             kept.extend(read.map(|(_, input)| input.as_str()).filter(|&it| program.weights.contains_key(it)));
         }

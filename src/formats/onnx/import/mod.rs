@@ -22,7 +22,7 @@ use super::wire::damaged;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::formats::import::size::Size;
-use crate::ir::Program;
+use crate::ir::{Dialect, Op, Program};
 use crate::setting::setting_at;
 
 const OLDEST_OPSET: i64 = 11;
@@ -32,13 +32,18 @@ const STAND_INS: [usize; 3] = [32, 224, 1];
 impl Model {
     /// Values keep their names, and each op remembers its node. A folded node leaves no op.
     pub fn translate(&self, dims: &Dims) -> Result<Program> {
+        self.inlined()?.fed_from(&dims.data).translate_graph(dims)
+    }
+
+    fn translate_graph(&self, dims: &Dims) -> Result<Program> {
         if self.opset < OLDEST_OPSET {
             let fix = "export it with a later one, or convert it with onnx.version_converter";
             let message =
                 format!("it has opset {}, and halfpass reads {OLDEST_OPSET} and later; {fix}", self.opset);
             return Err(Error::file(&self.path, message));
         }
-        let order = order::sorted(self).map_err(|message| Error::file(&self.path, damaged(message)))?;
+        let order =
+            order::sorted(&self.graph, false).map_err(|message| Error::file(&self.path, damaged(message)))?;
         let mut dims = dims.clone();
         self.size_from_data(&mut dims)?;
         let open = self.open_axes(&dims)?;
@@ -75,18 +80,19 @@ impl Model {
                 best = other;
             }
         }
-        self.note_node_types(&mut best.program);
+        self.mark_ops(&mut best.program);
         best.program.graph_limits = Some(Arc::new(limits::of(self, &dtypes, &best.program, best.counts)));
         Ok(best.program)
     }
 
-    fn note_node_types(&self, program: &mut Program) {
-        let types: HashMap<&str, &str> = self.nodes().map(|(name, node)| (name, node.op_type())).collect();
-        for op in &mut program.main.ops {
-            op.origin.dialect = crate::ir::Dialect::Onnx;
-            op.unclamp();
+    fn mark_ops(&self, program: &mut Program) {
+        let types: HashMap<&str, &str> = self.nodes().map(|node| (node.name(), node.op_type())).collect();
+        let mut mark = |op: &mut Op| {
+            op.origin.dialect = Dialect::Onnx;
             op.node_type = op.node.as_deref().and_then(|name| types.get(name)).map(|&kind| kind.to_owned());
-        }
+            op.unclamp();
+        };
+        program.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut mark));
     }
 
     fn needs_sizes(&self, why: &str, axes: &[&str]) -> Error {

@@ -4,26 +4,17 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use crate::formats::limits::excerpt;
-use crate::formats::onnx::Model;
 use crate::formats::onnx::wire::{GraphProto, NodeProto};
-
-/// The values that a graph has before any node runs.
-pub(super) fn given(graph: &GraphProto) -> impl Iterator<Item = &str> {
-    let sparse = graph.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref());
-    let initializers = graph.initializer.iter().chain(sparse).map(|tensor| tensor.name());
-    initializers.chain(graph.input.iter().map(|input| input.name()))
-}
 
 /// What a node reads: its inputs, then what its subgraphs take from the graph around them.
 pub(super) fn reads(node: &NodeProto) -> Vec<&str> {
     node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).chain(captured(node)).collect()
 }
 
-pub(super) fn captured(node: &NodeProto) -> Vec<&str> {
+pub(in crate::formats::onnx) fn captured(node: &NodeProto) -> Vec<&str> {
     let mut names = Vec::new();
     for graph in node.subgraphs() {
-        let written = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
-        let mut seen: HashSet<&str> = given(graph).chain(written).collect();
+        let mut seen: HashSet<&str> = graph.defined().collect();
         let read = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| output.name()));
         names.extend(read.filter(|name| seen.insert(name)));
     }
@@ -31,26 +22,32 @@ pub(super) fn captured(node: &NodeProto) -> Vec<&str> {
 }
 
 /// The nodes' positions, in the file's order as far as each node follows those that it reads from.
-pub(in crate::formats::onnx) fn sorted(model: &Model) -> Result<Vec<usize>, String> {
-    let mut writers: HashMap<&str, Option<usize>> = given(&model.graph).map(|name| (name, None)).collect();
-    for (index, (name, node)) in model.nodes().enumerate() {
+///
+/// A body may read values that it does not define.
+pub(in crate::formats::onnx) fn sorted(graph: &GraphProto, is_body: bool) -> Result<Vec<usize>, String> {
+    let mut writers: HashMap<&str, Option<usize>> = graph.given().map(|name| (name, None)).collect();
+    for (index, node) in graph.node.iter().enumerate() {
         for output in node.output.iter().filter(|output| !output.is_empty()) {
             if writers.insert(output, Some(index)).is_some() {
-                let (name, output) = (excerpt(name), excerpt(output));
+                let (name, output) = (excerpt(node.name()), excerpt(output));
                 return Err(format!("node `{name}` writes `{output}`, which has a value already"));
             }
         }
     }
-    if let Some(output) = model.graph.output.iter().find(|output| !writers.contains_key(output.name())) {
+    if let Some(output) = graph.output.iter().find(|output| !is_body && !writers.contains_key(output.name()))
+    {
         return Err(format!("nothing computes the output `{}`", excerpt(output.name())));
     }
-    let count = model.graph.node.len();
+    let count = graph.node.len();
     let (mut readers, mut waits_for) = (vec![Vec::new(); count], vec![0usize; count]);
-    for (index, (name, node)) in model.nodes().enumerate() {
+    for (index, node) in graph.node.iter().enumerate() {
         for input in reads(node) {
-            let missing =
-                || format!("node `{}` reads `{}`, which nothing computes", excerpt(name), excerpt(input));
-            if let Some(writer) = *writers.get(input).ok_or_else(missing)? {
+            let missing = || {
+                format!("node `{}` reads `{}`, which nothing computes", excerpt(node.name()), excerpt(input))
+            };
+            if let Some(writer) =
+                writers.get(input).copied().or(is_body.then_some(None)).ok_or_else(missing)?
+            {
                 readers[writer].push(index);
                 waits_for[index] += 1;
             }
@@ -66,7 +63,7 @@ pub(in crate::formats::onnx) fn sorted(model: &Model) -> Result<Vec<usize>, Stri
         }
     }
     match waits_for.iter().position(|&count| count > 0) {
-        Some(stuck) => Err(format!("node `{}` depends on a cycle", excerpt(&model.node_names[stuck]))),
+        Some(stuck) => Err(format!("node `{}` depends on a cycle", excerpt(graph.node[stuck].name()))),
         None => Ok(order),
     }
 }

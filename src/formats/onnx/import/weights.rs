@@ -16,14 +16,14 @@ const MASK_MAGNITUDE: f64 = 1e30;
 /// Declares the floating initializers that have an axis, and returns the value of each whose dtype we have.
 pub(super) fn declare(model: &Model, graph: &mut Graph) -> Result<Vec<Value>> {
     let read_by = |kinds: &str, first_input: usize| -> HashSet<&str> {
-        let nodes = model.graph.node.iter().filter(|node| node.is_one_of(kinds));
+        let nodes = model.nodes().filter(|node| node.is_one_of(kinds));
         nodes.flat_map(|node| node.input.iter().skip(first_input)).map(String::as_str).collect()
     };
     let statistics = read_by("BatchNormalization", 3);
     // Only these can be masks, so the bulk of a model's weights need not be read.
     let possible_masks = read_by("Add Expand Identity Slice Where", 0);
     let mut values = Vec::new();
-    for proto in model.graph.initializer.iter().filter(|proto| dtype_of(proto.data_type()).is_some()) {
+    for proto in model.initializers().filter(|proto| dtype_of(proto.data_type()).is_some()) {
         let (name, tensor) = (proto.name(), model.tensor(proto)?);
         if !tensor.dtype().is_float() || tensor.shape().is_empty() || tensor.len() == 0 {
             values.push(Value::of_tensor(name, tensor, Contents::Constant));
@@ -40,7 +40,7 @@ pub(super) fn declare(model: &Model, graph: &mut Graph) -> Result<Vec<Value>> {
 /// Drops the weights that no op reads, such as the scales of a `Resize`.
 pub(super) fn drop_unread(graph: &mut Graph) {
     let program = &mut graph.program;
-    let read = program.main.ops.iter().flat_map(|op| op.inputs.names());
+    let read = program.main.nested_ops().flat_map(|op| op.inputs.names());
     let read: HashSet<&str> = read.chain(program.outputs.iter().map(String::as_str)).collect();
     program.weights.retain(|name, _| read.contains(name.as_str()));
     program.main.retain_vars(|var| !var.is_persistable() || program.weights.contains_key(&var.name));

@@ -76,7 +76,9 @@ impl Model {
     }
 
     fn whole(&self) -> ModelProto {
-        ModelProto { graph: Some(self.graph.clone()), ..self.header.clone() }
+        let mut graph = self.graph.clone();
+        self.file_names.restore(&mut graph);
+        ModelProto { graph: Some(graph), ..self.header.clone() }
     }
 }
 

@@ -1,12 +1,12 @@
 //! Spells the rewrite's decisions out as a dtype for each value and each use of it. It makes none of its own.
 
-use super::{nested_graphs, value_names};
-use crate::collections::HashMap;
+use crate::collections::{HashMap, HashSet};
 use crate::error::Result;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::dtypes::Dtypes;
+use crate::formats::onnx::import::order;
 use crate::formats::onnx::signature::{Signature, Slot};
-use crate::formats::onnx::wire::NodeProto;
+use crate::formats::onnx::wire::{GraphProto, NodeProto};
 use crate::ir::{DType, Tensor};
 
 /// What the rewrite has decided.
@@ -36,29 +36,58 @@ pub(super) struct Plan<'a> {
     pub new: HashMap<&'a str, DType>,
     /// The initializers and constants among those, converted.
     pub tensors: HashMap<&'a str, Tensor>,
-    /// Values whose name must hold this dtype: the model's inputs and outputs, and what opaque nodes read.
+    /// Values whose name must hold this dtype: the inputs and outputs of the model and of its bodies,
+    /// and what opaque nodes read.
     pub bound: HashMap<&'a str, DType>,
     /// What each node computes in, if the rewrite has said.
-    pub precisions: Vec<Option<DType>>,
+    precisions: HashMap<&'a str, DType>,
+    /// The nodes whose bodies are edited too.
+    pub opened: HashSet<&'a str>,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(model: &'a Model, decided: &Precisions) -> Result<Self> {
-        let (new, tensors, bound, precisions) = Default::default();
-        let mut plan = Self { model, old: Dtypes::of(model), new, tensors, bound, precisions };
-        plan.bound = opaque_reads(model).filter_map(|value| Some((value, plan.old_dtype(value)?))).collect();
+        let (new, tensors, bound, precisions, opened) = Default::default();
+        let mut plan = Self { model, old: Dtypes::of(model), new, tensors, bound, precisions, opened };
+        plan.opened = model.nodes().filter(|node| plan.opens(node, decided)).map(NodeProto::name).collect();
+        plan.bound = plan.opaque_reads().filter_map(|value| Some((value, plan.old_dtype(value)?))).collect();
         for value in model.graph.input.iter().chain(&model.graph.output).map(|value| value.name()) {
             let dtype = decided.values.get(value).copied().or(plan.old_dtype(value));
             plan.bound.extend(dtype.map(|dtype| (value, dtype)));
         }
         let inputs = model.graph.input.iter().map(|input| input.name());
         plan.new.extend(inputs.filter_map(|input| Some((input, *plan.bound.get(input)?))));
-        for (name, node) in model.nodes() {
-            let precision = decided.nodes.get(name).map(|&precision| plan.apply(node, precision));
-            plan.precisions.push(precision);
+        for node in model.nodes() {
+            let precision = decided.nodes.get(node.name()).map(|&precision| plan.apply(node, precision));
+            plan.precisions.extend(precision.map(|precision| (node.name(), precision)));
         }
         plan.convert_constants(decided)?;
         Ok(plan)
+    }
+
+    /// Whether a node in one of its bodies has a precision, or reads something that is stored in another dtype now.
+    fn opens(&self, node: &NodeProto, decided: &Precisions) -> bool {
+        let changes =
+            |value: &str| decided.values.get(value).is_some_and(|&new| Some(new) != self.old_dtype(value));
+        node.is_one_of("If Loop Scan")
+            && (node.inner_nodes().any(|inner| decided.nodes.contains_key(inner.name()))
+                || order::captured(node).into_iter().any(changes))
+    }
+
+    /// What the nodes that we know nothing of read. Of an opened body that is only its inputs and outputs.
+    fn opaque_reads(&self) -> impl Iterator<Item = &'a str> {
+        let opaque = self.model.nodes().filter(|node| Signature::of(node, self.model.opset).is_none());
+        opaque.flat_map(|node| {
+            let inner = |body: &'a GraphProto| match self.opened.contains(node.name()) {
+                true => Vec::from_iter(body.input.iter().chain(&body.output).map(|value| value.name())),
+                false => body.all_values().collect(),
+            };
+            node.input.iter().map(String::as_str).chain(node.subgraphs().flat_map(inner))
+        })
+    }
+
+    pub fn precision(&self, node: &NodeProto) -> Option<DType> {
+        self.precisions.get(node.name()).copied()
     }
 
     /// The dtype that a value came with, if that is fp32 or half.
@@ -71,10 +100,9 @@ impl<'a> Plan<'a> {
         self.new.get(value).copied().or_else(|| self.old_dtype(value))
     }
 
-    /// The inputs of the node at `index`, each with its need.
-    pub fn reads(&self, index: usize) -> impl Iterator<Item = (&'a str, Need)> {
-        let node = &self.model.graph.node[index];
-        let (signature, precision) = (Signature::of(node, self.model.opset), self.precisions[index]);
+    /// The inputs of a node, each with its need.
+    pub fn reads(&self, node: &'a NodeProto) -> impl Iterator<Item = (&'a str, Need)> {
+        let (signature, precision) = (Signature::of(node, self.model.opset), self.precision(node));
         node.input.iter().enumerate().map(move |(position, value)| {
             let slot = signature.map_or(Slot::Kept, |signature| signature.input(position));
             let need = match (self.old_dtype(value), slot, precision) {
@@ -116,14 +144,15 @@ impl<'a> Plan<'a> {
             (!self.bound.contains_key(value) && self.old_dtype(value)? != dtype).then_some(dtype)
         };
         let mut candidates = Vec::new();
-        for proto in &model.graph.initializer {
+        for proto in model.initializers() {
             if let Some(dtype) = target(proto.name(), None) {
                 candidates.push((proto.name(), model.tensor(proto)?, dtype));
             }
         }
-        for (node, &precision) in model.graph.node.iter().zip(&self.precisions) {
+        for node in model.nodes() {
             if let ([value], Some(signature)) = (&node.output[..], Signature::of(node, model.opset))
-                && let Some(dtype) = target(value, precision).filter(|&it| signature.allows(it, model.opset))
+                && let Some(dtype) =
+                    target(value, self.precision(node)).filter(|&it| signature.allows(it, model.opset))
                 && let Some(tensor) = model.held_by(node)?
             {
                 candidates.push((value, tensor, dtype));
@@ -140,8 +169,8 @@ impl<'a> Plan<'a> {
     /// For each value whose elements are read: the dtype that all readers need, or `None` if they differ.
     fn unanimous_needs(&self) -> HashMap<&'a str, Option<DType>> {
         let mut needs = HashMap::default();
-        for (index, node) in self.model.graph.node.iter().enumerate() {
-            for (value, need) in self.reads(index) {
+        for node in self.model.nodes() {
+            for (value, need) in self.reads(node) {
                 let dtype = match need {
                     Need::Exactly(dtype) => Some(dtype),
                     Need::Like(_) => continue,
@@ -160,13 +189,4 @@ impl<'a> Plan<'a> {
 /// Whether the tensor's largest finite element would neither overflow nor become zero.
 fn fits(tensor: &Tensor, dtype: DType) -> bool {
     !dtype.loses(tensor.largest_finite())
-}
-
-/// What the nodes that we know nothing of read, in their bodies too.
-fn opaque_reads(model: &Model) -> impl Iterator<Item = &str> {
-    let opaque = model.graph.node.iter().filter(|node| Signature::of(node, model.opset).is_none());
-    opaque.flat_map(|node| {
-        let inner = nested_graphs(node).into_iter().flat_map(value_names);
-        node.input.iter().map(String::as_str).chain(inner)
-    })
 }

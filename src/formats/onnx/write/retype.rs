@@ -1,7 +1,6 @@
 //! Edits a graph to its plan, casting each value at most once per dtype.
 
 use super::plan::{Need, Plan, Precisions};
-use super::{nested_graphs, value_names};
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::formats::onnx::Model;
@@ -16,34 +15,14 @@ const INT: i32 = 2;
 impl Model {
     /// Edits the graph to the rewrite's decisions, and returns the value that each new cast converts.
     pub fn retype(&mut self, decided: &Precisions) -> Result<Vec<String>> {
-        let plan = Plan::new(self, decided)?;
-        let mut editor = Editor::new(self, &plan);
-        for index in order::sorted(self).map_err(|message| Error::file(&self.path, damaged(message)))? {
-            editor.node(index, &self.node_names[index], self.graph.node[index].clone());
-        }
-        let mut initializer = self.graph.initializer.clone();
-        for proto in &mut initializer {
-            if let Some(tensor) = plan.tensors.get(proto.name()) {
-                proto.hold(tensor);
-            }
-        }
-        let graph = &self.graph;
-        let [value_info, input, output] = [&graph.value_info, &graph.input, &graph.output].map(|infos| {
-            let mut infos = infos.clone();
-            for info in &mut infos {
-                if let Some(&dtype) = plan.bound.get(info.name()).or(plan.new.get(info.name()))
-                    && let Some(ty) = info.ty.as_mut().and_then(|ty| ty.tensor_type.as_mut())
-                {
-                    ty.elem_type = Some(code_of(dtype));
-                }
-            }
-            infos
-        });
-        let Editor { nodes, cast_values, .. } = editor;
-        (self.node_names, self.graph.node) = nodes.into_iter().unzip();
-        let graph = &mut self.graph;
-        (graph.initializer, graph.value_info, graph.input, graph.output) =
-            (initializer, value_info, input, output);
+        let mut model = self.inlined()?.into_owned();
+        let plan = Plan::new(&model, decided)?;
+        let mut editor = Editor::new(&model, &plan);
+        let graph =
+            editor.graph(&model.graph).map_err(|message| Error::file(&self.path, damaged(message)))?;
+        let cast_values = editor.cast_values;
+        model.graph = graph;
+        *self = model;
         Ok(cast_values)
     }
 }
@@ -56,20 +35,19 @@ struct Editor<'a> {
     moved: HashMap<&'a str, String>,
     /// What holds a value in a dtype that it is not written in.
     copies: HashMap<(&'a str, DType), String>,
-    /// The new graph's nodes, each with its name for reports.
-    nodes: Vec<(String, NodeProto)>,
+    /// The new nodes of each open graph, outermost first.
+    nodes: Vec<Vec<NodeProto>>,
+    /// Which of those graphs defines each value. Its casts go there, so that all bodies and passes share them.
+    depths: HashMap<&'a str, usize>,
     cast_values: Vec<String>,
 }
 
 impl<'a> Editor<'a> {
     fn new(model: &'a Model, plan: &'a Plan<'a>) -> Self {
-        let mut graphs: Vec<&GraphProto> = model.graph.node.iter().flat_map(nested_graphs).collect();
-        graphs.push(&model.graph);
-        let mut taken: Names = graphs.iter().flat_map(|graph| value_names(graph)).collect();
-        let given = graphs.iter().flat_map(|graph| &graph.node).map(NodeProto::name);
-        let node_names = given.chain(model.nodes().map(|(name, _)| name)).collect();
+        let mut taken: Names = model.graph.all_values().collect();
+        let node_names = model.nodes().map(NodeProto::name).collect();
         let (mut moved, mut copies) = (HashMap::default(), HashMap::default());
-        for value in model.graph.node.iter().flat_map(|node| &node.output).map(String::as_str) {
+        for value in model.nodes().flat_map(|node| &node.output).map(String::as_str) {
             if let (Some(dtype), Some(&bound)) = (plan.dtype(value), plan.bound.get(value))
                 && dtype != bound
             {
@@ -84,15 +62,42 @@ impl<'a> Editor<'a> {
             moved,
             copies,
             nodes: Vec::new(),
+            depths: HashMap::default(),
             cast_values: Vec::new(),
         }
     }
 
-    fn node(&mut self, index: usize, name: &str, mut node: NodeProto) {
-        let plan = self.plan;
-        let precision = plan.precisions[index];
+    fn graph(&mut self, graph: &'a GraphProto) -> Result<GraphProto, String> {
+        let (plan, depth) = (self.plan, self.nodes.len());
+        self.depths.extend(graph.defined().map(|value| (value, depth)));
+        self.nodes.push(Vec::new());
+        order::sorted(graph, depth > 0)?.into_iter().try_for_each(|index| self.node(&graph.node[index]))?;
+        let mut edited = GraphProto { node: self.nodes.pop().unwrap_or_default(), ..graph.clone() };
+        for proto in &mut edited.initializer {
+            if let Some(tensor) = plan.tensors.get(proto.name()) {
+                proto.hold(tensor);
+            }
+        }
+        for info in edited.value_info.iter_mut().chain(&mut edited.input).chain(&mut edited.output) {
+            if let Some(&dtype) = plan.bound.get(info.name()).or(plan.new.get(info.name()))
+                && let Some(ty) = info.ty.as_mut().and_then(|ty| ty.tensor_type.as_mut())
+            {
+                ty.elem_type = Some(code_of(dtype));
+            }
+        }
+        Ok(edited)
+    }
+
+    fn node(&mut self, old: &'a NodeProto) -> Result<(), String> {
+        let (plan, depth, mut node) = (self.plan, self.nodes.len() - 1, old.clone());
+        let precision = plan.precision(old);
+        if plan.opened.contains(old.name()) {
+            for (edited, body) in node.subgraphs_mut().zip(old.subgraphs()) {
+                *edited = self.graph(body)?;
+            }
+        }
         node.input.clear();
-        for (value, need) in plan.reads(index) {
+        for (value, need) in plan.reads(old) {
             let input = match need {
                 Need::Exactly(dtype) => self.copy_in(value, dtype),
                 // Casting the second input only to show its type would be waste.
@@ -118,16 +123,18 @@ impl<'a> Editor<'a> {
         node.output = outputs.iter().map(|value| self.stored_name(value)).collect();
         // The model's own cast serves as well as a new one.
         if let ("Cast", Some(dtype), Some(result)) = (node.op_type(), precision, node.output.first())
-            && let Some((value, _)) = plan.reads(index).next()
+            && let Some((value, _)) = plan.reads(old).next()
+            && self.depths.get(value) == Some(&depth)
         {
             self.copies.entry((value, dtype)).or_insert_with(|| result.clone());
         }
-        self.nodes.push((name.to_owned(), node));
+        self.nodes[depth].push(node);
         for value in outputs {
             if self.moved.contains_key(value.as_str()) {
                 self.add_cast(&value, &value, plan.bound[value.as_str()]);
             }
         }
+        Ok(())
     }
 
     /// The name that a value is stored or written under.
@@ -151,8 +158,9 @@ impl<'a> Editor<'a> {
 
     fn add_cast(&mut self, value: &str, result: &str, dtype: DType) {
         let name = self.node_names.fresh(&format!("{value}.to_{dtype}"));
-        let node = NodeProto { name: Some(name.clone()), ..cast(&self.stored_name(value), result, dtype) };
-        self.nodes.push((name, node));
+        let node = NodeProto { name: Some(name), ..cast(&self.stored_name(value), result, dtype) };
+        let innermost = self.nodes.len() - 1;
+        self.nodes[self.depths.get(value).map_or(innermost, |&depth| depth.min(innermost))].push(node);
         self.cast_values.push(value.to_owned());
     }
 }

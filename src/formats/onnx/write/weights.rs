@@ -5,11 +5,8 @@ use crate::formats::Tensors;
 use crate::formats::limits::excerpt;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::{code_of, dtype_of, stored};
-use crate::formats::onnx::wire::{AttributeProto, NodeProto, TensorProto};
+use crate::formats::onnx::wire::{AttributeProto, GraphProto, NodeProto, TensorProto};
 use crate::ir::Tensor;
-
-/// ONNX's number for a tensor attribute.
-const TENSOR: i32 = 4;
 
 impl Model {
     /// Gives the floating initializers and `Constant` nodes the values of the same names, in their own dtypes.
@@ -17,6 +14,21 @@ impl Model {
     /// Other names are passed over, since a translation also keeps what it has folded among its weights.
     pub fn set_weights(&mut self, weights: &Tensors) -> Result<()> {
         let mut graph = self.graph.clone();
+        let mut found = Ok(false);
+        graph.visit_mut(&mut |graph| {
+            if let Ok(earlier) = found {
+                found = self.replace_weights(graph, weights).map(|here| earlier || here);
+            }
+        });
+        if !found? && weights.values().any(|tensor| tensor.dtype().is_float()) {
+            return Err(Error::file(&self.path, "it has none of these weights; give those of this model"));
+        }
+        self.graph = graph;
+        Ok(())
+    }
+
+    /// Says whether the graph itself has any of them.
+    fn replace_weights(&self, graph: &mut GraphProto, weights: &Tensors) -> Result<bool> {
         let mut found = false;
         for proto in &mut graph.initializer {
             if let Some(new) = weights.get(proto.name())
@@ -34,17 +46,13 @@ impl Model {
                 found = true;
             }
         }
-        if !found && weights.values().any(|tensor| tensor.dtype().is_float()) {
-            return Err(Error::file(&self.path, "it has none of these weights; give those of this model"));
-        }
-        self.graph = graph;
-        Ok(())
+        Ok(found)
     }
 
-    /// The size of the main graph's initializers.
+    /// The size of the initializers.
     pub fn weight_bytes(&self) -> u64 {
         let size = |proto: &TensorProto| stored(proto.data_type())?.bytes_in(&proto.shape().ok()?).ok();
-        self.graph.initializer.iter().filter_map(size).fold(0, |sum, size| sum.saturating_add(size as u64))
+        self.initializers().filter_map(size).fold(0, |sum, size| sum.saturating_add(size as u64))
     }
 
     /// The value of a `Constant`, or the one that a `ConstantOfShape` repeats.
@@ -86,8 +94,6 @@ impl NodeProto {
     pub(super) fn hold(&mut self, tensor: &Tensor) {
         let mut proto = self.attribute.pop().and_then(|attr| attr.t).unwrap_or_default();
         proto.hold(tensor);
-        let name = Some("value".to_owned());
-        self.attribute =
-            vec![AttributeProto { name, kind: Some(TENSOR), t: Some(proto), ..Default::default() }];
+        self.attribute = vec![AttributeProto::tensor("value", proto)];
     }
 }

@@ -1,7 +1,7 @@
 //! How each type of node is translated.
 
 mod attention;
-mod branch;
+mod control;
 mod einsum;
 mod indexing;
 mod layers;
@@ -16,9 +16,7 @@ mod shapes;
 mod sorting;
 mod windows;
 
-use std::collections::HashMap;
-
-pub(super) use branch::captured;
+pub(super) use control::stack;
 
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
@@ -35,7 +33,7 @@ const FAMILIES: &[&[Rule]] = &[
     resize::RULES,
     einsum::RULES,
     attention::RULES,
-    branch::RULES,
+    control::RULES,
     recurrent::RULES,
     losses::RULES,
     sampling::RULES,
@@ -49,6 +47,23 @@ pub(super) const LIMITATION: &str = "halfpass ";
 
 type One = fn(&mut Graph, &Node) -> Outcome<Value>;
 type Many = fn(&mut Graph, &Node) -> Outcome<Vec<Value>>;
+type OnSequence = fn(&mut Graph, &Node, Vec<Value>) -> Outcome<Item>;
+
+/// What a value of an ONNX graph can be.
+#[derive(Clone)]
+pub(super) enum Item {
+    Tensor(Value),
+    Sequence(Vec<Value>),
+}
+
+impl Item {
+    pub fn tensors(&self) -> &[Value] {
+        match self {
+            Self::Tensor(tensor) => std::slice::from_ref(tensor),
+            Self::Sequence(tensors) => tensors,
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Translate {
@@ -58,8 +73,16 @@ pub(super) enum Translate {
     Many(Many),
     /// Gives the tensors of a sequence, which exists only during the translation.
     ToSequence(Many),
-    /// Takes a tensor from such a sequence.
-    FromSequence,
+    /// Works on such a sequence, which is the first input.
+    OnSequence(OnSequence),
+    /// The walk translates the node's bodies.
+    Bodies,
+}
+
+impl Translate {
+    /// Takes a tensor from a sequence.
+    #[expect(non_upper_case_globals, reason = "the tables name it beside the variants")]
+    const FromSequence: Self = Self::OnSequence(control::tensor_at);
 }
 
 struct Rule {
@@ -91,10 +114,8 @@ pub(super) fn find(node: &NodeProto) -> Outcome<Translate> {
 pub(super) struct Node<'a> {
     pub model: &'a Model,
     pub proto: &'a NodeProto,
-    /// `None` for one that is left out.
+    /// `None` for one that is left out, or is a sequence.
     pub inputs: Vec<Option<Value>>,
-    /// What its subgraphs read from the graph around them.
-    pub captured: HashMap<&'a str, Value>,
 }
 
 impl Node<'_> {
@@ -102,7 +123,7 @@ impl Node<'_> {
         self.optional(position).ok_or_else(|| format!("it lacks input {position}"))
     }
 
-    fn optional(&self, position: usize) -> Option<&Value> {
+    pub fn optional(&self, position: usize) -> Option<&Value> {
         self.inputs.get(position)?.as_ref()
     }
 

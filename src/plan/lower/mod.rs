@@ -1,20 +1,23 @@
 //! Turns a block into kernels, one op at a time, optimising nothing.
 //!
 //! Ops never write state: each variable is bound to the view that holds its latest value, and copies at the
-//! end write the last values back. The ops of a `conditional_block` run whatever the condition is. Only the
-//! variables that outlive the block depend on it, through a guard on their copy or through a selection.
+//! end write the last values back.
+
+mod arrays;
+mod control;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 
+use self::arrays::{Arrays, array_of};
 use super::checks::{IndexCheck, Source};
 use super::known::Known;
-use super::runnable::{CONDITIONAL, check_runnable};
 use super::state::{State, sized};
 use super::work::{Storage, Task, Work};
+use super::{Needed, Obstacles};
 use crate::error::{Error, Result, suggest};
-use crate::ir::{Block, DType, Op, Role, TensorType, VarKind};
+use crate::ir::{Attr, Block, DType, Op, Role, TensorType, VarKind};
 use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, Scalar, View};
 use crate::ops::{self, Call, Holds, Lower, OpResult, RandomStream};
 
@@ -25,15 +28,21 @@ pub(crate) fn lower(
     feed: &BTreeMap<String, TensorType>,
     fetch: &[String],
 ) -> Result<Work> {
-    check_runnable(block)?;
-    let mut lowering = Lowering::new(state, block);
+    let needed = Needed::of(block, fetch.iter().chain(state.vars.keys()).map(String::as_str));
+    let mut obstacles = Obstacles::default();
+    obstacles.add("", block, &needed);
+    obstacles.refuse()?;
+    let mut lowering = Lowering::new(state, block, needed);
     for (name, ty) in feed {
         lowering.feed(name, ty)?;
     }
-    for (index, op) in block.ops.iter().enumerate() {
-        lowering.op(op).map_err(|message| Error::program(format!("op {index} {message}")))?;
-    }
+    lowering.ops(block).map_err(Error::program)?;
     lowering.finish(fetch)
+}
+
+/// Whether the op has no definition, and runs all the same.
+pub(super) fn is_planned(op: &Op) -> bool {
+    op.is_selection() || array_of(op).is_some()
 }
 
 /// What a variable holds.
@@ -74,10 +83,15 @@ struct Lowering<'a> {
     /// Buffers that hold a data variable, or a cast of one, element for element.
     sources: HashMap<BufferId, Source>,
     known: Known,
+    needed: Needed,
+    arrays: Arrays<'a>,
+    nothing: Option<View>,
+    /// How many ops the loops have made so far.
+    unrolled: usize,
 }
 
 impl<'a> Lowering<'a> {
-    fn new(state: &'a State, block: &'a Block) -> Self {
+    fn new(state: &'a State, block: &'a Block, needed: Needed) -> Self {
         let mut emit = Emitter::default();
         let old: Vec<View> = state.vars.values().map(|var| emit.alloc(var.dtype, &var.shape)).collect();
         let names = state.vars.keys().map(String::as_str);
@@ -99,6 +113,10 @@ impl<'a> Lowering<'a> {
             open: Vec::new(),
             sources: HashMap::new(),
             known: Known::default(),
+            needed,
+            arrays: Arrays::of(block),
+            nothing: None,
+            unrolled: 0,
         }
     }
 
@@ -112,12 +130,40 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
+    fn ops(&mut self, block: &'a Block) -> OpResult {
+        for (index, op) in block.ops.iter().enumerate() {
+            self.op(op).map_err(|message| match &op.node {
+                Some(node) => format!("op {index} ({}, node {node}): {message}", op.kind),
+                None => format!("op {index} ({}): {message}", op.kind),
+            })?;
+        }
+        Ok(())
+    }
+
     fn op(&mut self, op: &'a Op) -> OpResult {
-        let done = if op.kind == CONDITIONAL { self.conditional(op) } else { self.plain_op(op) };
-        done.map_err(|message| match &op.node {
-            Some(node) => format!("({}, node {node}): {message}", op.kind),
-            None => format!("({}): {message}", op.kind),
-        })
+        if !self.needed.has(op) {
+            // The other ops draw the same numbers whatever is fetched.
+            let is_random = |op: &&Op| ops::find(&op.kind).is_some_and(|def| def.random);
+            self.random_ops += op.nested().filter(is_random).count() as u32;
+            return Ok(());
+        }
+        if let Some((condition, body)) = op.control() {
+            return self.control(op, condition, body);
+        }
+        if let Some(array) = array_of(op) {
+            return self.array_op(op, array);
+        }
+        match (op.inputs.first("X"), op.outputs.first("Out")) {
+            _ if op.is_selection() => self.select(op),
+            (_, Some(out)) if op.is_placeholder() => {
+                self.leave_undefined(out);
+                Ok(())
+            }
+            (Some(x), Some(out)) if op.kind == "assign" && (self.arrays.has(x) || self.arrays.has(out)) => {
+                self.copy_array(x, out)
+            }
+            _ => self.plain_op(op),
+        }
     }
 
     fn plain_op(&mut self, op: &'a Op) -> OpResult {
@@ -174,12 +220,12 @@ impl<'a> Lowering<'a> {
                 })?);
             }
             let op = sized.get_or_insert_with(|| call.op.clone());
-            if slot.optional {
+            if slot.optional && !matches!(call.def.default_attr(attr), Some(Attr::Floats(_))) {
                 op.attrs.set(attr, Vec::from_iter(numbers.into_iter().map(Scalar::to_int)));
-                op.inputs.0.retain(|(name, _)| *name != slot.name);
             } else {
                 op.attrs.set(attr, Vec::from_iter(numbers.into_iter().map(Scalar::to_f64)));
             }
+            op.inputs.0.retain(|(name, _)| !slot.optional || *name != slot.name);
         }
         if let Some(fault) = sized.as_ref().and_then(|op| Call { op, ..call }.faults().pop()) {
             return Err(fault);
@@ -266,57 +312,13 @@ impl<'a> Lowering<'a> {
         };
         if yes.len() != no.len() {
             return Err(format!(
-                "a `{CONDITIONAL}` changes the shape of `{name}`; write to another variable"
+                "a `conditional_block` changes the shape of `{name}`; write to another variable"
             ));
         }
         let no = self.emit.reshape(&no, &yes.shape);
         let chosen = self.emit.alloc_like(yes.dtype, &yes.shape, &yes);
         self.emit.map(&chosen, Expr::load(&self.scopes[scope].runs).select(&yes, &no));
         Ok(chosen)
-    }
-
-    fn conditional(&mut self, op: &'a Op) -> OpResult {
-        let name = op.inputs.first("Cond").ok_or("the input slot `Cond` needs a variable")?;
-        let condition = self.read(name)?;
-        if condition.len() != 1 || condition.dtype != DType::Bool {
-            return Err(format!("the condition `{name}` must be one bool"));
-        }
-        let parent = self.open.last().map(|(scope, _)| *scope);
-        let condition = Expr::load(&self.emit.reshape(&condition, &[]));
-        let runs = self.emit.alloc(DType::Bool, &[]);
-        self.emit
-            .map(&runs, parent.into_iter().fold(condition, |own, outer| own.and(&self.scopes[outer].runs)));
-        self.collect(op, name, None);
-        let (scope, body) = (self.scopes.len(), &op.blocks[0]);
-        self.scopes.push(Scope { parent, runs });
-        self.open.push((scope, IndexMap::new()));
-        for (index, inner) in body.ops.iter().enumerate() {
-            self.op(inner).map_err(|message| format!("op {index} {message}"))?;
-        }
-        let written = self.open.pop().map(|(_, written)| written).unwrap_or_default();
-        for (name, before) in written {
-            let inside = match before.clone() {
-                Some(before) => self.values.insert(name, before),
-                None => self.values.remove(name),
-            };
-            let is_local = body.var(name).is_some_and(|var| !var.is_persistable());
-            let after = match (inside, before) {
-                // With no earlier value to hide or keep, the block's stays, so that it can be fetched.
-                (inside, None) => inside,
-                (Some(yes), Some(mut no)) if !is_local => {
-                    // Settling the choices of earlier blocks keeps values shallow, however many blocks there are.
-                    if matches!(no, Value::Either { .. }) {
-                        self.work.may_keep_state.extend(self.state.vars.get_index_of(name));
-                        no = Value::Plain(self.resolve(name, &no)?);
-                        self.collect_moves(name, None);
-                    }
-                    Some(Value::Either { scope, yes: Box::new(yes), no: Box::new(no) })
-                }
-                _ => continue,
-            };
-            self.write(name, after);
-        }
-        Ok(())
     }
 
     fn finish(mut self, fetch: &[String]) -> Result<Work> {
