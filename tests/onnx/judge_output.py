@@ -1,8 +1,8 @@
 """Has onnx and onnxruntime judge models that were written from others.
 
 Each argument is a JSON object: `original` and `written` are paths, `runs` says whether onnxruntime can run
-the latter, and `feed` may name its inputs. With `half_io`, the dtypes of inputs and outputs may differ.
-Prints a line of JSON for each.
+the latter, and `feed` may name its inputs and `rows` the batch sizes.
+With `half_io`, the dtypes of inputs and outputs may differ. Prints a line of JSON for each.
 """
 
 import copy
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from control_flow import graphs
 from onnx import helper, numpy_helper, shape_inference
 from safetensors.numpy import load_file
 
@@ -40,12 +41,15 @@ def check_survival(old: onnx.ModelProto, new: onnx.ModelProto, half_io: bool) ->
     require(weights[0] == weights[1], "the initializers' names or shapes changed")
     names = [node.name for node in new.graph.node]
     require(len(set(names)) == len(names), "node names repeat")
-    own = [node.name for node in old.graph.node]
+    calls = {node.name for node in old.graph.node if any(it.name == node.op_type for it in old.functions)}
+    own = [node.name for node in old.graph.node if node.name not in calls]
     require([name for name in names if name in own] == own, "nodes were lost, renamed or moved")
     for node in old.graph.node:
-        if node.op_type in ("If", "Loop") or (node.domain and node.op_type == "Trilu"):
+        if node.domain and node.op_type == "Trilu":
             require(node in new.graph.node, f"{node.name} changed")
-    added = [node for node in new.graph.node if node.name not in own]
+    for was, now in zip(graphs(old.graph), graphs(new.graph), strict=True):
+        require((was.input, was.output) == (now.input, now.output), f"the body {was.name} changed its types")
+    added = [node for node in new.graph.node if node.name not in own and node.name.split("/")[0] not in calls]
     require(all(node.op_type == "Cast" for node in added), "a new node is no cast")
     require(len({(node.input[0], node.attribute[0].i) for node in added}) == len(added), "a cast repeats")
 
@@ -72,7 +76,7 @@ def compare(job: dict[str, Any], old: onnx.ModelProto, new: onnx.ModelProto) -> 
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     sessions = [onnxruntime.InferenceSession(job[key], options) for key in ("original", "written")]
     errors, firsts = [], []
-    for batch in BATCH_SIZES:
+    for batch in job.get("rows", BATCH_SIZES):
         feeds = [inputs(model, job.get("feed"), batch) for model in (old, new)]
         before, after = (it.run(None, feed) for it, feed in zip(sessions, feeds))
         firsts.append(after[0].ravel().tolist())

@@ -133,7 +133,11 @@ impl Graph {
     /// Adds an op with `count` variables in its first output slot.
     pub fn emit_many(&mut self, mut op: Op, inputs: &[(&str, &Value)], count: usize) -> Outcome<Vec<Value>> {
         let def = ops::find(&op.kind).ok_or_else(|| format!("halfpass has no op `{}`", op.kind))?;
-        for (name, value) in op.attrs.0.iter_mut().filter(|(_, value)| !matches!(value, Attr::DType(_))) {
+        let is_as_given = |name: &str, value: &Attr| {
+            let is_extra = def.default_attr(name).is_none() && def.extras.iter().any(|(key, _)| *key == name);
+            is_extra || matches!(value, Attr::DType(_))
+        };
+        for (name, value) in op.attrs.0.iter_mut().filter(|(name, value)| !is_as_given(name, value)) {
             let converted = def.default_attr(name).and_then(|default| value.converted_like(default));
             *value = converted.ok_or_else(|| format!("`{name}` would be {value}, which is too large"))?;
         }
