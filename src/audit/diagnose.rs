@@ -131,7 +131,12 @@ impl<'a> Case<'a> {
     }
 
     fn is_broken(&self, value: usize) -> bool {
-        self.reading(value).is_some_and(|it| it.new_non_finite > 0.0)
+        let shows = |value: usize| self.reading(value).is_some_and(|it| it.new_non_finite > 0.0);
+        // What a closed block writes has no reading, nor has a tensor array. It passes on what goes into it.
+        let is_opaque =
+            |op: usize| ops::find(&self.model.nodes[op].op.kind).is_none_or(|def| def.lowering.is_none());
+        let passes_on = self.reading(value).is_none() && self.model.writer(value).is_some_and(is_opaque);
+        shows(value) || passes_on && self.model.sources(value).into_iter().any(shows)
     }
 
     fn error(&self, value: usize) -> f64 {

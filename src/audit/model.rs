@@ -165,7 +165,9 @@ impl Model {
             let kind = var.map_or(VarKind::Temp, |var| var.kind);
             let (has_elements, is_constant) = match &writer {
                 Some(write) => (
-                    slot(write, true).is_some_and(|it| it.holds != Holds::Nothing && (is_read || !it.side)),
+                    slot(write, true).map_or(block.ops[write.op.0].is_selection(), |it| {
+                        it.holds != Holds::Nothing && (is_read || !it.side)
+                    }),
                     graph.reads(write.op).iter().all(|read| values[read.value.0].is_constant),
                 ),
                 None => (

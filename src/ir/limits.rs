@@ -13,6 +13,10 @@ pub(crate) struct GraphLimits {
     pub kept: HashSet<String>,
     /// Floats that the graph computes from integers, and the translation holds as constants.
     pub counts: HashSet<String>,
+    /// A line for each node, which is the same in every release. A checkpoint knows its model by these.
+    pub outline: Vec<String>,
+    /// The values that the model stores or is given, and so that no translation has named.
+    pub stored: HashSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -23,7 +23,11 @@ pub(super) fn defs() -> Vec<OpDef> {
     let log_softmax =
         along_axis("log_softmax", "The logarithm of softmax along `axis`, with no clamp.", |cx, rows, x| {
             let logit = shifted(cx.emit, rows, x);
-            &logit - rows.sum(cx.emit, &logit.exp()).log()
+            // The largest term is 1, and adding the others to it would round away a small loss.
+            let is_largest = logit.equals(0.0);
+            let others = rows.sum(cx.emit, &is_largest.select(0.0, logit.exp()));
+            let ties = rows.sum(cx.emit, &is_largest.to(logit.ty())) - 1.0;
+            &logit - (others + ties).log1p()
         });
     vec![
         softmax

@@ -100,7 +100,7 @@ def make(folder: Path) -> None:
         strip_call_stacks(prefix.with_suffix(".pdmodel"))
 
 
-def run(prefix: str) -> list[float]:
+def run(prefix: str, batch: dict[str, np.ndarray]) -> list[float]:
     """With fp64 in place of fp16, for which the CPU lacks kernels. A missing cast fails all the same."""
     executor, half, wide = static.Executor(), core.VarDesc.VarType.FP16, core.VarDesc.VarType.FP64
     program, feeds, fetches = static.load_inference_model(prefix, executor)
@@ -113,8 +113,7 @@ def run(prefix: str) -> list[float]:
         for name in {"dtype", "in_dtype", "out_dtype"} & set(op.attr_names):
             if op.attr(name) == int(half):
                 op._set_attr(name, int(wide))
-    feed = [{name: batch[name] for name in feeds} for batch in batches(Path())]
-    return [float(it) for batch in feed for it in executor.run(program, batch, fetches)[0].flat]
+    return [float(it) for it in executor.run(program, {name: batch[name] for name in feeds}, fetches)[0].flat]
 
 
 if __name__ == "__main__":
@@ -123,5 +122,9 @@ if __name__ == "__main__":
     else:
         paddle.enable_static()
         for argument in sys.argv[2:]:
-            with static.scope_guard(static.Scope()):
-                print(json.dumps(run(argument)))
+            values = []
+            for feed in batches(Path()):
+                # Paddle cannot run a program with a tensor array twice in one scope.
+                with static.scope_guard(static.Scope()):
+                    values += run(argument, feed)
+            print(json.dumps(values))

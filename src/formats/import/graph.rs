@@ -91,8 +91,9 @@ impl Graph {
         self.temporaries.get(name).map(|ty| ty.dtype)
     }
 
-    /// Adds an op that has no shape rule. Its variables must be there, and its outputs declared.
-    pub fn push(&mut self, op: Op) {
+    /// Adds an op that has no shape rule. Its variables must be there, or be among its `results`.
+    pub fn push(&mut self, op: Op, results: &[Value]) {
+        self.temporaries.extend(results.iter().map(|value| (value.name.clone(), value.ty())));
         self.ops.push(op);
     }
 

@@ -70,6 +70,12 @@ impl Model {
         self.graph.all_graphs().into_iter().flat_map(|graph| &graph.initializer)
     }
 
+    /// The values that no node computes: inputs, initializers and the results of `Constant` nodes.
+    pub(super) fn stored(&self) -> impl Iterator<Item = &str> {
+        let constants = self.nodes().filter(|node| node.is_one_of("Constant")).flat_map(|node| &node.output);
+        self.graph.all_graphs().into_iter().flat_map(GraphProto::given).chain(constants.map(String::as_str))
+    }
+
     /// The value of an initializer or a tensor attribute. It shares the file's memory where it can.
     pub(super) fn tensor(&self, proto: &TensorProto) -> Result<Tensor> {
         let failed = |message: String| self.tensor_error(proto, message);

@@ -4,10 +4,10 @@
 use indexmap::IndexMap;
 
 use super::Target;
-use crate::collections::HashMap;
+use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, GraphLimits, NodeLimits, Op, Program, Role, TensorType, Var, VarKind};
-use crate::ops::{self, Call, Form, Holds, Makes};
+use crate::ops::{self, Call, Form, Holds, Makes, Precision};
 use crate::passes::phases::Phases;
 
 /// The size that an axis counts as when the data decides it.
@@ -33,6 +33,8 @@ pub(super) struct Flow<'a> {
     vars: Vec<Option<&'a Var>>,
     /// The definition or outline of each op, those of the update included.
     meanings: Vec<Option<Call<'a>>>,
+    /// The ONNX nodes that have a matmul or a convolution.
+    products: HashSet<&'a str>,
     /// Set for the ONNX target.
     pub limits: Option<&'a GraphLimits>,
 }
@@ -63,7 +65,10 @@ impl<'a> Flow<'a> {
         let describe = |op: &'a Op| ops::describe(op).filter(|_| op.blocks.is_empty());
         let meanings = program.main.ops.iter().map(describe).collect();
         let limits = program.graph_limits.as_deref().filter(|_| target == Target::Onnx);
-        let mut flow = Self { program, phases, graph, sites: Vec::new(), vars, meanings, limits };
+        let gains = |op: &&Op| ops::describe(op).is_some_and(|call| call.def.precision == Precision::Half);
+        let products = program.main.ops.iter().filter(|op| op.node.is_some()).filter(gains);
+        let products = products.filter_map(|op| op.node.as_deref()).collect();
+        let mut flow = Self { program, phases, graph, sites: Vec::new(), vars, meanings, products, limits };
         for (index, op) in program.main.ops[..phases.update_start].iter().enumerate() {
             let (reads, writes) = (flow.graph.reads(OpId(index)), flow.graph.writes(OpId(index)));
             let mut site =
@@ -133,11 +138,15 @@ impl<'a> Flow<'a> {
         Some((site.reads.first()?.value, site.writes.first()?.value))
     }
 
-    /// Whether the op is a cast between floats that no author wrote: it keeps the ops of an ONNX node from rounding.
+    /// Whether the op is one of the casts that keep a half node's ops from rounding, and the rewrite may undo it.
+    ///
+    /// It may where the node gets one precision anyway, or has a product that gains from half precision.
     pub fn is_inner_cast(&self, op: OpId) -> bool {
         let is_movable = |value| self.movable_dtype(value).is_some();
+        let Some(Site { op: cast, .. }) = self.sites.get(op.0) else { return false };
         self.cast_of(op).is_some_and(|(from, to)| is_movable(from) && is_movable(to))
-            && self.sites[op.0].op.node_type.as_deref().is_some_and(|node| !node.starts_with("Cast"))
+            && cast.node_type.as_deref().is_some_and(|node| !node.starts_with("Cast"))
+            && (self.limits.is_some() || cast.node.as_deref().is_some_and(|it| self.products.contains(it)))
     }
 
     pub fn is_forward(&self, op: OpId) -> bool {

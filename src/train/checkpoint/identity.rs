@@ -1,12 +1,14 @@
 //! What must be the same in the program that wrote a checkpoint and the one that resumes it.
 //!
 //! It leaves out all that the rewrite adds or changes, so a checkpoint moves between dtypes and levels.
+//! An ONNX model is known by its own nodes too, so a checkpoint outlasts a change in how they are translated.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ir::{Attr, DType, Op, Program, Role};
+use super::first_release::{self, Expected};
+use crate::ir::{Attr, DType, Dialect, Op, Program, Role};
 use crate::ops;
 use crate::train::Session;
 
@@ -16,6 +18,9 @@ pub(super) struct Identity {
     shapes: BTreeMap<String, Vec<i64>>,
     /// The forward ops, each with the attributes that differ from their defaults.
     forward: Vec<String>,
+    /// For an ONNX model: its nodes, then the forward ops that were added to it. The first release did not say.
+    #[serde(default)]
+    nodes: Option<Vec<String>>,
     /// The types of the ops that update parameters.
     optimizers: BTreeSet<String>,
     /// The half dtype that the program computes in, or `fp32`.
@@ -27,6 +32,32 @@ pub(super) struct Identity {
     /// The state that the rate's schedule writes. The first release's checkpoints do not say.
     #[serde(default = "our_schedule")]
     pub schedule: BTreeSet<String>,
+    /// Only a session's identity has it, and only if its program comes from an ONNX model.
+    #[serde(skip)]
+    translation: Option<Translation>,
+}
+
+#[derive(Debug, Clone)]
+struct Translation {
+    nodes: Vec<Expected>,
+    /// The values that the model stores, if it is at hand.
+    stored: BTreeSet<String>,
+    /// The persistables that nothing writes or could train.
+    fixed: BTreeSet<String>,
+}
+
+impl Translation {
+    fn of(session: &Session) -> Option<Self> {
+        let program = &session.program;
+        program.main.ops.iter().find(|op| op.is_from(Dialect::Onnx))?;
+        let written = session.written_by_main();
+        let fixed = session.persistables().filter(|var| !var.is_trainable() && !written.contains(&*var.name));
+        Some(Self {
+            nodes: Expected::all(&Vec::from_iter(forward_ops(program))),
+            stored: program.graph_limits.iter().flat_map(|limits| &limits.stored).cloned().collect(),
+            fixed: fixed.map(|var| var.name.clone()).collect(),
+        })
+    }
 }
 
 fn our_schedule() -> BTreeSet<String> {
@@ -41,17 +72,18 @@ impl Identity {
             training.scale_counters.iter().chain(&training.loss_scale).cloned().collect();
         let added: BTreeSet<&String> = masters.values().chain(&scaler).collect();
         let own = session.persistables().filter(|var| !added.contains(&var.name));
-        let forward = program.main.nested_ops().filter(|op| op.role == Role::Forward);
+        let added_ops = forward_ops(program).filter(|op| op.node.is_none()).map(signature);
+        let nodes =
+            program.graph_limits.as_ref().map(|it| it.outline.iter().cloned().chain(added_ops).collect());
         let optimizers = program.main.nested_ops().filter(|op| op.outputs.first("ParamOut").is_some());
         Self {
             shapes: own.filter_map(|var| Some((var.name.clone(), var.ty.clone()?.shape))).collect(),
-            forward: forward
-                .filter(|op| !matches!(op.kind.as_str(), "cast" | "assign"))
-                .map(signature)
-                .collect(),
+            forward: forward_ops(program).map(signature).collect(),
+            nodes: Some(nodes.unwrap_or_default()),
             optimizers: optimizers.map(|op| op.kind.clone()).collect(),
             precision: precision(program).name().to_owned(),
             masters,
+            translation: Translation::of(session),
             scaler,
             schedule: session.schedule_state().map(str::to_owned).collect(),
         }
@@ -64,17 +96,36 @@ impl Identity {
         }
     }
 
+    /// The constants that only one of two translations keeps as state, or that each makes in its own way.
+    /// The model has their values, and this, the checkpoint, need not.
+    pub fn constants(&self, now: &Self) -> BTreeSet<String> {
+        let Some(Translation { stored, fixed, .. }) = &now.translation else { return BTreeSet::new() };
+        let is_constant =
+            |name: &&String| match (self.shapes.contains_key(*name), now.shapes.contains_key(*name)) {
+                _ if !stored.contains(*name) => {
+                    name.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()).ends_with(".constant")
+                }
+                (true, is_kept) => !is_kept,
+                (false, _) => fixed.contains(*name),
+            };
+        self.shapes.keys().chain(now.shapes.keys()).filter(is_constant).cloned().collect()
+    }
+
     /// The first thing in which this, the checkpoint's program, differs from the one that is to run.
     pub fn difference(&self, now: &Self) -> Option<String> {
+        let constants = self.constants(now);
         let reshaped = self.shapes.iter().find_map(|(name, then)| {
-            let now = now.shapes.get(name).filter(|now| *now != then)?;
+            let now = now.shapes.get(name).filter(|now| *now != then && !constants.contains(name))?;
             Some(format!("`{name}` has the shape {then:?} in the checkpoint but {now:?} in the program"))
         });
         // An earlier release took the master of a frozen weight for a parameter of its own.
         let has = |it: &Self, name: &String| {
             // A schedule may come or go, as the rate may change.
             let is_schedule = self.schedule.contains(name) || now.schedule.contains(name);
-            is_schedule || it.shapes.contains_key(name) || it.masters.values().any(|it| it == name)
+            is_schedule
+                || constants.contains(name)
+                || it.shapes.contains_key(name)
+                || it.masters.values().any(|it| it == name)
         };
         let lacking = |one: &Self, other: &Self| one.shapes.keys().find(|name| !has(other, name)).cloned();
         let only_then =
@@ -97,19 +148,34 @@ impl Identity {
         if !differences.is_empty() {
             return Some(differences.join("; "));
         }
-        let shown = |op: Option<&String>| op.map_or("nothing more".to_owned(), |op| format!("`{op}`"));
-        let pairs = (0..self.forward.len().max(now.forward.len()))
-            .map(|at| (self.forward.get(at), now.forward.get(at)));
-        let (then, now) = pairs.into_iter().find(|(then, now)| then != now)?;
-        Some(format!("its forward pass has {} where the program has {}", shown(then), shown(now)))
+        let in_ops = first_difference(&self.forward, &now.forward)?;
+        match (self.nodes.as_deref(), now.nodes.as_deref(), &now.translation) {
+            (Some(then @ [_, ..]), Some(now @ [_, ..]), _) => first_difference(then, now),
+            (None, _, Some(translation)) => first_release::difference(&self.forward, &translation.nodes),
+            _ => Some(in_ops),
+        }
     }
+}
+
+fn first_difference(then: &[String], now: &[String]) -> Option<String> {
+    let shown = |op: Option<&String>| op.map_or("nothing more".to_owned(), |op| format!("`{op}`"));
+    let mut pairs = (0..then.len().max(now.len())).map(|at| (then.get(at), now.get(at)));
+    let (then, now) = pairs.find(|(then, now)| then != now)?;
+    Some(format!("its forward pass has {} where the program has {}", shown(then), shown(now)))
+}
+
+fn forward_ops(program: &Program) -> impl Iterator<Item = &Op> {
+    program
+        .main
+        .nested_ops()
+        .filter(|op| op.role == Role::Forward && !matches!(op.kind.as_str(), "cast" | "assign"))
 }
 
 fn precision(program: &Program) -> DType {
     program.main.vars().filter_map(|var| var.dtype()).find(|dtype| dtype.is_half()).unwrap_or(DType::Fp32)
 }
 
-fn signature(op: &Op) -> String {
+pub(super) fn signature(op: &Op) -> String {
     let defaults = ops::find(&op.kind).map_or(&[][..], |def| &def.attrs);
     let changed = defaults.iter().filter(|(_, default)| !matches!(default, Attr::DType(_)));
     let mut changed: Vec<String> = changed
@@ -120,4 +186,26 @@ fn signature(op: &Op) -> String {
         .collect();
     changed.sort();
     format!("{}{}", op.kind, changed.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::train::{DeviceChoice, SessionOptions};
+
+    #[test]
+    fn an_onnx_model_is_known_by_its_nodes_whatever_ops_and_constants_they_become() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/release-0.1/vision.onnx");
+        let options = SessionOptions { device: DeviceChoice::Cpu, ..SessionOptions::default() };
+        let now = Identity::of(&Session::new(&Program::load(path).unwrap(), options).unwrap());
+        let mut then: Identity = serde_json::from_str(&serde_json::to_string(&now).unwrap()).unwrap();
+        then.forward.reverse();
+        then.shapes.remove("mask").unwrap();
+        then.shapes.extend(["twice", "up.constant_2"].map(|name| (name.to_owned(), vec![4])));
+        assert_eq!(then.difference(&now), None);
+        assert_eq!(Vec::from_iter(then.constants(&now)), ["mask", "twice", "up.constant_2"]);
+
+        then.shapes.remove("head").unwrap();
+        assert!(then.difference(&now).unwrap().contains("`head`, which the checkpoint lacks"));
+    }
 }

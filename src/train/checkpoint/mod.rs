@@ -4,9 +4,10 @@
 //! both. Random numbers and the order of the data follow from the seed and the step, so they need no state.
 
 mod files;
+mod first_release;
 mod identity;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,7 @@ use super::health::{Divergence, Health, Progress};
 use super::source::DataOrder;
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::{self, Metadata};
-use crate::ir::Tensor;
+use crate::ir::{Tensor, Var};
 use crate::setting::setting;
 
 const FORMAT: &str = "halfpass-checkpoint";
@@ -191,22 +192,26 @@ impl Checkpoint {
     /// With `only_model` that is the step, the parameters and the statistics, whatever optimizer wrote them.
     pub(crate) fn restore(mut self, session: &mut Session, only_model: bool) -> Result<Vec<String>> {
         let path = self.path.take();
+        let now = Identity::of(session);
+        let constants = self.run.program.constants(&now);
+        self.tensors.retain(|name, _| !constants.contains(name));
         let notes = if only_model {
-            self.restore_model(session).map(|()| Vec::new())
+            self.restore_model(session, &constants).map(|()| Vec::new())
         } else {
-            self.restore_all(session)
+            self.restore_all(session, &now)
         };
         notes.map_err(|error| path.iter().fold(error, |error, path| error.context(path.display())))
     }
 
-    fn restore_model(self, session: &mut Session) -> Result<()> {
+    fn restore_model(self, session: &mut Session, constants: &BTreeSet<String>) -> Result<()> {
         let Self { mut tensors, run, .. } = self;
         for (param, master) in &run.program.masters {
             if let Some(unrounded) = tensors.remove(master) {
                 tensors.insert(param.clone(), unrounded);
             }
         }
-        if let Some(var) = session.program.params().find(|var| !tensors.contains_key(&var.name)) {
+        let is_missing = |var: &&Var| !tensors.contains_key(&var.name) && !constants.contains(&var.name);
+        if let Some(var) = session.program.params().find(is_missing) {
             let name = &var.name;
             return Err(Error::data(format!(
                 "this is a checkpoint of another program: it lacks `{name}`. Use the program that wrote it"
@@ -218,10 +223,10 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn restore_all(self, session: &mut Session) -> Result<Vec<String>> {
+    fn restore_all(self, session: &mut Session, now: &Identity) -> Result<Vec<String>> {
         let Self { mut tensors, run, .. } = self;
-        let (then, now) = (&run.program, Identity::of(session));
-        if let Some(difference) = then.difference(&now) {
+        let then = &run.program;
+        if let Some(difference) = then.difference(now) {
             return Err(Error::data(format!(
                 "this is a checkpoint of another program: {difference}. Resume with the program and optimizer \
                  that wrote it, or carry only weights over, with {} and {}",

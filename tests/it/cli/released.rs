@@ -63,3 +63,46 @@ fn a_weight_that_loses_or_gains_its_master_keeps_every_bit() {
     sandbox.run(&format!("{run} --resume wide.safetensors --checkpoint back.safetensors")).exits(0, &note);
     assert_eq!(sandbox.read_tensors("back.safetensors"), sandbox.read_tensors("half.safetensors"));
 }
+
+const TUNE: &str = "--add-loss cross-entropy --optimizer adam --lr 0.01 --data images.safetensors --batch-size 4 \
+                    --device cpu --json --steps 6";
+
+#[test]
+fn a_checkpoint_of_an_onnx_model_resumes_however_its_nodes_are_translated_now() {
+    let sandbox = Sandbox::with("release-0.1");
+    sandbox.run("convert vision.onnx -o vision.json").ok();
+    for program in ["vision.onnx", "vision.json"] {
+        let outcome = sandbox.run(&format!("run {program} {TUNE} --resume vision.safetensors")).ok();
+        assert_as_released(&sandbox, &outcome, "vision", 1e-4);
+    }
+    let files = sandbox.files();
+    sandbox
+        .run(&format!("run vision.onnx {TUNE} --resume vision.safetensors --checkpoint vision.safetensors"))
+        .ok();
+    assert_eq!(sandbox.files(), files, "the old checkpoint was taken for that of another model");
+}
+
+#[test]
+fn a_checkpoint_of_another_onnx_model_is_refused_whichever_release_wrote_it() {
+    let sandbox = Sandbox::with("release-0.1");
+    sandbox.run(&format!("run vision.onnx {TUNE} --checkpoint new.safetensors")).ok();
+    // Each edit leaves the weights as they are. A node's type is field 4, and an attribute's float field 2.
+    let slope = |value: f32| [&[0x15][..], &value.to_le_bytes()].concat();
+    let edits: [(&[u8], &[u8]); 5] = [
+        (b"\x22\x04Tanh", b"\x22\x04Relu"),
+        (b"\x22\x04Mish", b"\x22\x04Gelu"),
+        (b"\x22\x03Add", b"\x22\x03Div"),
+        (b"\x22\x08ReduceL2", b"\x22\x08ReduceL1"),
+        (&slope(0.25), &slope(0.5)),
+    ];
+    for (old, new) in edits {
+        let mut model = sandbox.read("vision.onnx");
+        let place = model.windows(old.len()).position(|bytes| bytes == old).unwrap();
+        model[place..][..new.len()].copy_from_slice(new);
+        sandbox.write("other.onnx", model);
+        for checkpoint in ["vision", "new"] {
+            let resume = format!("run other.onnx {TUNE} --resume {checkpoint}.safetensors");
+            sandbox.run(&resume).exits(1, &["a checkpoint of another program", "its forward pass has"]);
+        }
+    }
+}

@@ -13,7 +13,9 @@ use crate::support::{Sandbox, fixture};
 /// The stored graphs, each with its tensors by name.
 fn graphs() -> BTreeMap<String, BTreeMap<String, Tensor>> {
     let mut graphs: BTreeMap<String, BTreeMap<_, _>> = BTreeMap::new();
-    for (key, tensor) in halfpass::read_tensors(fixture("onnx/graphs.safetensors")).unwrap() {
+    let files = std::fs::read_dir(fixture("onnx")).unwrap().map(|entry| entry.unwrap().path());
+    let files = files.filter(|path| path.to_string_lossy().ends_with("graphs.safetensors"));
+    for (key, tensor) in files.flat_map(|path| halfpass::read_tensors(path).unwrap()) {
         let (graph, name) = key.split_once('/').unwrap();
         graphs.entry(graph.to_owned()).or_default().insert(name.to_owned(), tensor);
     }

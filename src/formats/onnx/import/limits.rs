@@ -1,6 +1,6 @@
 //! Tells the rewrite what the model's own graph allows, so that the writer has nothing left to decide.
 
-use super::order;
+use super::{order, outline};
 use crate::collections::HashSet;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::dtypes::Dtypes;
@@ -21,6 +21,8 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
         nodes: model.nodes().filter_map(|node| Some((node.name().to_owned(), limits(node)?))).collect(),
         kept: kept(model, program),
         counts,
+        outline: outline::of(model),
+        stored: model.stored().map(str::to_owned).collect(),
     }
 }
 

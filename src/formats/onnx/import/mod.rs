@@ -7,6 +7,7 @@ mod axes;
 mod limits;
 mod nodes;
 pub(super) mod order;
+mod outline;
 mod walk;
 mod weights;
 

@@ -7,7 +7,7 @@ use crate::formats::import::size::listed;
 use crate::formats::import::value::{Contents, Value};
 use crate::formats::onnx::import::nodes::{Item, Node};
 use crate::formats::onnx::import::order;
-use crate::ir::{Block, DType, Op, VarKind};
+use crate::ir::{Block, DType, Op};
 
 impl<'a> Walk<'a> {
     pub(super) fn branch(&mut self, node: &Node<'a>) -> Result<Vec<Item>, Stop> {
@@ -92,15 +92,14 @@ impl<'a> Walk<'a> {
             op.outputs.set("Out", choices.iter().filter_map(|choices| choices.get(side)));
             op.blocks.push(Block::default());
             op.blocks[0].ops = ops;
-            self.graph.push(op);
+            self.graph.push(op, &[]);
         }
         let mask = self.graph.cast(&holds, DType::Int32)?;
         let select = |(pair, choices): (&[&Value; 2], Vec<String>)| {
             let [yes, no] = &choices[..] else { return pair[0].clone() };
             let result = computed(&self.graph.fresh("chosen"), pair[0].dtype, pair[0].shape.clone());
             let op = Op::new("select_input").input("X", no).input("X", yes).input("Mask", &mask.name);
-            self.declare(&result.name, VarKind::Temp, Some(result.ty()));
-            self.graph.push(op.output("Out", &result.name));
+            self.graph.push(op.output("Out", &result.name), std::slice::from_ref(&result));
             result
         };
         Ok(pairs.iter().zip(choices).map(select).collect())

@@ -59,7 +59,7 @@ impl<'a> Walk<'a> {
             let is_kept = is_kept(signature.map(|signature| signature.output(position)));
             op = op.output(if is_kept { KEPT } else { TIED[1] }, variable);
         }
-        self.graph.push(op);
+        self.graph.push(op, &[]);
         Ok(())
     }
 

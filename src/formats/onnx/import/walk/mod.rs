@@ -87,9 +87,7 @@ impl<'a> Walk<'a> {
     fn new(model: &'a Model, dtypes: &'a Dtypes, symbols: &'a Symbols) -> Self {
         let (graphs, mut graph) = (model.graph.all_graphs(), Graph::default());
         graph.names = graphs.iter().flat_map(|graph| graph.defined()).collect();
-        let constants = model.nodes().filter(|node| node.is_one_of("Constant")).flat_map(|node| &node.output);
-        let given = graphs.iter().flat_map(|graph| graph.given());
-        graph.stored = given.map(str::to_owned).chain(constants.cloned()).collect();
+        graph.stored = model.stored().map(str::to_owned).collect();
         let infos = graphs.iter().flat_map(|graph| graph.value_info.iter().chain(&graph.output));
         let outputs = graphs.iter().flat_map(|graph| &graph.output).map(|output| output.name());
         Self {
