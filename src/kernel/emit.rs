@@ -10,6 +10,8 @@ pub(crate) struct Emitter {
     pub buffers: Vec<Buffer>,
     pub kernels: Vec<Kernel>,
     pub checks: Vec<RangeCheck>,
+    /// What a forward op leaves for its gradient, under the buffer that passes between the two.
+    pub traces: std::collections::HashMap<BufferId, std::rc::Rc<dyn std::any::Any>>,
 }
 
 /// A test of indices that runs on the device; the host reads its result after the step.

@@ -34,8 +34,8 @@ struct Pass<'a> {
 
 pub(super) fn lower(cx: &mut Lower) -> OpResult {
     let (network, masks) = (Network::of(cx)?, cx.optional("Reserve"));
-    let unrolled = Unrolled::of(cx, network, masks)?;
-    let (_, trace) = unrolled.run(cx.emit);
+    let unrolled = Unrolled::of(cx, network, masks.clone())?;
+    let trace = unrolled.trace(cx.emit, masks.as_ref());
     let mut alike =
         |views: &[View]| Vec::from_iter(views.iter().map(|it| cx.emit.alloc(it.dtype, &it.shape)));
     let [of_initial, of_weights, of_peepholes] =

@@ -2,6 +2,8 @@
 //!
 //! A plan orders kernels by whole buffers, so whatever one step hands to the next has a buffer of its own.
 
+use std::rc::Rc;
+
 use super::cell::{Kind, Step};
 use super::network::Network;
 use crate::ir::DType;
@@ -25,6 +27,7 @@ pub(super) struct Unrolled {
 }
 
 /// What the backward pass needs of one step.
+#[derive(Clone)]
 pub(super) struct Saved {
     pub time: usize,
     /// `[batch, sums, hidden]`.
@@ -32,7 +35,7 @@ pub(super) struct Saved {
     pub before: Vec<View>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Trace {
     /// For each layer, its input with one row for each step of each sequence.
     pub inputs: Vec<View>,
@@ -54,7 +57,7 @@ pub(super) fn lower(cx: &mut Lower) -> OpResult {
     cx.set("Reserve", masks.clone());
     cx.fill("DropoutState", 0)?;
 
-    let unrolled = Unrolled::of(cx, network, Some(masks))?;
+    let unrolled = Unrolled::of(cx, network, Some(masks.clone()))?;
     let (out, trace) = unrolled.run(cx.emit);
     cx.set("Out", out);
     let states =
@@ -63,6 +66,7 @@ pub(super) fn lower(cx: &mut Lower) -> OpResult {
         states.iter().zip(last).for_each(|(all, state)| cx.emit.map(&part(all, 0, sweep), state));
     }
     cx.set_all("State", states);
+    cx.emit.traces.insert(masks.buffer, Rc::new((unrolled, trace)));
     Ok(())
 }
 
@@ -113,10 +117,6 @@ impl Unrolled {
         self.lengths.as_ref().map(|lengths| Expr::load(lengths).gt(time as i64))
     }
 
-    pub fn drops(&self) -> bool {
-        self.masks.is_some()
-    }
-
     /// Applies the dropout that follows `layer` to its output, or to that output's gradient.
     pub fn dropped(&self, layer: usize, value: Expr) -> Expr {
         let Some(masks) = &self.masks else { return value };
@@ -140,12 +140,19 @@ impl Unrolled {
         view.sliced(axis, first * self.network.hidden, count * self.network.hidden, 1)
     }
 
+    /// The steps of the forward op that wrote `reserve`, or new ones if that ran on other tensors.
+    pub fn trace(&self, emit: &mut Emitter, reserve: Option<&View>) -> Trace {
+        let left = reserve.and_then(|view| emit.traces.get(&view.buffer)?.downcast_ref::<(Self, Trace)>());
+        let reused = left.filter(|(forward, _)| forward == self).map(|(_, trace)| trace.clone());
+        reused.unwrap_or_else(|| self.run(emit).1)
+    }
+
     /// The last layer's output, and how it came about.
-    pub fn run(&self, emit: &mut Emitter) -> (View, Trace) {
+    fn run(&self, emit: &mut Emitter) -> (View, Trace) {
         let (network, mut trace, mut x) = (&self.network, Trace::default(), self.x.clone());
         let (steps, batch, directions) = (x.shape[0], x.shape[1], network.directions());
         for layer in 0..network.layers {
-            if layer > 0 && self.drops() {
+            if layer > 0 && self.masks.is_some() {
                 let thinned = emit.alloc(x.dtype, &x.shape);
                 emit.map(&thinned, self.dropped(layer - 1, Expr::load(&x)));
                 x = thinned;

@@ -8,4 +8,5 @@ mod manual;
 mod registry;
 mod results;
 mod scaling;
+mod sequences;
 mod table;

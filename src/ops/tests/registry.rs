@@ -38,6 +38,7 @@ fn paddle_type(value: &Attr) -> &'static str {
         Attr::Floats(_) => "FLOATS",
         Attr::Doubles(_) => "FLOAT64S",
         Attr::Strs(_) => "STRINGS",
+        Attr::Scalars(_) => "SCALARS",
         Attr::Block(_) => "BLOCK",
         other => panic!("no op of Paddle's has an attribute like {other}"),
     }
@@ -119,7 +120,7 @@ fn every_op_has_every_piece() {
         // Only Paddle's builds for CUDA register it.
         let is_registered = entries.iter().any(|entry| entry.op == *name) || name == "c_gen_nccl_id";
         // The table feeds every input as data, and the bounds of a range must be known beforehand.
-        let tested_in_programs = planned || name == "range";
+        let tested_in_programs = planned || name == "range" || name == "linspace";
         let differentiable = def.gradient.is_some() || def.forward.is_some();
         let pieces = [
             ("a lowering", def.lowering.is_some() || planned),
