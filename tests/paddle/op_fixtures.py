@@ -203,7 +203,8 @@ def write(path: Path, records: list[dict[str, Any]]) -> None:
 
 def store(folder: Path, group: str) -> None:
     CASES.clear()
-    for family in importlib.import_module(f"{group}_cases").FAMILIES:
+    module = importlib.import_module(f"{group}_cases")
+    for family in module.FAMILIES:
         family()
     records = []
     for case in CASES:
@@ -212,7 +213,8 @@ def store(folder: Path, group: str) -> None:
         except Exception as error:
             raise SystemExit(f"Paddle cannot run {case}: {error}") from error
     write(folder / f"{group}.cases.jsonl", records)
-    kinds = sorted({case.op for case in CASES} | (WITHOUT_CASES if group == "op" else set()))
+    others = WITHOUT_CASES if group == "op" else getattr(module, "WITHOUT_CASES", set())
+    kinds = sorted({case.op for case in CASES} | others)
     write(folder / f"{group}.registry.jsonl", [describe(kind) for kind in kinds])
 
 

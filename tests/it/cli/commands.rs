@@ -90,16 +90,20 @@ fn a_bad_program_is_refused_by_every_command_with_its_file_and_fault() {
 #[test]
 fn what_cannot_run_is_refused_by_name_before_the_first_step() {
     let sandbox = Sandbox::with("paddle/exotic");
-    let source = "main.pdmodel --startup startup.pdmodel";
-    sandbox.run(&format!("check {source}")).exits(0, &["can be rewritten", "rmsprop"]);
-    let refused =
-        sandbox.run(&format!("run {source} --synthetic --json")).exits(1, &["main.pdmodel", "rmsprop"]);
+    let mut program =
+        halfpass::Program::load_with_startup(sandbox.path("main.pdmodel"), sandbox.path("startup.pdmodel"))
+            .unwrap();
+    program.main.ops.iter_mut().filter(|op| op.kind == "rmsprop").for_each(|op| op.kind = "ftrl".to_owned());
+    program.save(sandbox.path("ftrl.json")).unwrap();
+    sandbox.run("check ftrl.json").exits(0, &["can be rewritten", "ftrl"]);
+    let refused = sandbox.run("run ftrl.json --synthetic --json").exits(1, &["ftrl.json", "`ftrl`"]);
     assert_eq!(refused.stdout, "");
 
     let sandbox = Sandbox::with("paddle/mlp");
     sandbox
         .run("run main.pdmodel --synthetic --device cpu")
         .exits(1, &["main.pdmodel", "startup", "fc_0.w_0"]);
+    let source = "main.pdmodel --startup startup.pdmodel";
     let fetch = format!("run {source} --synthetic --fetch fc_0.w0");
     sandbox.run(&fetch).exits(1, &["`fc_0.w0`", "did you mean"]);
 }
