@@ -1,4 +1,4 @@
-"""Trains recurrent models, and one small model with each adaptive optimizer; stores programs, data and results.
+"""Trains recurrent models, and a small one with each adaptive optimizer; stores programs, data and results.
 
 Usage: sequence_models.py FOLDER. The tests read tests/data/sequences.
 The models use only `paddle.nn`, so they also build under Paddle 3.

@@ -57,7 +57,7 @@ def encoded(tensors: dict[str, Any]) -> dict[str, Any]:
 def record(
     op: str, attrs: Any, inputs: Tensors, run: Callable[[], Tensors], trained: str, **sides: int
 ) -> None:
-    """`trained` lists the input slots that get gradients, and `sides` counts the outputs that are not judged."""
+    """`trained` lists the input slots that get gradients, and `sides` counts the unjudged outputs."""
     leaves = {
         slot: [it.requires_grad_() for it in inputs[slot]] for slot in trained.split() if slot in inputs
     }
