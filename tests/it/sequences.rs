@@ -208,7 +208,7 @@ fn a_flag_that_an_optimizer_would_ignore_is_refused() {
     {
         sandbox
             .run(&format!("run one.json --synthetic --optimizer {optimizer} {flag} 0.5"))
-            .exits(1, &[flag, optimizer]);
+            .exits(2, &[flag, optimizer]);
     }
-    sandbox.run("run one.json --synthetic --optimizer rmsprop --rho 1").exits(1, &["--rho", "below 1"]);
+    sandbox.run("run one.json --synthetic --optimizer rmsprop --rho 1").exits(2, &["--rho", "below 1"]);
 }
