@@ -5,13 +5,11 @@
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Emitter, Expr, Kernel, Reduce, ScatterAdd, Ty, View};
 use crate::ops::index::index_slot;
+use crate::ops::recurrent::Clock;
 use crate::ops::rows::Rows;
 use crate::ops::{Gradient, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
 
 const NEVER: f64 = f64::NEG_INFINITY;
-
-/// Unrolling more frames than this would take a plan minutes.
-const MOST_FRAMES: usize = 1 << 18;
 
 pub(super) fn def() -> OpDef {
     let summary = "The CTC loss of `softmax(Logits)`, whose axes are time, batch and class. \
@@ -149,9 +147,7 @@ impl Paths {
 fn forward(cx: &mut Lower) -> OpResult {
     let logits = cx.input("Logits")?;
     let (frames, batch, classes) = (logits.shape[0], logits.shape[1], logits.shape[2]);
-    if frames > MOST_FRAMES {
-        return Err(format!("it has more than {MOST_FRAMES} frames; cut the sequences into pieces"));
-    }
+    let clock = Clock::new(cx.emit, frames, 1)?;
     cx.check_indices("LogitsLength", frames + 1, None)?;
     cx.check_indices("LabelLength", cx.input("Label")?.shape[1] + 1, None)?;
     let (paths, wide) = (Paths::of(cx, classes)?, logits.dtype.widened());
@@ -174,7 +170,7 @@ fn forward(cx: &mut Lower) -> OpResult {
     for frame in 0..frames {
         let (before, after) = (&reached[frame], cx.emit.alloc(wide, &shape));
         let moved = paths.neighbours(before, -1) + &at(&emitted, frame);
-        cx.emit.map(&after, paths.frames.gt(frame as i64).select(moved, before));
+        cx.emit.map(&after, paths.frames.gt(clock.at(frame)).select(moved, before));
         reached.push(after);
     }
     let (end, likelihood) = (&reached[frames], cx.emit.alloc(wide, &[batch, 1]));
@@ -190,7 +186,7 @@ fn forward(cx: &mut Lower) -> OpResult {
     let mut ahead: Option<View> = None;
     for frame in (0..frames).rev() {
         let ends = only(paths.is_end());
-        let goes_on = paths.frames.gt(frame as i64 + 1);
+        let goes_on = paths.frames.gt(clock.at(frame + 1));
         let rest = ahead.map_or(ends.clone(), |ahead| goes_on.select(paths.neighbours(&ahead, 1), ends));
         let (next, share) = (cx.emit.alloc(wide, &shape), (&rest + &reached[frame + 1] - &likelihood).exp());
         cx.emit.run(&shape, &[], &[(&at(&shares, frame), share), (&next, rest + &at(&emitted, frame))]);

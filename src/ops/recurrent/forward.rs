@@ -5,17 +5,14 @@
 use std::rc::Rc;
 
 use super::cell::{Kind, Step};
+use super::clock::Clock;
 use super::network::Network;
 use crate::ir::DType;
 use crate::kernel::{Emitter, Expr, View};
 use crate::ops::matmul::{contract, transpose};
 use crate::ops::{Lower, OpResult};
 
-/// Unrolling more steps than this, in all sweeps together, would take a plan minutes.
-const MOST_STEPS: usize = 1 << 18;
-
 /// A network with the tensors that it runs on.
-#[derive(Clone, PartialEq)]
 pub(super) struct Unrolled {
     pub network: Network,
     pub x: View,
@@ -24,6 +21,7 @@ pub(super) struct Unrolled {
     pub peepholes: Vec<View>,
     lengths: Option<View>,
     masks: Option<View>,
+    clock: Clock,
 }
 
 /// What the backward pass needs of one step.
@@ -95,11 +93,7 @@ impl Unrolled {
     pub fn of(cx: &mut Lower, network: Network, masks: Option<View>) -> OpResult<Self> {
         let x = cx.input("Input")?;
         let (steps, batch) = (x.shape[0], x.shape[1]);
-        if steps.saturating_mul(network.sweeps()) > MOST_STEPS {
-            return Err(format!(
-                "its layers and directions take more than {MOST_STEPS} steps in all; cut the sequences into pieces"
-            ));
-        }
+        let clock = Clock::new(cx.emit, steps, network.sweeps())?;
         let shape = [network.layers - 1, steps, batch, network.directions() * network.hidden];
         let masks = match masks {
             _ if network.dropout == 0.0 || network.layers == 1 => None,
@@ -109,12 +103,12 @@ impl Unrolled {
         let lengths = cx.optional("SequenceLength").map(|lengths| cx.emit.reshape(&lengths, &[batch, 1]));
         let [initial, weights, peepholes] =
             ["PreState", "WeightList", "Peephole"].map(|slot| cx.inputs(slot));
-        Ok(Self { network, x, initial, weights, peepholes, lengths, masks })
+        Ok(Self { network, x, initial, weights, peepholes, lengths, masks, clock })
     }
 
     /// Whether each row has a step at `time`; `None` if all do.
     pub fn active(&self, time: usize) -> Option<Expr> {
-        self.lengths.as_ref().map(|lengths| Expr::load(lengths).gt(time as i64))
+        self.lengths.as_ref().map(|lengths| Expr::load(lengths).gt(self.clock.at(time)))
     }
 
     /// Applies the dropout that follows `layer` to its output, or to that output's gradient.
@@ -140,10 +134,17 @@ impl Unrolled {
         view.sliced(axis, first * self.network.hidden, count * self.network.hidden, 1)
     }
 
+    fn views(&self) -> impl Iterator<Item = &View> {
+        let lists = [&self.initial, &self.weights, &self.peepholes].into_iter().flatten();
+        lists.chain([&self.x]).chain(&self.lengths).chain(&self.masks)
+    }
+
     /// The steps of the forward op that wrote `reserve`, or new ones if that ran on other tensors.
     pub fn trace(&self, emit: &mut Emitter, reserve: Option<&View>) -> Trace {
         let left = reserve.and_then(|view| emit.traces.get(&view.buffer)?.downcast_ref::<(Self, Trace)>());
-        let reused = left.filter(|(forward, _)| forward == self).map(|(_, trace)| trace.clone());
+        let reused = left
+            .filter(|(forward, _)| forward.network == self.network && forward.views().eq(self.views()))
+            .map(|(_, trace)| trace.clone());
         reused.unwrap_or_else(|| self.run(emit).1)
     }
 

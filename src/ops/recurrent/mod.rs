@@ -5,6 +5,7 @@
 mod activation;
 mod backward;
 mod cell;
+mod clock;
 mod forward;
 mod network;
 mod support;
@@ -12,6 +13,7 @@ mod support;
 use super::index::index_slot;
 use super::{Form, Gradient, Holds, Infer, OpDef, OpResult, Precision, Slot};
 use crate::ir::{Attr, DType, TensorType, grad_name};
+pub(super) use clock::Clock;
 use network::Network;
 
 pub(super) fn defs() -> Vec<OpDef> {

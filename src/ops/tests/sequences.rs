@@ -1,9 +1,11 @@
-//! What the table cannot judge about recurrent layers and CTC: dropout, cost, long sequences and bad lengths.
+//! What the table cannot judge about recurrent layers and losses: dropout, cost, long sequences and bad lengths.
+
+use std::collections::HashSet;
 
 use super::table::{Case, Job, cases, mismatch};
 use crate::backend::cpu::Cpu;
 use crate::ir::{DType, GRAD, Op, Tensor};
-use crate::kernel::{Emitter, Kernel};
+use crate::kernel::{Emitter, Kernel, Node};
 use crate::ops::{self, Call, Lower, RandomStream};
 
 /// Two bidirectional LSTM layers over three steps, in fp64.
@@ -73,9 +75,7 @@ fn dropout_scales_up_what_it_keeps() {
     assert!((430..570).contains(&y.iter().filter(|&&it| it == 0.0).count()));
 }
 
-#[test]
-fn products_take_half_operands_and_each_is_taken_once() {
-    let job = Job::of([&Case::in_dtype(&cases()[stacked(0.0).line - 1], DType::Fp16)]);
+fn kernels(job: &Job) -> Vec<Kernel> {
     let mut emit = Emitter::default();
     let random = RandomStream { key: emit.alloc(DType::Int64, &[]), index: 0 };
     let mut views =
@@ -87,10 +87,15 @@ fn products_take_half_operands_and_each_is_taken_once() {
         let outputs = Vec::from_iter(outputs.into_iter().map(|(name, view)| (name.to_owned(), view)));
         views.extend(outputs);
     }
-    let operands = emit
-        .kernels
-        .iter()
-        .filter_map(|it| if let Kernel::Matmul(it) = it { Some(it.a.dtype) } else { None });
+    emit.kernels
+}
+
+#[test]
+fn products_take_half_operands_and_each_is_taken_once() {
+    let job = Job::of([&Case::in_dtype(&cases()[stacked(0.0).line - 1], DType::Fp16)]);
+    let kernels = kernels(&job);
+    let operands =
+        kernels.iter().filter_map(|it| if let Kernel::Matmul(it) = it { Some(it.a.dtype) } else { None });
     // For each of four sweeps: one product a step in each pass, one for the input and three for gradients.
     assert_eq!(Vec::from_iter(operands), [DType::Fp16; 4 * (2 * 3 + 4)]);
 }
@@ -133,4 +138,38 @@ fn lengths_and_labels_out_of_range_fail_the_step() {
     job.feed.insert(lengths, tensor(DType::Int32, &[2], [1.0, 4.0]));
     let error = job.run(&[case.named_outputs().remove(0).0]).unwrap_err().to_string();
     assert!(error.contains("index 4 out of range in row 1"), "{error}");
+}
+
+/// A GPU compiles a loop again for each set of constants.
+#[test]
+fn more_steps_bring_no_more_constants() {
+    let constants = |job: &Job| -> HashSet<Node> {
+        let kernels = kernels(job);
+        let nodes = kernels.iter().flat_map(Kernel::loops).flat_map(|body| &body.nodes);
+        nodes.filter(|node| matches!(node, Node::Const(_))).cloned().collect()
+    };
+    let ctc = |frames| constants(&even_ctc(frames, &[1.0], [1.0, 1.0])).len();
+    assert_eq!(ctc(10), ctc(40));
+    let recurrent = |steps| {
+        let (mut job, op) = (Job::of([&stacked(0.0)]), stacked(0.0).forward());
+        for (name, width) in
+            [(op.inputs.get("Input")[0].clone(), 3), (format!("{}{GRAD}", op.outputs.get("Out")[0]), 4)]
+        {
+            job.feed.insert(name, tensor(DType::Fp64, &[steps, 2, width], vec![0.0; steps * 2 * width]));
+        }
+        constants(&job).len()
+    };
+    assert_eq!(recurrent(10), recurrent(40));
+}
+
+#[test]
+fn the_mean_over_no_labels_is_zero_or_nan() {
+    for (nan_if_empty, expected) in [(false, 0.0), (true, f64::NAN)] {
+        let op = Op::new("nll_loss").input("X", "x").input("Label", "label").output("Out", "loss");
+        let feed =
+            [("x", tensor(DType::Fp32, &[1, 1], [-1.0])), ("label", tensor(DType::Int64, &[1], [-100.0]))];
+        let feed = feed.map(|(name, value)| (name.to_owned(), value)).into();
+        let loss = Job { ops: vec![op.attr("nan_if_empty", nan_if_empty)], feed }.run(&["loss".to_owned()]);
+        assert_eq!(mismatch(&loss.unwrap()[0], &tensor(DType::Fp32, &[], [expected]), 0.0), None);
+    }
 }

@@ -37,6 +37,6 @@ fn likelihood(graph: &mut Graph, node: &Node, logarithms: &Value) -> Outcome<Val
     let op = Op::new("nll_loss")
         .attr("reduction", reduction)
         .attr("ignore_index", node.int("ignore_index", i64::MIN));
-    let loss = graph.emit(op, &inputs)?;
+    let loss = graph.emit(op.attr("nan_if_empty", true), &inputs)?;
     if reduction == "none" { graph.reshape(&loss, &node.input(1)?.shape) } else { Ok(loss) }
 }
