@@ -52,6 +52,14 @@ pub(super) fn defs() -> Vec<OpDef> {
         ))
         .tolerates("a")
         .tolerates("b"),
+        sized_by_batch(gaussian(sampler(
+            "gaussian_random_batch_size_like",
+            "`gaussian_random`, with the size of one axis taken from `Input`.",
+            Vec::<i32>::new(),
+            normal,
+        )))
+        .not_in_paddle2()
+        .shape_rule(|cx| floating(batch_sized_type(cx)?).map(|out| cx.set("Out", out))),
         randint(),
         bernoulli(),
         dropout(),

@@ -1,5 +1,7 @@
 //! Ops that fold axes.
 
+mod determinant;
+
 use super::emitting::switches::SPLIT_TIES;
 use super::emitting::{is_finite, scalar, wanted};
 use super::position::scan::{Scan, stored};
@@ -85,6 +87,7 @@ pub(super) fn defs() -> Vec<OpDef> {
         .gradient(from_result(|_, x, norm| norm.equals(0.0).select(0.0, x / &norm))),
         p_norm(),
         normalise(),
+        determinant::def(),
         log_sum_exp(),
     ]
 }

@@ -9,7 +9,7 @@ use super::emitting::switches::NEGATIVE_INDICES;
 use super::index::{flat_positions, gathered_shape, index_slot, merged_rows};
 use super::position::check_along_axis;
 use super::rules::{broadcast, merged, padded, signed};
-use super::{Call, Form, Gradient, Infer, Linear, Lower, OpDef, OpResult};
+use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult};
 use crate::ir::{DType, TensorType, grad_name};
 use crate::kernel::{Expr, View};
 
@@ -110,7 +110,7 @@ fn scattering(
 }
 
 fn indexed(name: &str, summary: &str, [old, index]: [&'static str; 2]) -> OpDef {
-    OpDef::new(name, summary).input(old).input(index_slot(index)).exact(index).linear_form(Form::Add)
+    OpDef::new(name, summary).input(old).input(index_slot(index)).exact(index).linear(|_| Linear::InData)
 }
 
 /// The shape of the slices of an axis that a list of indices names.
@@ -169,7 +169,10 @@ fn scatter_nd_add() -> OpDef {
         def,
         ["X", "Updates", "Out"],
         &["Index", "Updates"],
-        |cx, _| gathered_shape(cx),
+        |cx, _| match cx.indices("Index")?.shape.last() {
+            Some(..0) => Ok(cx.input("Updates")?.shape.clone()),
+            _ => gathered_shape(cx),
+        },
         |cx, x, values| {
             let (rows, [count, width]) = merged_rows(cx, x)?;
             Ok(Targets::adding(rows, [1, count, width], &values.shape))
@@ -191,7 +194,10 @@ fn reduction(cx: &Call) -> OpResult<Combine> {
 fn put_along_axis() -> OpDef {
     let summary = "Puts `Value` where `take_along_axis` would take. `Reduce` is `assign`, `add`, `mean`, `mul`, `amax` or `amin`.";
     let def = indexed("put_along_axis", summary, ["Input", "Index"])
-        .linear(|cx| if reduction(cx) == Ok(Combine::Mul) { Linear::No } else { Linear::InData })
+        .linear(|cx| match reduction(cx) {
+            Ok(Combine::Last | Combine::Add | Combine::Mean) => Linear::InData,
+            _ => Linear::No,
+        })
         .attr("Axis", 0)
         .attr("Reduce", "assign")
         .attr("Include_self", true);
@@ -266,7 +272,7 @@ fn index_put() -> OpDef {
         "index_put",
         "`x[indices] = value`, or `+=` with `accumulate`, for indices of the first axes or one mask.",
     )
-    .linear_form(Form::Add)
+    .linear(|_| Linear::InData)
     .input("x")
     .input(index_slot("indices").list())
     .input("value")

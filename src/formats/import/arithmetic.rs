@@ -4,22 +4,35 @@ use super::Outcome;
 use super::graph::Graph;
 use super::size::{Size, broadcast};
 use super::value::{Element, Value};
-use crate::ir::{DType, Op};
+use crate::ir::{DType, Op, Var, VarKind};
 
 impl Graph {
     /// An op of one input and no attributes.
     pub fn unary(&mut self, kind: &str, x: &Value) -> Outcome<Value> {
-        let folded = self.fold(x.dtype, &x.shape, |place| fold_unary(kind, x.at(place)?));
+        let folded =
+            self.fold(if kind.starts_with("is") { DType::Bool } else { x.dtype }, &x.shape, |place| {
+                fold_unary(kind, x.at(place)?)
+            });
         folded.filter(|_| x.is_known()).map_or_else(|| self.emit(Op::new(kind), &[("X", x)]), Ok)
     }
 
     /// Arithmetic, a comparison or logic, with broadcasting.
     pub fn binary(&mut self, kind: &str, x: &Value, y: &Value) -> Outcome<Value> {
+        self.binary_op(Op::new(kind), x, y)
+    }
+
+    /// [`Graph::binary`] for an op whose attributes bear only on its gradient.
+    pub fn binary_op(&mut self, op: Op, x: &Value, y: &Value) -> Outcome<Value> {
+        let kind = op.kind.as_str();
         if x.dtype != y.dtype {
             return Err(format!("`{}` is {} but `{}` is {}", x.name, x.dtype, y.name, y.dtype));
         }
         let shape = broadcast(&x.shape, &y.shape)?;
-        let dtype = if kind.starts_with("elementwise_") { x.dtype } else { DType::Bool };
+        let dtype = if ["elementwise_", "bitwise_", "remainder"].iter().any(|start| kind.starts_with(start)) {
+            x.dtype
+        } else {
+            DType::Bool
+        };
         if let Some(value) = self.fold(dtype, &shape, |place| fold_binary(kind, x.at(place)?, y.at(place)?)) {
             return Ok(value);
         }
@@ -34,7 +47,7 @@ impl Graph {
             ("elementwise_sub", Some(term), _) => self.affine(y, -1.0, term),
             ("elementwise_mul", _, Some(factor)) => self.affine(x, factor, 0.0),
             ("elementwise_mul", Some(factor), _) => self.affine(y, factor, 0.0),
-            _ => self.emit(Op::new(kind), &[("X", x), ("Y", y)]),
+            _ => self.emit(op, &[("X", x), ("Y", y)]),
         }
     }
 
@@ -88,6 +101,15 @@ impl Graph {
         self.emit(Op::new("where"), &[("Condition", &condition), ("X", &x), ("Y", &y)])
     }
 
+    /// An op's first output, and that in the slot `second`, which has the same shape.
+    pub fn emit_pair(&mut self, op: Op, x: &Value, second: &str, dtype: DType) -> Outcome<Vec<Value>> {
+        let name = self.fresh(&second.to_lowercase());
+        let first = self.emit(op.output(second, &name), &[("X", x)])?;
+        let second = Value { name, dtype, ..first.clone() };
+        self.program.main.declare(Var::new(&second.name, VarKind::Temp, second.ty()));
+        Ok(vec![first, second])
+    }
+
     pub fn filled_like(&mut self, model: &Value, dtype: DType, number: f32) -> Outcome<Value> {
         self.emit(Op::new("fill_any_like").attr("value", number).attr("dtype", dtype), &[("X", model)])
     }
@@ -113,6 +135,8 @@ fn fold_unary(kind: &str, x: Element) -> Option<Element> {
         ("logical_not", Element::Int(x)) => Element::int(x.fixed()? == 0),
         ("abs", Element::Int(x)) => Element::Int(Size::fit(|batch| x.at(batch).checked_abs())?),
         (_, Element::Int(_)) => return None,
+        ("isinf_v2", Element::Float(x)) => Element::int(x.is_infinite()),
+        ("isnan_v2", Element::Float(x)) => Element::int(x.is_nan()),
         (_, Element::Float(x)) => Element::Float(match kind {
             "abs" => x.abs(),
             "ceil" => x.ceil(),
@@ -121,6 +145,9 @@ fn fold_unary(kind: &str, x: Element) -> Option<Element> {
             "floor" => x.floor(),
             "log" => libm::log(x),
             "reciprocal" => 1.0 / x,
+            "relu" if x < 0.0 => 0.0,
+            "relu" => x,
+            "rint" => x.round_ties_even(),
             "sin" => libm::sin(x),
             "sqrt" => x.sqrt(),
             _ => return None,
@@ -165,6 +192,9 @@ fn fold_integers(kind: &str, x: i64, y: i64) -> Option<i64> {
         "elementwise_pow" => x.checked_pow(u32::try_from(y).ok()?),
         "elementwise_max" => Some(x.max(y)),
         "elementwise_min" => Some(x.min(y)),
+        "bitwise_and" => Some(x & y),
+        "bitwise_or" => Some(x | y),
+        "bitwise_xor" => Some(x ^ y),
         "logical_and" => Some((x != 0 && y != 0).into()),
         "logical_or" => Some((x != 0 || y != 0).into()),
         "logical_xor" => Some(((x != 0) != (y != 0)).into()),

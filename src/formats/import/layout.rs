@@ -143,6 +143,12 @@ impl Graph {
         Ok(terms)
     }
 
+    /// The int64 place of each cell along one axis of `shape`, ready to broadcast to it.
+    pub fn places(&mut self, shape: &[Size], axis: usize) -> Outcome<Value> {
+        let places = self.range(Size::ZERO, shape[axis], 1)?;
+        self.along(&places, axis, shape.len())
+    }
+
     /// `count` cells of an axis from `start` on.
     pub fn slice(&mut self, x: &Value, axis: usize, start: Size, count: Size) -> Outcome<Value> {
         self.strided(x, axis, start, count, 1)

@@ -200,5 +200,5 @@ fn roundings() -> Vec<OpDef> {
                 if x.ty() > Ty::Int { odd(x, Expr::floor) } else { x.clone() }
             }),
         ];
-    defs.map(|def| def.exact("X").gradient(flat())).into()
+    defs.map(|def| def.gradient(flat())).into()
 }

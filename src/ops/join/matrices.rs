@@ -70,7 +70,7 @@ fn spreading(name: &str, summary: &str, shape: fn(&Infer) -> OpResult<Vec<i64>>)
         .output(Slot::new("Out").list())
         .shape_rule(move |cx| {
             let (inputs, shape) = (cx.inputs("X"), shape(cx)?);
-            if inputs.len() != cx.op.outputs.get("Out").len() {
+            if cx.wants("Out") && inputs.len() != cx.op.outputs.get("Out").len() {
                 return Err("`Out` needs a variable for each tensor in `X`".to_owned());
             }
             cx.set_all("Out", inputs.iter().map(|x| TensorType::new(x.dtype, shape.clone())));

@@ -1,14 +1,13 @@
 //! Nodes that pick elements by position.
 
-use std::collections::HashMap;
-
+use super::math::named_dtype;
 use super::shapes::count_steps;
 use super::{Node, Rule, axes_of, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
-use crate::formats::import::size::Size;
-use crate::formats::import::value::Value;
-use crate::ir::Op;
+use crate::formats::import::size::{Size, replaced};
+use crate::formats::import::value::{Value, wrap_axis};
+use crate::ir::{DType, Op};
 
 pub(super) const RULES: &[Rule] = &[
     one("Slice", "", slice),
@@ -19,8 +18,17 @@ pub(super) const RULES: &[Rule] = &[
         let indices = graph.wrap(node.input(1)?, x.shape[axis])?;
         graph.emit(Op::new("take_along_axis").attr("Axis", axis as i64), &[("Input", x), ("Index", &indices)])
     }),
-    one("GatherND", "batch_dims", gather_nd),
-    one("ScatterND", "reduction", scatter_nd),
+    one("GatherND", "batch_dims", |graph, node| {
+        let shared = usize::try_from(node.int("batch_dims", 0)).unwrap_or(usize::MAX);
+        let (rows, positions) = merged_rows(graph, node.input(0)?, node.input(1)?, shared)?;
+        graph.gather(&rows, 0, &positions)
+    }),
+    one("GroupedMatMul", "transB", grouped_product),
+    one("Compress", "axis", compress),
+    one("OneHot", "axis", one_hot),
+    one("EyeLike", "dtype k", eye),
+    one("ReverseSequence", "batch_axis time_axis", reverse_sequences),
+    one("CenterCropPad", "axes", centre),
     one("Trilu", "upper", |graph, node| {
         let diagonal = node.optional(1).map_or(Ok(0), |diagonal| diagonal.only(Value::ints))?;
         let op = Op::new("tril_triu").attr("diagonal", diagonal).attr("lower", node.int("upper", 1) == 0);
@@ -63,10 +71,14 @@ fn gather(graph: &mut Graph, node: &Node) -> Outcome<Value> {
 }
 
 /// Merges the indexed axes into one, and each tuple of indices into a position along it.
-fn gather_nd(graph: &mut Graph, node: &Node) -> Outcome<Value> {
-    let (x, tuples) = (node.input(0)?, node.input(1)?);
+/// The first `shared` axes of both are the same, and need no index.
+pub(super) fn merged_rows(
+    graph: &mut Graph,
+    x: &Value,
+    tuples: &Value,
+    shared: usize,
+) -> Outcome<(Value, Value)> {
     let last = tuples.axis(-1)?;
-    let shared = usize::try_from(node.int("batch_dims", 0)).unwrap_or(usize::MAX);
     let indexed = shared.saturating_add(tuples.fixed_size(last)? as usize);
     if shared > last || indexed > x.rank() || indexed == shared {
         return Err(format!("its indices do not fit `{}`", x.name));
@@ -95,36 +107,94 @@ fn gather_nd(graph: &mut Graph, node: &Node) -> Outcome<Value> {
         position = graph.select(&inside, &position, &outside)?;
     }
     let rows = graph.reshape(x, &[&[Size::product(&x.shape[..indexed])?], &x.shape[indexed..]].concat())?;
-    graph.gather(&rows, 0, &position)
+    Ok((rows, position))
 }
 
-/// With known indices, each row of the result is a known row of either the input or the updates.
-fn scatter_nd(graph: &mut Graph, node: &Node) -> Outcome<Value> {
-    let (x, tuples, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    if node.text("reduction", "none") != "none" {
-        return Err(node.unsupported("reduction"));
+/// Multiplies each row by every group's matrix and picks from that, which needs less memory than picking matrices.
+fn grouped_product(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let products = graph.matmul(node.input(0)?, node.input(1)?, node.flag("transB"))?;
+    let mut products = graph.transpose(&products, &[1, 0, 2])?;
+    if let Some(bias) = node.optional(3) {
+        products = graph.add(&products, bias)?;
     }
-    let last = tuples.axis(-1)?;
-    let indexed = tuples.fixed_size(last)? as usize;
-    if !tuples.is_known() || !(1..=x.rank()).contains(&indexed) {
-        return Err(format!("its indices `{}` must be constants that fit `{}`", tuples.name, x.name));
+    let groups = graph.unsqueeze(node.input(2)?, node.input(2)?.rank())?;
+    let (rows, positions) = merged_rows(graph, &products, &groups, 1)?;
+    graph.gather(&rows, 0, &positions)
+}
+
+/// The condition must be a constant, since it decides a size.
+fn compress(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (x, condition) = (node.input(0)?, node.input(1)?.ints()?);
+    let cells = graph
+        .list(&Vec::from_iter((0..).zip(condition).filter(|&(_, keep)| keep != 0).map(|(cell, _)| cell)))?;
+    if node.proto.attr("axis").is_some() {
+        return graph.gather(x, x.axis(node.int("axis", 0))?, &cells);
     }
-    let sizes: Vec<i64> = (0..indexed).map(|axis| x.fixed_size(axis)).collect::<Outcome<_>>()?;
-    let (rows, count) = (Size::product(&x.shape[..indexed])?, Size::product(&tuples.shape[..last])?);
-    let mut replacements = HashMap::new();
-    for update in 0..count.base {
-        let row = sizes.iter().enumerate().try_fold(0, |row, (axis, &size)| {
-            let cell = tuples.element(update as usize * indexed + axis)?.size()?.fixed()?;
-            (-size..size).contains(&cell).then(|| row * size + cell.rem_euclid(size))
-        });
-        replacements.insert(row.ok_or("an index is out of range")?, rows.base + update);
+    let list = graph.reshape(x, &[Size::product(&x.shape)?])?;
+    graph.gather(&list, 0, &cells)
+}
+
+/// An index out of range gives no hot element.
+fn one_hot(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (indices, depth, values) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let depth =
+        depth.only(Value::sizes).or_else(|_| depth.only(Value::reals).map(|depth| (depth as i64).into()))?;
+    if values.shape != [Size::from(2)] {
+        return Err(format!("`{}` must hold two values", values.name));
     }
-    let mut as_rows =
-        |value: &Value, rows: Size| graph.reshape(value, &[&[rows], &x.shape[indexed..]].concat());
-    let parts = [as_rows(x, rows)?, as_rows(updates, count)?];
-    let both = graph.concat(&parts, 0)?;
-    let picked = graph.pick(&both, 0, rows.base, |row| replacements.get(&row).copied().unwrap_or(row))?;
-    graph.reshape(&picked, &x.shape)
+    let axis = wrap_axis(node.int("axis", -1), indices.rank() + 1)?;
+    let indices = graph.cast(indices, DType::Int64)?;
+    let indices = graph.wrap(&indices, depth)?;
+    let indices = graph.unsqueeze(&indices, axis)?;
+    let places = graph.places(&replaced(&indices.shape, axis, &[depth]), axis)?;
+    let is_hot = graph.binary("equal", &indices, &places)?;
+    let (off, on) = (graph.cell(values, 0, Size::ZERO)?, graph.cell(values, 0, Size::ONE)?);
+    graph.select(&is_hot, &on, &off)
+}
+
+fn eye(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let x = node.input(0)?;
+    if x.rank() != 2 {
+        return Err(format!("`{}` must be a matrix", x.name));
+    }
+    let (rows, columns) = (graph.places(&x.shape, 0)?, graph.places(&x.shape, 1)?);
+    let (offsets, wanted) =
+        (graph.binary("elementwise_sub", &columns, &rows)?, graph.size(node.int("k", 0).into())?);
+    let diagonal = graph.binary("equal", &offsets, &wanted)?;
+    graph.cast(&diagonal, named_dtype(node, "dtype", x.dtype)?)
+}
+
+fn reverse_sequences(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let x = node.input(0)?;
+    let axes = axes_of(x, &[node.int("batch_axis", 1), node.int("time_axis", 0)])?;
+    let lengths = graph.along(node.input(1)?, axes[0], x.rank())?;
+    let (steps, last) =
+        (graph.places(&x.shape, axes[1])?, graph.with_number("elementwise_sub", &lengths, 1.0)?);
+    let (is_inside, mirrored) =
+        (graph.binary("less_than", &steps, &lengths)?, graph.binary("elementwise_sub", &last, &steps)?);
+    let sources = graph.select(&is_inside, &mirrored, &steps)?;
+    let sources = graph.expand(&sources, &x.shape)?;
+    graph.emit(Op::new("take_along_axis").attr("Axis", axes[1] as i64), &[("Input", x), ("Index", &sources)])
+}
+
+/// Crops or pads with zeros around the middle. An odd cell is lost or added at the end.
+fn centre(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (mut x, sizes) = (node.input(0)?.clone(), node.input(1)?.sizes()?);
+    let axes = axes_of(&x, &node.ints("axes").unwrap_or((0..x.rank() as i64).collect()))?;
+    if axes.len() != sizes.len() || sizes.iter().any(|size| size.at(1) < 0) {
+        return Err("it needs a size for each axis".to_owned());
+    }
+    let zero = graph.number(x.dtype, 0.0)?;
+    for (axis, size) in axes.into_iter().zip(sizes) {
+        if size != x.shape[axis] {
+            let excess = x.fixed_size(axis)? - size.fixed().ok_or("a size depends on the batch size")?;
+            x = match excess {
+                0.. => graph.slice(&x, axis, (excess / 2).into(), size)?,
+                _ => graph.pad(&x, axis, [-excess / 2, excess / 2 - excess], &zero)?,
+            };
+        }
+    }
+    Ok(x)
 }
 
 fn pad(graph: &mut Graph, node: &Node) -> Outcome<Value> {
@@ -142,6 +212,16 @@ fn pad(graph: &mut Graph, node: &Node) -> Outcome<Value> {
         if (before, after) == (0, 0) {
             continue;
         }
+        if node.text("mode", "constant") == "constant" {
+            // What is cropped may reach into the padding of the other side.
+            x = graph.pad(&x, axis, [before, after], &fill)?;
+            let size = Size { base: x.shape[axis].base + before.min(0) + after.min(0), ..x.shape[axis] };
+            if size.at(1) < 0 {
+                return Err(format!("it crops more than axis {axis} has"));
+            }
+            x = graph.slice(&x, axis, (-before.min(0)).into(), size)?;
+            continue;
+        }
         let size = x.fixed_size(axis)? + before.min(0) + after.min(0);
         if size < 1 {
             return Err(format!("it leaves nothing of axis {axis}"));
@@ -150,7 +230,6 @@ fn pad(graph: &mut Graph, node: &Node) -> Outcome<Value> {
         let (before, after) = (before.max(0), after.max(0));
         let count = before + size + after;
         x = match node.text("mode", "constant") {
-            "constant" => graph.pad(&x, axis, [before, after], &fill)?,
             "edge" => graph.pick(&x, axis, count, |place| (place - before).clamp(0, size - 1))?,
             "wrap" => graph.pick(&x, axis, count, |place| (place - before).rem_euclid(size))?,
             "reflect" => graph.pick(&x, axis, count, |place| {

@@ -16,7 +16,7 @@ pub(super) const RULES: &[Rule] = &[
     one("Shape", "start end", shape),
     one("Size", "", |graph, node| graph.size(Size::product(&node.input(0)?.shape)?)),
     one("ConstantOfShape", "value", constant_of_shape),
-    one("Range", "", range),
+    one("Range", "stash_type", range),
     one("Reshape", "allowzero", reshape),
     one("Flatten", "axis", |graph, node| flatten(graph, node.input(0)?, node.int("axis", 1))),
     one("Squeeze", "axes", squeeze),
@@ -41,7 +41,7 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule { kind: "SequenceAt", attrs: "", translate: Translate::FromSequence },
     one("DepthToSpace", "blocksize mode", depth_to_space),
-    one("SpaceToDepth", "blocksize", space_to_depth),
+    one("SpaceToDepth", "blocksize mode", space_to_depth),
 ];
 
 fn shape(graph: &mut Graph, node: &Node) -> Outcome<Value> {
@@ -112,13 +112,15 @@ pub(super) fn flatten(graph: &mut Graph, x: &Value, axis: i64) -> Outcome<Value>
 
 fn squeeze(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let x = node.input(0)?;
-    let axes = match node.ints_or_input("axes", 1)?.filter(|axes| !axes.is_empty()) {
-        Some(axes) => axes_of(x, &axes)?,
-        None if x.shape.iter().any(|size| size.is_open() && size.at(1) == 1) => {
-            return Err("it would drop the batch axis of a single row".to_owned());
-        }
-        None => (0..x.rank()).filter(|&axis| x.shape[axis] == Size::ONE).collect(),
-    };
+    // An empty input names no axis, and an empty attribute is as good as none.
+    let axes =
+        match node.ints_or_input("axes", 1)?.filter(|axes| !axes.is_empty() || node.optional(1).is_some()) {
+            Some(axes) => axes_of(x, &axes)?,
+            None if x.shape.iter().any(|size| size.is_open() && size.at(1) == 1) => {
+                return Err("it would drop the batch axis of a single row".to_owned());
+            }
+            None => (0..x.rank()).filter(|&axis| x.shape[axis] == Size::ONE).collect(),
+        };
     let kept = (0..x.rank()).filter(|axis| !axes.contains(axis));
     graph.reshape(x, &Vec::from_iter(kept.map(|axis| x.shape[axis])))
 }
@@ -241,5 +243,10 @@ fn space_to_depth(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let [channels, height, width, block] = blocks(node)?;
     let (rows, columns) = (height / block, width / block);
     let split = [channels, rows, block, columns, block];
-    regroup(graph, node.input(0)?, split, [0, 3, 5, 1, 2, 4], [channels * block * block, rows, columns])
+    let order = match node.text("mode", "DCR") {
+        "DCR" => [0, 3, 5, 1, 2, 4],
+        "CRD" => [0, 1, 3, 5, 2, 4],
+        _ => return Err(node.unsupported("mode")),
+    };
+    regroup(graph, node.input(0)?, split, order, [channels * block * block, rows, columns])
 }
