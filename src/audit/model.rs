@@ -101,7 +101,8 @@ impl Subject {
         let model = Model::new(&source, &order);
         // An update that cannot run is no reason not to measure the gradients.
         let measured = model.values.iter().filter(|value| value.kind == VarKind::Temp);
-        reference.drop_obstacles(&Needed::of(&reference.main, measured.map(|value| value.name.as_str())));
+        let needed = Needed::of(&reference.main, measured.map(|value| value.name.as_str()));
+        reference.drop_obstacles(&needed.apart_from_state(&reference.main));
         if model.results.is_empty() && model.gradients.is_empty() {
             return Err(Error::program(
                 "the program computes nothing to compare; give it `outputs` or a loss",

@@ -162,28 +162,13 @@ impl<'a> Stage<'a> {
         let written: HashSet<&str> = op.nested().flat_map(|op| op.outputs.names()).collect();
         let read: Vec<&str> = op.nested().flat_map(|op| op.inputs.names()).collect();
         for name in read.iter().copied().chain(op.nested().flat_map(|op| op.outputs.names())) {
-            let var = self.rewrite.program.main.var(name).filter(|var| var.kind != VarKind::Temp);
-            let Some(dtype) = var.and_then(|var| var.dtype()).filter(|_| !self.aliases.contains_key(name))
-            else {
-                continue;
-            };
-            let source = self.params.get(name).copied().unwrap_or(name);
-            let held = self.session.held_dtype(source).unwrap_or(dtype);
-            if source == name && held == dtype && !written.contains(name) {
-                continue;
-            }
-            let alias = self.names.fresh(name);
-            if read.contains(&name) || !op.blocks.is_empty() || !self.open.is_empty() {
-                let copy = match held == dtype {
-                    true => Op::new("assign"),
-                    false => Op::new("cast").attr("in_dtype", held).attr("out_dtype", dtype),
-                };
-                // Inside a body, the copy might not be made, or be made again.
-                let place = self.open.first().copied().unwrap_or(self.ops.len());
-                self.ops.insert(place, copy.input("X", source).output("Out", &alias));
-                self.open.iter_mut().for_each(|start| *start += 1);
-            }
-            self.aliases.insert(name.to_owned(), alias);
+            // What a body writes may be read in its next pass, or keep its old value.
+            let crosses = self.rewrite.opened.crossing.contains(name);
+            self.stand_in(
+                name,
+                crosses || written.contains(name),
+                crosses || read.contains(&name) || !op.blocks.is_empty(),
+            );
         }
         let mut op = op.clone();
         op.rename_all(&self.aliases);
@@ -193,6 +178,31 @@ impl<'a> Stage<'a> {
             None => {}
         }
         self.ops.push(op);
+    }
+
+    /// Gives a persistable or data variable a temporary, if it is written or the session holds it in another form.
+    fn stand_in(&mut self, name: &str, is_written: bool, is_read: bool) {
+        let var = self.rewrite.program.main.var(name).filter(|var| var.kind != VarKind::Temp);
+        let Some(dtype) = var.and_then(|var| var.dtype()).filter(|_| !self.aliases.contains_key(name)) else {
+            return;
+        };
+        let source = self.params.get(name).copied().unwrap_or(name);
+        let held = self.session.held_dtype(source).unwrap_or(dtype);
+        if source == name && held == dtype && !is_written {
+            return;
+        }
+        let alias = self.names.fresh(name);
+        if is_read {
+            let copy = match held == dtype {
+                true => Op::new("assign"),
+                false => Op::new("cast").attr("in_dtype", held).attr("out_dtype", dtype),
+            };
+            // Inside a body, the copy might not be made, or be made again.
+            let place = self.open.first().copied().unwrap_or(self.ops.len());
+            self.ops.insert(place, copy.input("X", source).output("Out", &alias));
+            self.open.iter_mut().for_each(|start| *start += 1);
+        }
+        self.aliases.insert(name.to_owned(), alias);
     }
 
     pub fn finish(self) -> Block {

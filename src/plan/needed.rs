@@ -33,6 +33,12 @@ impl Needed {
         Self(needed)
     }
 
+    /// The same, but that writing a variable of `block`'s state is no longer a reason to run.
+    pub fn apart_from_state(mut self, block: &Block) -> Self {
+        self.0.retain(|name| block.var(name).is_none_or(|var| !var.is_persistable()));
+        self
+    }
+
     pub fn has(&self, op: &Op) -> bool {
         op.nested().any(|op| is_collective(&op.kind) || op.outputs.names().any(|name| self.0.contains(name)))
     }

@@ -12,7 +12,7 @@ use crate::support::{Sandbox, floats, ints, number, root};
 
 const ONNX: [&str; 6] =
     ["branch.onnx", "loop.onnx", "counter.onnx", "scan.onnx", "sequence.onnx", "functions.onnx"];
-const PADDLE: [&str; 3] = ["choice.pdmodel", "steps.pdmodel", "rows.pdmodel"];
+const PADDLE: [&str; 4] = ["choice.pdmodel", "steps.pdmodel", "rows.pdmodel", "window.pdmodel"];
 const DATA: &str = "--data feed.safetensors --batch-size 3 --device cpu";
 
 fn sandbox() -> Sandbox {
@@ -204,13 +204,17 @@ fn check_lists_all_that_blocks_a_run_and_nothing_else() {
 #[test]
 fn a_loop_on_data_keeps_its_dtypes() {
     let sandbox = sandbox();
-    for (model, weight) in [("shrinking.pdmodel", "linear_6.w_0"), ("blocked.onnx", "w1")] {
+    for (model, looped) in [("shrinking.pdmodel", "linear_6.w_0"), ("blocked.onnx", "w2")] {
         let written = model.replace(stem(model), "half");
         let report = sandbox.run(&format!("rewrite {model} -o {written} --json")).ok().lines().remove(0);
-        let products = report["decisions"].as_array().unwrap().iter().filter(|it| it["op"] == "matmul_v2");
-        let (count, dtype) = if weight == "w1" { (2, DType::Fp16) } else { (1, DType::Fp32) };
-        assert_eq!(products.filter(|it| it["precision"] == "fp16").count(), count, "{model}");
-        assert_eq!(Program::load(sandbox.path(&written)).unwrap().weights[weight].dtype(), dtype);
+        let decisions = report["decisions"].as_array().unwrap();
+        let precisions = |op: &str| {
+            Vec::from_iter(decisions.iter().filter(|it| it["op"] == op).map(|it| &it["precision"]))
+        };
+        // The ONNX model's second product is in a branch that cannot run either.
+        assert_eq!(precisions("matmul_v2"), vec!["fp16"; if model == "blocked.onnx" { 2 } else { 1 }]);
+        let weights = Program::load(sandbox.path(&written)).unwrap().weights;
+        assert!(weights.get(looped).is_none_or(|weight| weight.dtype() == DType::Fp32), "{model}");
     }
 }
 

@@ -205,10 +205,12 @@ fn casts_agree_with_their_neighbours_and_fp32_inputs_stay_so() {
 
 #[test]
 #[ignore = "needs ONNX"]
-fn subgraphs_and_unknown_nodes_keep_their_dtypes_between_half_nodes() {
+fn the_ends_of_bodies_and_unknown_nodes_keep_their_dtypes_between_half_nodes() {
     assert_rewrites(
         &tricky_graphs(),
         "branch | b | float16 float16 -> float16
+         branch | one | float16 float16 -> float16
+         branch | other | float float -> float
          branch | picked | bool -> float
          branch | y | float16 float16 -> float16
          branch_11 | b | float16 float16 -> float16

@@ -90,16 +90,16 @@ def compare(job: dict[str, Any], old: onnx.ModelProto, new: onnx.ModelProto) -> 
 def describe(model: onnx.ModelProto) -> dict[str, Any]:
     """The dtypes that each node reads and writes, and each initializer's dtype and first value."""
     graph = shape_inference.infer_shapes(model).graph
-    codes = {
-        it.name: it.type.tensor_type.elem_type for it in [*graph.value_info, *graph.input, *graph.output]
-    }
+    infos = [it for part in graphs(graph) for it in (*part.value_info, *part.input, *part.output)]
+    codes = {it.name: it.type.tensor_type.elem_type for it in infos}
     codes |= {it.name: it.data_type for it in graph.initializer}
     dtypes = {name: onnx.TensorProto.DataType.Name(code).lower() for name, code in codes.items()}
     nodes = {
         node.name: " ".join(
             [*(dtypes.get(it, "-") for it in node.input), "->", dtypes.get(node.output[0], "-")]
         )
-        for node in graph.node
+        for part in graphs(graph)
+        for node in part.node
     }
     arrays = {it.name: numpy_helper.to_array(it) for it in graph.initializer}
     weights = {name: [dtypes[name], float(array.flat[0])] for name, array in arrays.items() if array.size}
@@ -114,7 +114,8 @@ def judge(job: dict[str, Any]) -> dict[str, Any]:
     if all(node.op_type != "SimplifiedLayerNormalization" for node in old.graph.node):
         onnx.checker.check_model(job["written"], full_check=True)
     check_survival(old, new, job["half_io"])
-    verdict = describe(new) | {"added": len(new.graph.node) - len(old.graph.node)}
+    before, after = (sum(len(graph.node) for graph in graphs(model.graph)) for model in (old, new))
+    verdict = describe(new) | {"added": after - before}
     return verdict | compare(job, old, new) if job["runs"] else verdict
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from control_flow import graphs
 from onnx import helper, numpy_helper, parser, shape_inference
 
 # A node is named after its first output. Names that start with `w` are random 16 x 16 weights.
@@ -117,7 +118,7 @@ def build(text: str, opset: int) -> onnx.ModelProto:
     for name in sorted(read & {"w1", "w2", "w3", "w_huge"}):
         values = random.normal(size=(16, 16)) * (1e5 if name == "w_huge" else 0.25)
         model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name))
-    for node in model.graph.node:
+    for node in (it for graph in graphs(model.graph) for it in graph.node):
         node.name = node.output[0]
     return shape_inference.infer_shapes(model)
 

@@ -61,6 +61,20 @@ class Rows(Layers):
         return self.second(x) - total
 
 
+class Window(Layers):
+    """Writes to its own input, leaves its loop early, and takes a list apart."""
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        states = []
+        for step in range(paddle.shape(x)[1]):
+            if step > 3:
+                break
+            x = self.first(x)
+            states.append(x)
+        last = states.pop()
+        return paddle.concat(states[1:], axis=1)[:, 3:8] + self.second(last)
+
+
 class Shrinking(Layers):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         while x.abs().max() > 0.1:
@@ -84,7 +98,7 @@ def strip_call_stacks(path: Path) -> None:
 def make(folder: Path) -> None:
     paddle.seed(0)
     specs = [static.InputSpec([None, None, 4], name="x"), static.InputSpec([None, None], "int64", "ids")]
-    for kind in (Choice, Steps, Rows, Shrinking):
+    for kind in (Choice, Steps, Rows, Shrinking, Window):
         model, prefix, outputs = kind(), folder / kind.__name__.lower(), []
         inputs = specs if kind is Choice else specs[:1]
         slopes = {f"slope/{it.name}": np.zeros(2) for it in model.parameters() if kind is Choice}

@@ -94,6 +94,31 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
+    /// A `slice` of an array: some of its tensors, or with `decrease_axis` one of them.
+    pub(super) fn slice_array(&mut self, op: &'a Op, array: &str, out: &'a str) -> OpResult {
+        let call = Call { op, def: ops::find(&op.kind).ok_or("it is unknown")? };
+        let mut bounds = HashMap::new();
+        for name in op.inputs.names().filter(|name| *name != array) {
+            bounds.insert(name, self.read(name)?);
+        }
+        let sized = self.with_sizes(call, &bounds)?;
+        let (call, views) = (Call { op: sized.as_ref().unwrap_or(op), ..call }, self.array(array)?);
+        let length = views.len() as i64;
+        let place = |attr: &str| {
+            let place = call.ints(attr).first().copied().ok_or_else(|| format!("it lacks `{attr}`"))?;
+            OpResult::Ok((if place < 0 { place + length } else { place }).clamp(0, length) as usize)
+        };
+        let start = place("starts")?;
+        if call.ints("decrease_axis").is_empty() {
+            let (part, scope) = (views[start..place("ends")?.max(start)].to_vec(), self.scope());
+            *self.arrays.writable(out, scope)? = part;
+        } else {
+            let view = views.get(start).cloned().ok_or_else(|| outside(array, start, views.len()))?;
+            self.write(out, Some(Value::Plain(view)));
+        }
+        Ok(())
+    }
+
     fn place_in_array(&mut self, op: &Op) -> OpResult<usize> {
         let name = op.inputs.first("I").ok_or("the input slot `I` needs a variable")?;
         let place = self.known_number(name)?.ok_or_else(|| {

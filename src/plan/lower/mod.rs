@@ -153,7 +153,7 @@ impl<'a> Lowering<'a> {
         if let Some(array) = array_of(op) {
             return self.array_op(op, array);
         }
-        match (op.inputs.first("X"), op.outputs.first("Out")) {
+        match (op.inputs.first("X").or(op.inputs.first("Input")), op.outputs.first("Out")) {
             _ if op.is_selection() => self.select(op),
             (_, Some(out)) if op.is_placeholder() => {
                 self.leave_undefined(out);
@@ -162,6 +162,7 @@ impl<'a> Lowering<'a> {
             (Some(x), Some(out)) if op.kind == "assign" && (self.arrays.has(x) || self.arrays.has(out)) => {
                 self.copy_array(x, out)
             }
+            (Some(x), Some(out)) if op.kind == "slice" && self.arrays.has(x) => self.slice_array(op, x, out),
             _ => self.plain_op(op),
         }
     }

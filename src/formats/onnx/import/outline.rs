@@ -7,20 +7,23 @@ use crate::formats::onnx::Model;
 use crate::formats::onnx::wire::{AttributeProto, NodeProto, TensorProto};
 use crate::ir::Tensor;
 
-/// A larger tensor counts by its shape alone.
+/// The elements of a larger tensor do not count.
 const MOST_ELEMENTS: usize = 256;
 
 /// Each node's name and type, with a checksum of its wiring, its attributes and the small constants that it reads.
 pub(super) fn of(model: &Model) -> Vec<String> {
     // Training changes the floats that have an axis.
     let is_fixed = |tensor: &Tensor| !tensor.dtype().is_float() || tensor.shape().is_empty();
-    let read = |proto: &TensorProto| model.tensor(proto).ok().filter(is_fixed);
+    let read = |proto: &TensorProto| {
+        proto.shape().ok().filter(|shape| shape.iter().product::<usize>() <= MOST_ELEMENTS)?;
+        model.tensor(proto).ok().filter(is_fixed)
+    };
     let fixed: HashMap<&str, Tensor> =
         model.initializers().filter_map(|it| Some((it.name(), read(it)?))).collect();
     let describe = |node: &NodeProto| {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(format!("{}{:?}{:?}", node.domain(), node.input, node.output).as_bytes());
-        let constant = model.constant(node).ok().flatten();
+        let constant = model.exact_constant(node).ok().flatten();
         for tensor in node.input.iter().filter_map(|name| fixed.get(name.as_str())).chain(&constant) {
             hasher.update(tensor.ty().to_string().as_bytes());
             hasher.update(if tensor.len() <= MOST_ELEMENTS { tensor.bytes() } else { &[] });

@@ -68,6 +68,11 @@ fn tensor(item: Item) -> Outcome<Value> {
     }
 }
 
+/// Adds what one pass gives to the lists that are to be stacked.
+fn collect(results: impl Iterator<Item = Item>, scanned: &mut [Vec<Value>]) -> Outcome<()> {
+    results.zip(scanned).try_for_each(|(result, tensors)| tensor(result).map(|it| tensors.push(it)))
+}
+
 impl<'a> Walk<'a> {
     /// Translates one pass of a body of `node`, and returns what it gives.
     pub(super) fn body(
@@ -148,7 +153,7 @@ impl<'a> Walk<'a> {
             let mut results = results?.into_iter();
             condition = results.next().map(tensor).transpose()?;
             carried = results.by_ref().take(kept).collect();
-            self.collect(results, &mut scanned)?;
+            collect(results, &mut scanned)?;
         }
         for (tensors, info) in scanned.iter().zip(outputs) {
             carried.push(Item::Tensor(self.stacked(tensors, info, 0)?));
@@ -179,11 +184,17 @@ impl<'a> Walk<'a> {
         }
         let outputs = body.output.get(kept..).ok_or("its body gives too few values")?;
         let mut scanned = vec![Vec::new(); outputs.len()];
+        let shapes =
+            |items: &[Item]| Vec::from_iter(items.iter().flat_map(Item::tensors).map(|it| it.shape.clone()));
+        let first = shapes(&carried);
         for pass in 0..lists[0].len() {
             carried.extend(lists.iter().map(|cells| Item::Tensor(cells[pass].clone())));
             let mut results = self.body(node, body, carried)?.into_iter();
             carried = results.by_ref().take(kept).collect();
-            self.collect(results, &mut scanned)?;
+            if shapes(&carried) != first {
+                return Err("its body changes the shape of its state".into());
+            }
+            collect(results, &mut scanned)?;
         }
         for (at, (mut tensors, info)) in scanned.into_iter().zip(outputs).enumerate() {
             if setting("scan_output_directions", at) != 0 {
@@ -201,10 +212,6 @@ impl<'a> Walk<'a> {
         items
             .filter(|_| !is_guess)
             .ok_or_else(|| "one of its inputs is no tensor of a known shape".to_owned())
-    }
-
-    fn collect(&self, results: impl Iterator<Item = Item>, scanned: &mut [Vec<Value>]) -> Outcome<()> {
-        results.zip(scanned).try_for_each(|(result, tensors)| tensor(result).map(|it| tensors.push(it)))
     }
 
     /// The slices of `x` along an axis. One op gives them all, so that their gradients need no sum.
