@@ -1,6 +1,6 @@
-"""Trains a small U-Net in Paddle 2, and stores programs, data and results. `UNet` also builds under Paddle 3.
+"""Trains two small segmentation models in Paddle 2, and stores programs, data and results.
 
-Usage: unet.py FOLDER. The tests read tests/data/vision/unet.
+Usage: unet.py FOLDER. The tests read tests/data/vision. The models also build under Paddle 3.
 """
 
 import json
@@ -42,11 +42,34 @@ class UNet(nn.Layer):  # type: ignore[misc]
         return self.head(paddle.concat([spread, top], 1))
 
 
-def build() -> paddle.Tensor:
+class Warper(nn.Layer):  # type: ignore[misc]
+    """Has the layers that the U-Net lacks, and takes its sizes and scales from variables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Conv2D(2, 2, 1)
+        self.locate = nn.Linear(8, 6)
+        self.volume = nn.Sequential(nn.Conv3D(1, 2, 2), nn.AvgPool3D([2, 1, 1]), nn.Conv3DTranspose(2, 3, 2))
+        self.head = nn.Conv2D(3, CLASSES, 1)
+
+    def forward(self, image: paddle.Tensor) -> paddle.Tensor:
+        sizes = paddle.shape(image)
+        theta = self.locate(functional.adaptive_max_pool2d(image, 2).flatten(1)).reshape([-1, 2, 3])
+        grid = functional.affine_grid(theta * 0.3, sizes).reshape([-1, HEIGHT, WIDTH, 2])
+        cells = functional.pixel_unshuffle(functional.grid_sample(self.stem(image), grid) + image, 2)
+        volume = self.volume(functional.channel_shuffle(cells, 2).unsqueeze(1))
+        pooled, _ = functional.max_pool2d(volume[:, :, :4].reshape([-1, 12, 4, 6]), 2, 1, return_mask=True)
+        scale = paddle.full([1], 1.5)
+        larger = functional.interpolate(functional.pixel_shuffle(pooled, 2), None, scale, "bicubic")
+        spread = functional.interpolate(larger, [sizes[2], WIDTH], mode="bilinear", align_corners=True)
+        return self.head(spread.reshape([-1, 3, HEIGHT, WIDTH]))
+
+
+def build(model: type[nn.Layer] = UNet) -> paddle.Tensor:
     """Adds the model, its loss and an optimizer to the current programs, and returns the loss."""
     image = static.data("image", [-1, 2, HEIGHT, WIDTH], "float32")
     label = static.data("label", [-1, HEIGHT, WIDTH], "int64")
-    loss = functional.cross_entropy(UNet()(image).transpose([0, 2, 3, 1]), label)
+    loss = functional.cross_entropy(model()(image).transpose([0, 2, 3, 1]), label)
     paddle.optimizer.Momentum(0.05).minimize(loss)
     return loss
 
@@ -57,12 +80,12 @@ def feed() -> dict[str, np.ndarray]:
     return {"image": image, "label": (image > 0).sum(1).astype(np.int64)}
 
 
-def write(folder: Path) -> None:
+def write(model: type[nn.Layer], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     paddle.seed(1)
     main, startup = static.Program(), static.Program()
-    with static.program_guard(main, startup):
-        loss = build()
+    with static.program_guard(main, startup), paddle.utils.unique_name.guard():
+        loss = build(model)
     write_program(main, folder / "main.pdmodel")
     write_program(startup, folder / "startup.pdmodel")
     executor, data = static.Executor(paddle.CPUPlace()), feed()
@@ -84,4 +107,5 @@ def write(folder: Path) -> None:
 
 if __name__ == "__main__":
     paddle.enable_static()
-    write(Path(sys.argv[1]))
+    for layer in UNet, Warper:
+        write(layer, Path(sys.argv[1]) / layer.__name__.lower())

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from op_cases import Draw, case, floats
+from op_cases import Draw, case, floats, longs
 
 
 def transposed_convolutions() -> None:
@@ -73,6 +73,8 @@ def resizing() -> None:
     # A gradient with more terms than are unrolled.
     resize("bilinear", (1, 2, 1, 2), out_h=2, out_w=11, align_mode=0)
     resize("nearest", (1, 1, 2, 2, 3), out_d=3, out_h=2, out_w=2)
+    attrs = {"interp_method": "nearest", "align_corners": False, "scale": [2.0, 1.5]}
+    case("nearest_interp_v2", attrs, X=longs([[[[1, -2], [2**40 + 1, 4]]]]))
     for corners, mode in [(False, 0), (False, 1), (True, 1)]:
         resize("linear", (1, 2, 4), corners, out_w=7, align_mode=mode)
         resize("trilinear", (1, 1, 2, 3, 2), corners, out_d=3, out_h=2, out_w=4, align_mode=mode)

@@ -54,7 +54,10 @@ fn shape_rule(cx: &mut Infer) -> OpResult {
         "nearest" if x.shape.len() == 5 => 3,
         _ => 2,
     };
-    let image = layout.sizes(cx, "X", axes)?;
+    let image = match cx.text("interp_method") {
+        "nearest" => layout.sizes_of_any_dtype(cx, "X", axes)?,
+        _ => layout.sizes(cx, "X", axes)?,
+    };
     let targets = targets(cx, &image.space).map_err(|why| cx.about("X", &why))?;
     let space = targets.into_iter().map(|(size, _)| size).collect();
     cx.set("Out", layout.image(x.dtype, Sizes { space, ..image }));

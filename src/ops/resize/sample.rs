@@ -4,7 +4,8 @@
 
 use super::CUBIC;
 use crate::ir::{DType, TensorType};
-use crate::kernel::{Emitter, Expr, Kernel, ScatterAdd, Ty, View};
+use crate::kernel::{Emitter, Expr, Ty, View};
+use crate::ops::index::sum_rows;
 use crate::ops::rules::merged;
 use crate::ops::window::{Layout, Sizes, scratch, unsqueezed};
 use crate::ops::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
@@ -248,12 +249,9 @@ fn backward(cx: &mut Lower) -> OpResult {
         cx.emit.map(&updates, &samples.weights * &grad);
         let x_grad = Layout::CHANNELS_FIRST.output(cx, "X@GRAD")?;
         let sums = if x_grad.dtype == wide { x_grad.clone() } else { cx.emit.alloc(wide, &x_grad.shape) };
-        let scatter = ScatterAdd {
-            index: cx.emit.reshape(&rows, &[count]),
-            updates: cx.emit.reshape(&updates, &[1, count, channels]),
-            out: cx.emit.reshape(&sums, &[1, n * area, channels]),
-        };
-        cx.emit.kernels.push(Kernel::ScatterAdd(scatter));
+        let updates = cx.emit.reshape(&updates, &[1, count, channels]);
+        let cells = cx.emit.reshape(&sums, &[1, n * area, channels]);
+        sum_rows(cx.emit, &rows, &updates, &cells);
         if sums != x_grad {
             cx.emit.map(&x_grad, &sums);
         }

@@ -53,7 +53,11 @@ impl Layout {
 
     /// The sizes of a floating input that must have this many axes of space.
     pub fn sizes(self, cx: &Infer, slot: &str, axes: usize) -> OpResult<Sizes> {
-        let (shape, rank) = (&cx.floating(slot)?.shape, axes + 2);
+        cx.floating(slot).and_then(|_| self.sizes_of_any_dtype(cx, slot, axes))
+    }
+
+    pub fn sizes_of_any_dtype(self, cx: &Infer, slot: &str, axes: usize) -> OpResult<Sizes> {
+        let (shape, rank) = (&cx.input(slot)?.shape, axes + 2);
         if shape.len() != rank {
             return Err(format!(
                 "{} must be a batch of images, with {rank} axes; reshape it",

@@ -14,7 +14,7 @@ mod modes;
 #[cfg(target_os = "linux")]
 mod nothing_lost;
 mod ordinary_programs;
-mod paddle_cases;
+pub mod paddle_cases;
 mod paddle_exports;
 mod released;
 mod training;

@@ -7,7 +7,7 @@ use crate::support::{Sandbox, assert_close, number};
 /// Their true gradient is zero, so AdamW moves them by nothing but amplified rounding noise.
 const KEY_BIASES: [&str; 2] = ["linear_1.b_0", "linear_8.b_0"];
 
-pub(super) fn trains_like_paddle(case: &str, device: &str) {
+pub fn trains_like_paddle(case: &str, device: &str) {
     let sandbox = Sandbox::with(case);
     let expected: Value = serde_json::from_slice(&sandbox.read("expected.json")).unwrap();
     let losses: Vec<f64> = expected["losses"].as_array().unwrap().iter().map(number).collect();

@@ -1,26 +1,24 @@
-//! Matrix products, normalisation, softmax and dropout.
+//! Matrix products, normalisation and softmax.
 
 use super::shapes::flatten;
-use super::{Node, Rule, many, one};
+use super::{Node, Rule, axes_of, many, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
 use crate::formats::import::size::Size;
 use crate::formats::import::value::{Contents, Value};
-use crate::ir::{Op, VarKind};
+use crate::ir::{DType, Op, VarKind};
 
 pub(super) const RULES: &[Rule] = &[
     one("MatMul", "", |graph, node| graph.matmul(node.input(0)?, node.input(1)?, false)),
     one("Gemm", "alpha beta transA transB", gemm),
     one("Softmax", "axis", |graph, node| softmax(graph, node, "softmax")),
     one("LogSoftmax", "axis", |graph, node| softmax(graph, node, "log_softmax")),
-    one("Dropout", "ratio seed", dropout),
     many("BatchNormalization", "epsilon momentum training_mode", batch_norm),
-    one("LayerNormalization", "axis epsilon stash_type", layer_norm),
+    many("LayerNormalization", "axis epsilon stash_type", layer_norm),
     one("RMSNormalization", "axis epsilon stash_type", rms_norm),
-    one("InstanceNormalization", "epsilon", |graph, node| {
-        let normal = standardise(graph, node, node.input(0)?, 2)?;
-        scale_channels(graph, node, &normal)
-    }),
+    one("InstanceNormalization", "epsilon", instance_norm),
+    one("LpNormalization", "axis p", lp_norm),
+    one("MeanVarianceNormalization", "axes epsilon", mean_variance_norm),
     one("GroupNormalization", "epsilon num_groups stash_type", group_norm),
     one("LRN", "alpha beta bias size", local_response_norm),
 ];
@@ -45,16 +43,6 @@ fn softmax(graph: &mut Graph, node: &Node, kind: &str) -> Outcome<Value> {
     let rows = flatten(graph, x, axis as i64)?;
     let result = graph.unary(kind, &rows)?;
     graph.reshape(&result, &x.shape)
-}
-
-fn dropout(graph: &mut Graph, node: &Node) -> Outcome<Value> {
-    let x = node.input(0)?;
-    if node.optional(2).map_or(Ok(0), |training| training.only(Value::ints))? == 0 {
-        return Ok(x.clone());
-    }
-    let ratio = node.optional(1).map_or(Ok(0.5), |ratio| ratio.only(Value::reals))?;
-    let op = Op::new("dropout").attr("dropout_prob", ratio as f32);
-    graph.emit(op.attr("dropout_implementation", "upscale_in_train"), &[("X", x)])
 }
 
 fn batch_norm(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
@@ -98,21 +86,36 @@ fn statistic(graph: &mut Graph, node: &Node, position: usize, is_updated: bool) 
     }
 }
 
-fn layer_norm_op(node: &Node, axis: usize) -> Op {
-    Op::new("layer_norm").attr("epsilon", node.float("epsilon", 1e-5)).attr("begin_norm_axis", axis as i64)
+/// The mean over `axes`, what is left without it, and the variance.
+fn moments(graph: &mut Graph, x: &Value, axes: &[usize]) -> Outcome<[Value; 3]> {
+    let mean = graph.reduce("reduce_mean", x, axes, true)?;
+    let centred = graph.binary("elementwise_sub", x, &mean)?;
+    let squares = graph.unary("square", &centred)?;
+    Ok([mean, centred, graph.reduce("reduce_mean", &squares, axes, true)?])
 }
 
-/// Gives the axes from `axis` on a mean of 0 and a variance of 1.
-fn standardise(graph: &mut Graph, node: &Node, x: &Value, axis: usize) -> Outcome<Value> {
-    graph.emit(layer_norm_op(node, axis), &[("X", x)])
-}
-
-fn layer_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
-    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.optional(2));
+fn layer_norm(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
+    let x = node.input(0)?;
     let axis = x.axis(node.int("axis", -1))?;
+    let mut outputs = vec![normalised_rows(graph, node, axis)?];
+    // The op has the statistics too, but takes no gradient through them.
+    if node.proto.output.iter().skip(1).any(|name| !name.is_empty()) && node.int("stash_type", 1) == 1 {
+        let x = graph.cast(x, DType::Fp32)?;
+        let [mean, _, variance] = moments(graph, &x, &Vec::from_iter(axis..x.rank()))?;
+        let padded = graph.affine(&variance, 1.0, node.float("epsilon", 1e-5))?;
+        outputs.extend([mean, graph.unary("rsqrt", &padded)?]);
+    }
+    Ok(outputs)
+}
+
+fn normalised_rows(graph: &mut Graph, node: &Node, axis: usize) -> Outcome<Value> {
+    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.optional(2));
+    let op = Op::new("layer_norm")
+        .attr("epsilon", node.float("epsilon", 1e-5))
+        .attr("begin_norm_axis", axis as i64);
     let row = &x.shape[axis..];
     if scale.shape != row || bias.is_some_and(|bias| bias.shape != row) {
-        let normal = standardise(graph, node, x, axis)?;
+        let normal = graph.emit(op, &[("X", x)])?;
         let scaled = graph.mul(&normal, scale)?;
         return bias.map_or(Ok(scaled.clone()), |bias| graph.add(&scaled, bias));
     }
@@ -121,7 +124,7 @@ fn layer_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let bias = bias.map(|bias| graph.reshape(bias, &flat)).transpose()?;
     let mut inputs = vec![("X", x), ("Scale", &scale)];
     inputs.extend(bias.as_ref().map(|bias| ("Bias", bias)));
-    graph.emit(layer_norm_op(node, axis), &inputs)
+    graph.emit(op, &inputs)
 }
 
 fn rms_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
@@ -137,27 +140,48 @@ fn rms_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     graph.mul(&normal, scale)
 }
 
-/// Applies inputs 1 and 2, a factor and a term for each place of axis 1.
-fn scale_channels(graph: &mut Graph, node: &Node, x: &Value) -> Outcome<Value> {
+fn instance_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let x = node.input(0)?;
     let (scale, bias) =
-        (graph.along(node.input(1)?, 1, x.rank())?, graph.along(node.input(2)?, 1, x.rank())?);
-    let scaled = graph.mul(x, &scale)?;
-    graph.add(&scaled, &bias)
+        (graph.cast(node.input(1)?, x.dtype.widened())?, graph.cast(node.input(2)?, x.dtype.widened())?);
+    let op = Op::new("instance_norm").attr("epsilon", node.float("epsilon", 1e-5));
+    graph.emit(op, &[("X", x), ("Scale", &scale), ("Bias", &bias)])
 }
 
 fn group_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     let (x, groups) = (node.input(0)?, node.int("num_groups", 0));
-    let channels = x.fixed_size(1)?.checked_div(groups).ok_or("it has no groups")?;
-    let cells = Size::product(&[&[channels.into()], &x.shape[2..]].concat())?;
-    let grouped = graph.reshape(x, &[x.shape[0], groups.into(), cells])?;
-    let normal = standardise(graph, node, &grouped, 2)?;
+    let channels = x.fixed_size(1)?;
     // Before opset 21, the factors and terms are those of the groups.
-    if node.input(1)?.shape == [groups.into()] {
-        let scaled = scale_channels(graph, node, &normal)?;
-        return graph.reshape(&scaled, &x.shape);
+    let mut of_channels =
+        |given: &Value| match given.shape == [groups.into()] && (1..channels).contains(&groups) {
+            true => graph.pick(given, 0, channels, |channel| channel / (channels / groups)),
+            false => Ok(given.clone()),
+        };
+    let (scale, bias) = (of_channels(node.input(1)?)?, of_channels(node.input(2)?)?);
+    let op = Op::new("group_norm").attr("epsilon", node.float("epsilon", 1e-5)).attr("groups", groups);
+    graph.emit(op, &[("X", x), ("Scale", &scale), ("Bias", &bias)])
+}
+
+fn lp_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (x, order) = (node.input(0)?, node.int("p", 2));
+    if !(1..=2).contains(&order) {
+        return Err(format!("`p` cannot be {order}"));
     }
-    let normal = graph.reshape(&normal, &x.shape)?;
-    scale_channels(graph, node, &normal)
+    let op = Op::new("p_norm").attr("porder", order as f32).attr("keepdim", true);
+    let norm = graph.emit(op.attr("axis", x.axis(node.int("axis", -1))? as i64), &[("X", x)])?;
+    // Zeros stay zeros.
+    let (is_zero, one) = (graph.with_number("equal", &norm, 0.0)?, graph.number(x.dtype, 1.0)?);
+    let divisor = graph.select(&is_zero, &one, &norm)?;
+    graph.binary("elementwise_div", x, &divisor)
+}
+
+fn mean_variance_norm(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (x, axes) = (node.input(0)?, node.ints("axes").unwrap_or_else(|| vec![0, 2, 3]));
+    let axes = if axes.is_empty() { Vec::from_iter(0..x.rank()) } else { axes_of(x, &axes)? };
+    let [_, centred, variance] = moments(graph, x, &axes)?;
+    let deviation = graph.unary("sqrt", &variance)?;
+    let padded = graph.affine(&deviation, 1.0, node.float("epsilon", 1e-9))?;
+    graph.binary("elementwise_div", &centred, &padded)
 }
 
 /// Divides each element by a power of the mean square of its neighbouring channels.
