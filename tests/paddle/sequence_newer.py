@@ -240,7 +240,10 @@ def main() -> None:
     )
     recurrent("RNN_TANH", reverse=True, clip=0.71, activations=["Softplus"])
     names = ["Sigmoid", "LeakyRelu", "ScaledTanh", "Affine", "Elu", "ThresholdedRelu"]
-    numbers = {"activation_alpha": [0.25, 1.5, 0.25, 0.5, 0.125], "activation_beta": [0.75, 0.5]}
+    numbers: dict[str, Any] = {
+        "activation_alpha": [0.25, 1.5, 0.25, 0.5, 0.125],
+        "activation_beta": [0.75, 0.5],
+    }
     recurrent("LSTM", is_bidirec=True, activations=names, **numbers)
     einsum("ij,kl,jk->li", (2, 3), (4, 2), (3, 4))
     einsum("bA,...Ac,c", (2, 3), (2, 3, 1), (4,))
