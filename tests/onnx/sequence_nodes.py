@@ -38,7 +38,8 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
                                   qk_matmul_output_mode=3>(x, k, k, w2x6, past, flat)"""),
     "einsums": (13, [3, 3], """
         y = Einsum<equation="bij,Jk,jJ->kbi">(x, w2x4, w3x2)  y1 = Einsum<equation="...ii->...i">(x)
-        y2 = Einsum<equation="...ij, ...jk">(x, x)  y3 = Einsum<equation="bi,bj->b">(ids, ids)"""),
+        y2 = Einsum<equation="...ij, ...jk">(x, x)  y3 = Einsum<equation="bi,bj->b">(ids, ids)
+        y4 = Einsum<equation="bij,bj->bij">(x, w1x3)"""),
     "losses": (13, [4, 4], """
         labels = Abs(ids)  y, y1 = SoftmaxCrossEntropyLoss<reduction="none", ignore_index=1>(x, labels)
         y2 = SoftmaxCrossEntropyLoss(x, labels, {[0.5, 1.0, 2.0, 0.25]})

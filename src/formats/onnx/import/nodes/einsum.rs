@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{Node, Rule, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
+use crate::formats::import::size::Size;
 use crate::formats::import::value::Value;
 use crate::ir::Op;
 
@@ -37,10 +38,31 @@ fn einsum(graph: &mut Graph, node: &Node) -> Outcome<Value> {
     for (position, next) in terms.iter().enumerate().skip(1) {
         let (pair, later) = (format!("{term},{next}"), terms[position + 1..].concat() + &result);
         let is_last = position + 1 == terms.len();
+        let other = node.input(position)?;
+        let operands = [
+            stretched(graph, (&term, &value), (next, other))?,
+            stretched(graph, (next, other), (&term, &value))?,
+        ];
         term = if is_last { result.clone() } else { term_of(&pair, |&letter| later.contains(letter)) };
-        value = step(graph, &format!("{pair}->{term}"), &[&value, node.input(position)?])?;
+        value = step(graph, &format!("{pair}->{term}"), &operands.each_ref())?;
     }
     Ok(value)
+}
+
+/// The letters of a term, each with its axis.
+fn axes(term: &str, rank: usize) -> impl Iterator<Item = (char, usize)> {
+    let (before, after) = term.split_once("...").unwrap_or((term, ""));
+    before.chars().zip(0..rank).chain(after.chars().rev().zip((0..rank).rev()))
+}
+
+/// Repeats each lettered axis of size 1 to its size in the other operand, since Paddle broadcasts only ellipses.
+fn stretched(graph: &mut Graph, (term, value): (&str, &Value), other: (&str, &Value)) -> Outcome<Value> {
+    let mut shape = value.shape.clone();
+    for (letter, axis) in axes(term, value.rank()).filter(|(_, axis)| value.shape[*axis] == Size::ONE) {
+        let found = axes(other.0, other.1.rank()).find(|(own, _)| *own == letter);
+        shape[axis] = found.map_or(Size::ONE, |(_, axis)| other.1.shape[axis]);
+    }
+    graph.expand(value, &shape)
 }
 
 fn step(graph: &mut Graph, equation: &str, operands: &[&Value]) -> Outcome<Value> {
