@@ -74,6 +74,9 @@ def edges() -> None:
     x, y = floats([0, 0, 0, 2]), floats([0, 1, 2, 0])
     case("elementwise_pow", {"finite_at_zero": True}, paddle.pow, False, X=x, Y=y)
     case("thresholded_relu", {"value": 0.5}, partial(functional.thresholded_relu, value=0.5), X=draw(8))
+    # PyTorch's meaning, written out.
+    attrs = {"alpha": 0.25, "leaks_at_zero": True}
+    case("leaky_relu", attrs, lambda x: paddle.where(x > 0, x, x / 4), False, X=floats([-1, 0, 1]))
 
 
 def negative_indices() -> None:
