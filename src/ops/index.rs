@@ -24,7 +24,14 @@ pub(super) fn defs() -> Vec<OpDef> {
             "The slices of `axis` at `Index`, which is a list or, dropping the axis, 0-D.",
             "axis",
         )
-        .uses("Index", |cx| Some(Usage::Index { table: "X", axis: cx.int("axis") })),
+        .uses("Index", |cx| {
+            // Data is checked against the table only where every place is counted from the start.
+            Some(if cx.switch(NEGATIVE_INDICES) {
+                Usage::Exact
+            } else {
+                Usage::Index { table: "X", axis: cx.int("axis") }
+            })
+        }),
         gather("index_select", "The slices of `dim` at `Index`.", "dim").exact("Index"),
         gather_nd(),
     ]
@@ -197,6 +204,17 @@ fn first_lookup_table() -> OpDef {
         .attr("slot", 0)
 }
 
+/// The shape of the slices of an axis that a list of indices names.
+pub(super) fn slices(cx: &Infer, x: &TensorType, slot: &str, axis: usize) -> OpResult<Vec<i64>> {
+    let picked = match &cx.indices(slot)?.shape[..] {
+        _ if x.shape.is_empty() => return Err(format!("{} has no axis; unsqueeze it", cx.describe("X"))),
+        [] => &[][..],
+        [count] | [count, 1 | -1] => std::slice::from_ref(count),
+        _ => return Err(format!("{} must be a list of indices; flatten it", cx.describe(slot))),
+    };
+    Ok([&x.shape[..axis], picked, &x.shape[axis + 1..]].concat())
+}
+
 fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
     let picks = move |cx: &Lower| -> OpResult<Picks> {
         Ok(Picks { table: "X", indices: "Index", axis: cx.axis(attr, cx.input("X")?.rank())?, padding: None })
@@ -210,18 +228,8 @@ fn gather(name: &str, summary: &str, attr: &'static str) -> OpDef {
         .linear_form(Form::Lookup)
         .shape_rule(move |cx| {
             let (x, axis) = (cx.input("X")?, cx.axis_of("X", attr)?);
-            let picked = match &cx.indices("Index")?.shape[..] {
-                _ if x.shape.is_empty() => {
-                    return Err(format!("{} has no axis; unsqueeze it", cx.describe("X")));
-                }
-                [] => &[][..],
-                [count] | [count, 1 | -1] => std::slice::from_ref(count),
-                _ => return Err(format!("{} must be a list of indices; flatten it", cx.describe("Index"))),
-            };
-            cx.set(
-                "Out",
-                TensorType::new(x.dtype, [&x.shape[..axis], picked, &x.shape[axis + 1..]].concat()),
-            );
+            let out = TensorType::new(x.dtype, slices(cx, x, "Index", axis)?);
+            cx.set("Out", out);
             Ok(())
         })
         .lowering(move |cx| picks(cx)?.take(cx))

@@ -6,7 +6,7 @@ mod combine;
 use self::assign::stretches;
 use self::combine::{Combine, Updates};
 use super::emitting::switches::NEGATIVE_INDICES;
-use super::index::{flat_positions, gathered_shape, index_slot, merged_rows};
+use super::index::{flat_positions, gathered_shape, index_slot, merged_rows, slices};
 use super::position::check_along_axis;
 use super::rules::{broadcast, merged, padded, signed};
 use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult};
@@ -111,17 +111,6 @@ fn scattering(
 
 fn indexed(name: &str, summary: &str, [old, index]: [&'static str; 2]) -> OpDef {
     OpDef::new(name, summary).input(old).input(index_slot(index)).exact(index).linear(|_| Linear::InData)
-}
-
-/// The shape of the slices of an axis that a list of indices names.
-fn slices(cx: &Infer, x: &TensorType, slot: &str, axis: usize) -> OpResult<Vec<i64>> {
-    let picked = match &cx.indices(slot)?.shape[..] {
-        _ if x.shape.is_empty() => return Err(format!("{} has no axis; unsqueeze it", cx.describe("X"))),
-        [] => &[][..],
-        [count] | [count, 1 | -1] => std::slice::from_ref(count),
-        _ => return Err(format!("{} must be a list of indices; flatten it", cx.describe(slot))),
-    };
-    Ok([&x.shape[..axis], picked, &x.shape[axis + 1..]].concat())
 }
 
 fn to_slices(cx: &mut Lower, slot: &str, axis: usize, x: &View, values: &View) -> OpResult<Targets> {

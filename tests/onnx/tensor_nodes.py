@@ -45,7 +45,9 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
         size = Abs(ids)  lengths = ReduceMax<keepdims=0>(size, {[1]})
         y = ReverseSequence<batch_axis=0, time_axis=1>(x, lengths)
         y1 = CenterCropPad<axes=[1, 2]>(x, {[1, 6]})  y2 = EyeLike<k=1, dtype=1>(ids)
-        y3 = Compress<axis=2>(x, {[True, False, True]})  y4 = Pad(x, {[1, -1, 0, 0, 2, -3]})"""),
+        y3 = Compress<axis=2>(x, {[True, False, True]})  y4 = Pad(x, {[1, -1, 0, 0, 2, -3]})
+        y5, y6 = Dropout(x)
+        parts = SplitToSequence<axis=1, keepdims=0>(x, {1})  y7 = SequenceAt(parts, {2})"""),
     "signals": (17, [10, 1], """
         y = DFT(x)  y1 = DFT<inverse=1>(y)  y2 = DFT<onesided=1>(x, {8})
         hann = HannWindow({4})  y3 = STFT(x, {3}, hann)

@@ -55,10 +55,7 @@ pub(super) const RULES: &[Rule] = &[
         let op = Op::new("leaky_relu").attr("alpha", node.float("alpha", 0.01));
         graph.emit(op.attr("leaks_at_zero", true), &[("X", node.input(0)?)])
     }),
-    one("Selu", "alpha gamma", |graph, node| {
-        let op = Op::new("selu").attr("alpha", node.float("alpha", 1.673_263_2));
-        graph.emit(op.attr("scale", node.float("gamma", 1.050_701)), &[("X", node.input(0)?)])
-    }),
+    one("Selu", "alpha gamma", selu),
     one("ThresholdedRelu", "alpha", |graph, node| {
         graph.emit(
             Op::new("thresholded_relu").attr("threshold", node.float("alpha", 1.0)),
@@ -177,6 +174,15 @@ fn gelu(graph: &mut Graph, node: &Node) -> Outcome<Value> {
         _ => return Err(node.unsupported("approximate")),
     };
     graph.emit(Op::new("gelu").attr("approximate", approximate), &[("X", node.input(0)?)])
+}
+
+fn selu(graph: &mut Graph, node: &Node) -> Outcome<Value> {
+    let (alpha, gamma) = (node.float("alpha", 1.673_263_2), node.float("gamma", 1.050_701));
+    // The gradient of `selu` takes the sign of its result for that of its input.
+    if alpha < 0.0 || gamma <= 0.0 {
+        return with_alpha(graph, node, "elu", alpha).and_then(|elu| graph.affine(&elu, gamma, 0.0));
+    }
+    graph.emit(Op::new("selu").attr("alpha", alpha).attr("scale", gamma), &[("X", node.input(0)?)])
 }
 
 fn swish(graph: &mut Graph, node: &Node) -> Outcome<Value> {

@@ -180,7 +180,8 @@ fn split_to_sequence(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
     let count =
         count_steps(0, size, part).filter(|&count| count <= MOST_PARTS).ok_or("it has too many parts")?;
     let parts = cut(graph, x, axis, &Vec::from_iter((0..count).map(|it| part.min(size - it * part).into())))?;
-    if node.optional(1).is_some() || node.int("keepdims", 1) != 0 {
+    // onnxruntime also drops the axis beside a part size of 1, which is how PyTorch exports `unbind`.
+    if part != 1 || node.int("keepdims", 1) != 0 {
         return Ok(parts);
     }
     parts.iter().map(|part| graph.reshape(part, &replaced(&x.shape, axis, &[]))).collect()
