@@ -13,7 +13,7 @@ use crate::passes::{Policy, Target};
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct LoadOptions {
-    /// The startup program that goes with a `.pdmodel`.
+    /// The startup program that goes with a `.pdmodel` or a PIR file.
     pub startup: Option<PathBuf>,
     /// Sizes for the symbolic axes of an ONNX model, by name. The batch axis stays open if it can.
     pub dims: Vec<(String, usize)>,
@@ -33,6 +33,8 @@ pub struct ProgramFile {
     pub program: Program,
     /// The runtime of the file's format.
     pub target: Target,
+    /// Whether the file is Paddle 3's PIR, which [`Program::save_pir`] writes.
+    pub is_pir: bool,
     /// The original graph, if the file is an ONNX model.
     pub onnx: Option<OnnxModel>,
     /// The file that was named.
@@ -53,6 +55,7 @@ impl ProgramFile {
         Ok(Self {
             program: input.program,
             target: target_of(input.format),
+            is_pir: input.format == Format::Pir,
             onnx: input.onnx.map(|model| OnnxModel { model, data_files: input.weight_files.clone() }),
             path: Some(path.as_ref().to_owned()),
             weight_files: input.weight_files,
@@ -62,7 +65,14 @@ impl ProgramFile {
 
 impl From<Program> for ProgramFile {
     fn from(program: Program) -> Self {
-        Self { program, target: Target::Halfpass, onnx: None, path: None, weight_files: Vec::new() }
+        Self {
+            program,
+            target: Target::Halfpass,
+            is_pir: false,
+            onnx: None,
+            path: None,
+            weight_files: Vec::new(),
+        }
     }
 }
 
@@ -79,7 +89,7 @@ impl Target {
 fn target_of(format: Format) -> Target {
     match format {
         Format::Json => Target::Halfpass,
-        Format::Paddle => Target::Paddle,
+        Format::Paddle | Format::Pir => Target::Paddle,
         Format::Onnx => Target::Onnx,
     }
 }

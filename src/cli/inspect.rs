@@ -98,7 +98,7 @@ impl Convert {
         let Some(path) = self.output.onnx()? else {
             let file = self.program.open_verified(&options, console)?;
             self.output.check(&self.program, &paths(&file.weight_files))?;
-            return self.output.write(&file.program);
+            return self.output.write(&file.program, file.is_pir);
         };
         refuse(&[("--dim", !options.dims.is_empty())], "does nothing, since a copy keeps its symbolic axes")?;
         // A copy needs no translation, so any opset will do.

@@ -94,7 +94,7 @@ impl Rewrite {
         let file = self.program.open_verified(&self.program.options(!is_written), console)?;
         self.output.check(&self.program, &paths(&file.weight_files))?;
         self.amp.tuning.check_against(file.program.trains() || pipeline.minimize.is_some())?;
-        match self.target.target.or(self.output.target()?) {
+        match self.target.target.or(self.output.target(file.is_pir)?) {
             Some(target) => amp.target = target,
             None => pipeline.source_target = Some(file.target),
         }
@@ -115,7 +115,7 @@ impl Rewrite {
             }
             let diff =
                 before.map(|before| Ok(diff(&listing(before)?, &listing(program.clone())?))).transpose()?;
-            self.output.write(&program)?;
+            self.output.write(&program, file.is_pir)?;
             // The process is about to end, and freeing a large program piece by piece takes a while.
             std::mem::forget(program);
             Ok((report, diff))

@@ -84,12 +84,13 @@ fn missing(name: &str, sources: &[Source], offered: &[String]) -> Error {
 /// All the tensors of a file that names them.
 pub(super) fn read_named(path: &Path) -> Result<Tensors> {
     if extension(path) == "pdiparams" {
-        let program = path.with_extension("pdmodel");
-        if !program.is_file() {
-            let message =
-                format!("the names of its weights are in its program; put that at {}", program.display());
-            return Err(Error::file(path, message));
-        }
+        let program = super::paddle::program_beside(path).ok_or_else(|| {
+            let [desc, pir] = ["pdmodel", "json"].map(|it| path.with_extension(it).display().to_string());
+            Error::file(
+                path,
+                format!("the names of its weights are in its program; put that at {desc} or {pir}"),
+            )
+        })?;
         return Program::load(program).map(|program| program.weights);
     }
     let bytes = read_bytes(path, limits::TENSOR_FILE_BYTES)?;

@@ -1,10 +1,5 @@
 //! Recognises files that people bring by mistake, and says what to do with them.
 
-pub(super) const PIR: &str = "this is a Paddle 3 PIR program, and halfpass reads Paddle's ProgramDesc. Save the \
-    model with Paddle 2.6, or try Paddle 3 with FLAGS_enable_pir_api=0, where only some models build; paddle.jit.save and \
-    paddle.static.save_inference_model then write a .pdmodel, and a training program is saved with \
-    open(\"main.pdmodel\", \"wb\").write(program.desc.serialize_to_string())";
-
 const PICKLE: &str = "this is a Python pickle, such as Paddle's .pdparams, which only Python can read. Convert \
     it with: python -c \"import paddle, safetensors.numpy as st; st.save_file({v.name: v.numpy() for v in \
     paddle.load('model.pdparams').values()}, 'weights.safetensors')\"";

@@ -15,6 +15,7 @@ pub(crate) struct Limit {
 const GIB: u64 = 1 << 30;
 
 pub(crate) const PROGRAM_BYTES: Limit = Limit { most: GIB, unit: "bytes in a program or policy file" };
+pub(crate) const PIR_BYTES: Limit = Limit { most: GIB / 4, unit: "bytes in a PIR file" };
 pub(crate) const ONNX_BYTES: Limit = Limit { most: 2 * GIB, unit: "bytes in an ONNX file" };
 pub(crate) const ONNX_FIELDS: Limit = Limit { most: 16_000_000, unit: "messages and texts in an ONNX file" };
 pub(crate) const TENSOR_FILE_BYTES: Limit = Limit { most: 1024 * GIB, unit: "bytes in a tensor file" };

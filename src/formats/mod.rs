@@ -15,6 +15,7 @@ mod npz;
 pub(crate) mod onnx;
 mod output;
 pub(crate) mod paddle;
+mod pir;
 mod safetensors;
 #[cfg(feature = "run")]
 pub(crate) mod tensorboard;
@@ -52,6 +53,8 @@ pub(crate) type Tensors = BTreeMap<String, Tensor>;
 pub(crate) enum Format {
     Json,
     Paddle,
+    /// Only its content tells it from native JSON.
+    Pir,
     Onnx,
 }
 
@@ -78,9 +81,13 @@ impl Format {
         if let Some(message) = foreign::explain(bytes) {
             return Err(Error::file(path, message));
         }
-        Self::of_extension(path).or_else(|| Self::of_content(bytes)).ok_or_else(|| {
-            Error::file(path, format!("this is no program; halfpass reads {}", Self::extensions()))
-        })
+        match Self::of_extension(path).or_else(|| Self::of_content(bytes)) {
+            Some(Self::Json) if pir::is_program(bytes) => Ok(Self::Pir),
+            Some(format) => Ok(format),
+            None => {
+                Err(Error::file(path, format!("this is no program; halfpass reads {}", Self::extensions())))
+            }
+        }
     }
 
     fn of_content(bytes: &[u8]) -> Option<Self> {
@@ -146,12 +153,13 @@ impl Program {
     }
 
     /// Writes the program in the format that the extension names, with its weights beside it.
+    /// A `.json` file is native JSON.
     ///
     /// # Errors
     /// If a file cannot be written, which leaves all files as they were; or if the format is Paddle's and
     /// the program has startup ops, which need [`Program::save_with_startup`].
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(self, path.as_ref(), None)
+        save(self, Format::of_output(path.as_ref())?, path.as_ref(), None)
     }
 
     /// Writes Paddle's pair of files, with the weights beside `main`.
@@ -159,11 +167,22 @@ impl Program {
     /// # Errors
     /// As [`Program::save`], and if `main` names a format that has no separate startup file.
     pub fn save_with_startup(&self, main: impl AsRef<Path>, startup: impl AsRef<Path>) -> Result<()> {
-        save(self, main.as_ref(), Some(startup.as_ref()))
+        save(self, Format::of_output(main.as_ref())?, main.as_ref(), Some(startup.as_ref()))
+    }
+
+    /// Writes the program as Paddle 3's PIR, which is a `.json` file too, with its weights beside `main`.
+    ///
+    /// # Errors
+    /// As [`Program::save`]; if the program has startup ops and `startup` is `None`; and if PIR lacks one of its ops.
+    pub fn save_pir(&self, main: impl AsRef<Path>, startup: Option<&Path>) -> Result<()> {
+        if Format::of_output(main.as_ref())? != Format::Json {
+            return Err(Error::setting("PIR is JSON; name a .json file").context(main.as_ref().display()));
+        }
+        save(self, Format::Pir, main.as_ref(), startup)
     }
 }
 
-/// Reads named tensors: safetensors, `.npz`, or a `.pdiparams` that lies beside its `.pdmodel`.
+/// Reads named tensors: safetensors, `.npz`, or a `.pdiparams` that lies beside its program.
 ///
 /// # Errors
 /// If the file cannot be read or understood, does not fit in memory, or changes while it is read.
@@ -216,6 +235,7 @@ pub(crate) fn open(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Res
     let mut onnx = None;
     let (program, weight_files) = match (main.format, startup) {
         (Format::Paddle, _) => paddle::load(&main, startup.map(Source::open).transpose()?.as_ref()),
+        (Format::Pir, _) => pir::load(&main, startup.map(Source::open).transpose()?.as_ref()),
         (_, Some(_)) => Err(no_startup_file(main.path, "startup")),
         (Format::Json, None) => json::load(&main),
         (Format::Onnx, None) => {
@@ -226,9 +246,10 @@ pub(crate) fn open(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Res
     Ok(Input { program, format: main.format, onnx, weight_files })
 }
 
-fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
-    match (Format::of_output(main)?, startup) {
+fn save(program: &Program, format: Format, main: &Path, startup: Option<&Path>) -> Result<()> {
+    match (format, startup) {
         (Format::Paddle, _) => paddle::save(program, main, startup),
+        (Format::Pir, _) => pir::save(program, main, startup),
         (_, Some(_)) => Err(no_startup_file(main, "startup_out")),
         (Format::Json, None) => json::save(program, main),
         (Format::Onnx, None) => {
@@ -239,8 +260,11 @@ fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
 }
 
 fn no_startup_file(main: &Path, name: &str) -> Error {
-    Error::setting(format!("only a .pdmodel has a separate startup file; leave out {}", setting(name)))
-        .context(main.display())
+    Error::setting(format!(
+        "only a .pdmodel or a PIR file has a separate startup file; leave out {}",
+        setting(name)
+    ))
+    .context(main.display())
 }
 
 /// Whether an integer attribute of this name holds a dtype, whatever the op.

@@ -115,6 +115,32 @@ fn damaged_paddle_exports_never_panic() {
 }
 
 #[test]
+fn damaged_pir_never_panics() {
+    let folder = Folder::new();
+    let (main, startup) = (fixture("pir/mlp/main.json"), fixture("pir/mlp/startup.json"));
+    let mut half = Program::load_with_startup(&main, &startup).unwrap();
+    Amp::new(DType::Fp16).apply(&mut half).unwrap();
+    half.save_pir(folder.path("half.json"), Some(&folder.path("half-startup.json"))).unwrap();
+    let files = ["mlp/main", "mlp/startup", "convbn/main", "encoder/model", "branching"];
+    let well_formed = files.map(|name| stored(&format!("pir/{name}.json"))).into_iter();
+    let well_formed =
+        well_formed.chain([sample("half.json", std::fs::read(folder.path("half.json")).unwrap())]);
+    let mut samples = Vec::from_iter(well_formed.map(|sample| Sample { damage: damage::values, ..sample }));
+    samples.push(stored("pir/mlp/model.json"));
+    fuzz(&folder, &samples, |path, random| {
+        let program = match path.file_name().unwrap().to_str().unwrap() {
+            "pir-mlp-startup.json" => Program::load_with_startup(&main, path),
+            "pir-mlp-main.json" => Program::load_with_startup(path, &startup),
+            _ => Program::load(path),
+        };
+        program.is_ok_and(|program| {
+            program.save_pir(folder.path("out.json"), Some(&folder.path("out-startup.json"))).ok();
+            compile(program, random)
+        })
+    });
+}
+
+#[test]
 fn damaged_onnx_models_never_panic() {
     let graphs = read_tensors(fixture("onnx/graphs.safetensors")).unwrap();
     let small = graphs.iter().filter_map(|(key, model)| Some((key.strip_suffix("/model")?, model.bytes())));

@@ -126,7 +126,7 @@ impl Attr {
         self.elements()?.iter().map(Self::as_float).collect()
     }
 
-    fn elements(&self) -> Option<Vec<Self>> {
+    pub(crate) fn elements(&self) -> Option<Vec<Self>> {
         Some(match self {
             Self::Bools(values) => values.iter().map(|&value| value.into()).collect(),
             Self::Ints(values) => values.iter().map(|&value| value.into()).collect(),

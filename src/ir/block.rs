@@ -40,6 +40,10 @@ impl Block {
         self.vars.get_mut(name)
     }
 
+    pub(crate) fn vars_mut(&mut self) -> impl Iterator<Item = &mut Var> {
+        self.vars.values_mut()
+    }
+
     pub(crate) fn ty(&self, name: &str) -> Option<&TensorType> {
         self.var(name)?.ty.as_ref()
     }

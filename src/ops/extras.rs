@@ -27,6 +27,17 @@ const HINTS: &[&str] = &[
     "workspace_size_MB",
 ];
 
+/// No Paddle has these. They say what an op does at an edge, such as a tie, and in a file Paddle has its own say.
+pub(crate) const EDGES: &[&str] = &[
+    "clamp",
+    "finite_at_zero",
+    "inclusive",
+    "leaks_at_zero",
+    "negative_indices",
+    "split_ties",
+    "uniform_ratio",
+];
+
 /// The value that switches off an attribute for quantisation, fusion or parameter servers.
 fn neutral(name: &str) -> Option<Attr> {
     Some(match name {
@@ -46,6 +57,18 @@ fn neutral(name: &str) -> Option<Attr> {
 }
 
 impl Call<'_> {
+    /// Whether the op would compute the same without this attribute, except at an edge.
+    pub fn is_idle(&self, name: &str) -> bool {
+        let required =
+            self.def.extras.iter().find(|(key, _)| *key == name).and_then(|(_, only)| only.clone());
+        let usual = self.def.default_attr(name).cloned().or(required).or_else(|| neutral(name));
+        let is_usual =
+            |usual: Attr| self.op.attrs.get(name).is_none_or(|it| it.converted_like(&usual) == Some(usual));
+        EDGES.contains(&name)
+            || HINTS.contains(&name) && name != "is_test"
+            || usual.map_or(name == "is_test", is_usual)
+    }
+
     /// Refuses an attribute that would change the result in a way that the lowering does not.
     pub(super) fn check_attrs_honoured(&self) -> OpResult {
         for (name, value) in self.op.attrs.iter() {

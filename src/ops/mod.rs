@@ -52,6 +52,7 @@ pub(crate) use call::Call;
 pub use custom::{CustomOp, SlotPrecision};
 pub use def::Precision;
 pub(crate) use def::{Holds, OpDef, Slot};
+pub(crate) use extras::EDGES;
 pub(crate) use gradient::{Gradient, Grads};
 pub(crate) use infer::Infer;
 pub(crate) use lower::Lower;

@@ -25,10 +25,11 @@ impl Session {
     /// Writes the export for Paddle, and returns what the user should know about it.
     ///
     /// The file has no names, and loads only with a program that has just its tensors. So it holds those of the
-    /// `.pdmodel` beside it, or else those of an inference model. The rest of the export goes to a second file.
+    /// program beside it, or else those of an inference model. The rest of the export goes to a second file.
     pub(crate) fn export_pdiparams(&mut self, path: &Path) -> Result<Vec<String>> {
         let Exported { needed, kept } = self.exported();
-        let (program_path, mut notes) = (path.with_extension("pdmodel"), Vec::new());
+        let (program_path, mut notes) =
+            (formats::paddle::program_beside(path).unwrap_or_default(), Vec::new());
         let wanted = formats::pdiparams_variables(path).unwrap_or_else(|error| {
             notes.push(format!("{} may not fit the program beside it: {error}", path.display()));
             None
@@ -72,8 +73,8 @@ impl Session {
 
     fn exported(&self) -> Exported {
         let (program, training) = (&self.program, &self.training);
-        let flat = flattened(&program.main);
-        let graph = DefUse::of(&flat);
+        let wiring = flattened(&program.main);
+        let graph = DefUse::of(&wiring);
         let needed = needed_by_model(program, training, &graph);
         let serves_training = serving_training(program, training, &graph, &needed);
         let carried = carried_into(&graph, graph.values());
@@ -88,8 +89,12 @@ impl Session {
             is_worth_keeping && !serves_training.contains(name)
         };
         let masters: HashSet<&String> = training.masters.iter().map(|(_, master)| master).collect();
+        // In Paddle, the flat copy of a recurrent layer shares memory with its weights. Here it goes stale.
+        let flat: HashSet<&String> =
+            program.startup.ops.iter().flat_map(|op| op.outputs.get("FusedOutput")).collect();
         let mut exported = Exported::default();
-        for var in self.initialised().filter(|var| !masters.contains(&var.name)) {
+        for var in self.initialised().filter(|var| !masters.contains(&var.name) && !flat.contains(&var.name))
+        {
             if var.kind == VarKind::Param || needed.contains(var.name.as_str()) {
                 exported.needed.push(var.name.clone());
             } else if is_kept(var) {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use halfpass::{
     Error, ErrorKind, LoadOptions, OnnxModel, Program, ProgramFile, Result, Target, check_outputs,
     escape_controls, verify,
@@ -13,10 +13,10 @@ use crate::cli::console::Console;
 
 #[derive(Debug, Args)]
 pub(in crate::cli) struct ProgramFlags {
-    /// A .json, .pdmodel or .onnx file; with another extension, its content decides
+    /// A .json (native or PIR), .pdmodel or .onnx file; with another extension, its content decides
     #[arg(value_name = "PROGRAM")]
     pub path: PathBuf,
-    /// The startup program that goes with a .pdmodel
+    /// The startup program that goes with a .pdmodel or a PIR file
     #[arg(long, value_name = "FILE")]
     startup: Option<PathBuf>,
     /// The size of a symbolic axis of an ONNX model; repeatable [default: the size in --data]
@@ -105,9 +105,18 @@ pub(in crate::cli) struct OutputFlags {
     /// Where to write the program; .json, .pdmodel or .onnx picks the format
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
-    /// Where to write the startup program that goes with a .pdmodel
+    /// Where to write the startup program that goes with a .pdmodel or a PIR file
     #[arg(long, value_name = "FILE", requires = "output")]
     startup_out: Option<PathBuf>,
+    /// Which JSON to write [default: pir if the program is PIR, else native]
+    #[arg(long, value_enum, ignore_case = true, requires = "output")]
+    format: Option<JsonFormat>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+enum JsonFormat {
+    Native,
+    Pir,
 }
 
 impl OutputFlags {
@@ -122,24 +131,40 @@ impl OutputFlags {
         check_outputs(startup.as_slice(), &[&program.path])
     }
 
-    pub fn target(&self) -> Result<Option<Target>> {
-        self.output.as_deref().map(Target::of_output).transpose()
+    /// The runtime that the extension stands for.
+    fn named_target(&self) -> Result<Option<Target>> {
+        let target = self.output.as_deref().map(Target::of_output).transpose()?;
+        let is_idle = self.format.is_some() && target != Some(Target::Halfpass);
+        refuse(&[("--format", is_idle)], "is only for a .json; leave it out")?;
+        Ok(target)
+    }
+
+    fn writes_pir(&self, source_is_pir: bool) -> Result<bool> {
+        let is_wanted = self.format.map_or(source_is_pir, |format| format == JsonFormat::Pir);
+        Ok(is_wanted && self.named_target()? == Some(Target::Halfpass))
+    }
+
+    pub fn target(&self, source_is_pir: bool) -> Result<Option<Target>> {
+        if self.writes_pir(source_is_pir)? { Ok(Some(Target::Paddle)) } else { self.named_target() }
     }
 
     /// The output, if it is an ONNX model.
     pub fn onnx(&self) -> Result<Option<&Path>> {
-        let target = self.target()?;
+        let target = self.named_target()?;
         let path = self.output.as_deref().filter(|_| target == Some(Target::Onnx));
         let has_startup = path.is_some() && self.startup_out.is_some();
-        refuse(&[("--startup-out", has_startup)], "is only for a .pdmodel; leave it out")?;
+        refuse(&[("--startup-out", has_startup)], "is only for a .pdmodel or a PIR file; leave it out")?;
         Ok(path)
     }
 
-    pub fn write(&self, program: &Program) -> Result<()> {
+    pub fn write(&self, program: &Program, source_is_pir: bool) -> Result<()> {
         match (&self.output, &self.startup_out) {
+            (None, _) => Ok(()),
+            (Some(main), startup) if self.writes_pir(source_is_pir)? => {
+                program.save_pir(main, startup.as_deref())
+            }
             (Some(main), Some(startup)) => program.save_with_startup(main, startup),
             (Some(main), None) => program.save(main),
-            (None, _) => Ok(()),
         }
     }
 }

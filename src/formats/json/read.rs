@@ -11,7 +11,6 @@ use super::layout;
 use super::locate::{Problem, describe_error};
 use crate::collections::HashMap;
 use crate::error::suggest;
-use crate::formats::foreign;
 use crate::formats::limits::{self, Census, excerpt};
 use crate::ir::{
     Attr, Attrs, Block, DType, Dialect, Op, Opaque, Origin, Program, Record, Role, Slots, TensorType, Var,
@@ -21,6 +20,7 @@ use crate::ops;
 
 pub(super) const KINDS: [VarKind; 4] = [VarKind::Data, VarKind::Param, VarKind::State, VarKind::Temp];
 pub(super) const ROLES: [Role; 4] = [Role::Forward, Role::Backward, Role::Optimize, Role::Lr];
+const PIR: &str = "this is a Paddle 3 PIR program, not native JSON; read its file with `Program::load`";
 pub(super) const DIALECTS: [Dialect; 3] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx];
 
 /// The program, and the name of its weights file if it has one.
@@ -87,7 +87,7 @@ impl Header {
                 let message = format!("the format is {}, not \"{format}\"", excerpt(given));
                 return Err(Problem::at("format", message));
             }
-            None if self.base_code.is_some() => return Err(foreign::PIR.to_owned().into()),
+            None if self.base_code.is_some() => return Err(PIR.to_owned().into()),
             // The full reading names the missing key, or the misspelt one.
             None if self.main.is_some() => {}
             None => return Err(format!("this is no program: it lacks \"format\": \"{format}\"").into()),

@@ -18,34 +18,65 @@ pub(super) fn for_paddle(program: &Program) -> Result<Cow<'_, Program>> {
         return Ok(Cow::Borrowed(program));
     }
     let mut program = program.clone();
-    let mut names = Names::of(&program);
+    let mut names = declare_all_results(&mut program)?;
+    jit::restore_output_scales(&mut program, &mut names);
+    complete_ops(&mut program.main, &[], &mut names)?;
+    complete_ops(&mut program.startup, &[], &mut names)?;
+    Ok(Cow::Owned(program))
+}
+
+/// Gives ops the results that Paddle's kernels write in any case, and declares all. Returns the names in use.
+pub(in crate::formats) fn declare_all_results(program: &mut Program) -> Result<Names> {
+    let mut names = Names::of(program);
     let main_sides = add_side_outputs(&mut program.main, &mut names);
     let startup_sides = add_side_outputs(&mut program.startup, &mut names);
     if !declares_outputs(&program.main) || !declares_outputs(&program.startup) {
-        declare_temporaries(&mut program)?;
+        declare_temporaries(program)?;
     }
-    declare_shared(&mut program);
-    jit::restore_output_scales(&mut program, &mut names);
+    declare_shared(program);
     for (top, sides) in [(&mut program.main, main_sides), (&mut program.startup, startup_sides)] {
         // A side output that holds nothing may get no type from the shape rule.
         for name in sides.into_iter().filter(|name| top.var(name).is_none()).collect::<Vec<_>>() {
             top.declare(Var::new(name, VarKind::Temp, TensorType::new(DType::Fp32, [-1])));
         }
-        complete_ops(top, &[], &mut names)?;
     }
-    Ok(Cow::Owned(program))
+    Ok(names)
 }
 
+/// Attributes that Paddle 2 would ignore, although they change the result.
+const NEWER_ATTRS: [(&str, &str); 9] = [
+    ("adam", "amsgrad"),
+    ("cumprod", "exclusive"),
+    ("cumprod", "reverse"),
+    ("kldiv_loss", "log_target"),
+    ("max_pool", "partial_windows"),
+    ("sigmoid_cross_entropy", "exact_pos_weight"),
+    ("thresholded_relu", "value"),
+    ("truncated_gaussian_random", "a"),
+    ("", "double_scale"),
+];
+
 fn refuse_newer_ops(program: &Program) -> Result<()> {
-    let mut ops = program.main.nested_ops().chain(program.startup.nested_ops());
-    let is_newer =
-        |op: &&Op| op.paddle.is_none() && ops::find(&op.kind).is_some_and(|def| !def.is_in_paddle2);
-    ops.find(is_newer).map_or(Ok(()), |op| {
-        Err(Error::program(format!(
-            "a .pdmodel cannot hold the op `{}`; write a .json file instead",
-            op.kind
-        )))
-    })
+    let ops = program.main.nested_ops().chain(program.startup.nested_ops());
+    for op in ops.filter(|op| op.paddle.is_none()) {
+        let is_set = |(kind, name): &&(&str, &str)| {
+            let matters = *name != "exact_pos_weight" || op.inputs.first("pos_weight").is_some();
+            let value = op.attrs.get(name).filter(|_| op.kind.starts_with(kind) && matters);
+            value.is_some_and(|value| *name == "a" || value.as_float() != Some(0.0))
+        };
+        let what = match NEWER_ATTRS.iter().find(is_set) {
+            Some((_, name)) => format!(" with `{name}`"),
+            None if op.kind == "einsum" && op.inputs.get("Operands").len() > 2 => {
+                " of over two operands".into()
+            }
+            None if ops::find(&op.kind).is_some_and(|def| !def.is_in_paddle2) => String::new(),
+            None => continue,
+        };
+        let message =
+            format!("a .pdmodel cannot hold the op `{}`{what}; write a .json file instead", op.kind);
+        return Err(Error::program(message));
+    }
+    Ok(())
 }
 
 fn is_complete(top: &Block) -> bool {
@@ -70,11 +101,13 @@ fn add_side_outputs(top: &mut Block, names: &mut Names) -> Vec<String> {
             }
             // Paddle updates state in place: `MeanOut` must be the variable in `Mean`.
             let updated = slot.name.strip_suffix("Out").and_then(|input| op.inputs.first(input));
-            let name = updated.map(str::to_owned).unwrap_or_else(|| {
-                let stem = op.outputs.names().next().unwrap_or(&op.kind);
-                added.push_mut(names.fresh(&format!("{stem}.{}", slot.name))).clone()
-            });
-            op.outputs.set(&slot.name, [name]);
+            let stem = format!("{}.{}", op.outputs.names().next().unwrap_or(&op.kind), slot.name);
+            // A list has one for each operand.
+            let count = if slot.list { op.inputs.names().count() } else { 1 };
+            let fresh = |_| added.push_mut(names.fresh(&stem)).clone();
+            let filled =
+                updated.map_or_else(|| (0..count).map(fresh).collect(), |name| vec![name.to_owned()]);
+            op.outputs.set(&slot.name, filled);
         }
     };
     top.ops.iter_mut().for_each(|op| op.visit_mut(&mut complete));

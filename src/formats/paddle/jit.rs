@@ -6,7 +6,7 @@ use super::wire::{ParamsInfo, ProgramExtras, unpack};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::formats::{Tensors, limits, read_bytes};
-use crate::ir::{Names, Op, Program, Var, VarKind};
+use crate::ir::{Names, Op, Opaque, Program, Var, VarKind};
 
 /// An export ends in one `scale` by 1 for each output, whose result has a name that starts with this.
 const OUTPUT_PREFIX: &str = "save_infer_model/";
@@ -62,8 +62,8 @@ pub(super) fn read_info(main: &Path, weights: &Tensors) -> Result<Option<ParamsI
 }
 
 /// The file that came with the program, unless it lacks one of `weights`, for which `jit.load` would refuse it.
-pub(super) fn info_for(program: &Program, weights: &Tensors) -> Result<Option<bytes::Bytes>> {
-    let extras = unpack::<ProgramExtras>(&program.paddle).map_err(Error::program)?;
+pub(super) fn info_for(extras: &Opaque, weights: &Tensors) -> Result<Option<bytes::Bytes>> {
+    let extras = unpack::<ProgramExtras>(extras).map_err(Error::program)?;
     let Some(info) = extras.and_then(|extras| extras.params_info) else { return Ok(None) };
     let described: HashSet<&String> = info.weights.iter().collect();
     Ok(info.pickle.filter(|_| weights.keys().all(|name| described.contains(name))))

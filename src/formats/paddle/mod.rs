@@ -17,22 +17,26 @@ mod slices;
 #[cfg(test)]
 mod tests;
 mod var;
+mod weights;
 mod wire;
 mod write;
 
 use std::path::{Path, PathBuf};
 
-use super::output::is_stream;
-use super::{Format, Metadata, Outputs, Source, json, read_tensors, safetensors};
+use super::{Format, Outputs, Source, json, pir};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
 use crate::setting::setting;
+pub(super) use complete::declare_all_results;
 #[cfg(feature = "run")]
 pub(crate) use params::{pdiparams_variables, write_pdiparams};
+pub(super) use slices::{SLICES_LIKE_PYTHON, check as check_slices};
 pub(super) use var::scope_extras;
+pub(crate) use weights::program_beside;
+pub(super) use weights::{load_weights, stage_weights};
 pub(super) use wire::is_program;
-use wire::{ProgramExtras, pack};
+use wire::{ProgramExtras, pack, unpack};
 
 /// Also returns the file of weights, if there is one.
 pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<(Program, Vec<PathBuf>)> {
@@ -59,15 +63,10 @@ pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<(Program, 
         program.startup = file.block;
         extras.startup = Some(file.extras);
     }
-    let found = [Companion::Complete, Companion::Partial].map(|companion| companion.find(main.path));
-    if let [Some(path), _] = &found {
-        program.weights = params::read(path, &program.main)?;
-        extras.params_info = jit::read_info(main.path, &program.weights)?;
-    } else if let [_, Some(path)] = &found {
-        program.weights = read_tensors(path)?;
-    }
-    program.paddle = Some(pack(&extras));
-    Ok((program, found.into_iter().flatten().collect()))
+    let files = load_weights(&mut program, main.path)?;
+    let info = unpack::<ProgramExtras>(&program.paddle).map_err(Error::program)?;
+    program.paddle = Some(pack(&ProgramExtras { params_info: info.and_then(|it| it.params_info), ..extras }));
+    Ok((program, files))
 }
 
 fn read_file(source: &Source) -> Result<read::File> {
@@ -80,18 +79,25 @@ fn read_file(source: &Source) -> Result<read::File> {
     })
 }
 
-pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
-    if startup.is_none() && !program.startup.ops.is_empty() {
-        let message = format!(
-            "Paddle keeps the startup program in a file of its own; name one with {} \
-                       (in the library: `save_with_startup`)",
-            setting("startup_out")
-        );
-        return Err(Error::setting(message).context(main.display()));
+pub(super) fn check_startup_is_named(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
+    if startup.is_some() || program.startup.ops.is_empty() {
+        return Ok(());
     }
+    let message = format!(
+        "Paddle keeps the startup program in a file of its own; name one with {} \
+         (in the library: `save_with_startup` or `save_pir`)",
+        setting("startup_out")
+    );
+    Err(Error::setting(message).context(main.display()))
+}
+
+pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
+    check_startup_is_named(program, main, startup)?;
+    let plain = pir::without_extras(program).map_err(|why| Error::program(why).context(main.display()))?;
+    let program = plain.as_ref().unwrap_or(program);
     let (main_bytes, startup_bytes) = to_bytes(program).map_err(|error| error.context(main.display()))?;
     let mut outputs = Outputs::default();
-    stage_weights(&mut outputs, program, main)?;
+    stage_weights(&mut outputs, program, &program.paddle, main)?;
     if let Some(startup) = startup {
         outputs.stage(startup, |out| out.write_all(&startup_bytes))?;
     }
@@ -102,77 +108,4 @@ pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Re
 /// The main file and the startup file.
 pub(crate) fn to_bytes(program: &Program) -> Result<(Vec<u8>, Vec<u8>)> {
     write::files(&*complete::for_paddle(program)?).map_err(Error::program)
-}
-
-/// The files beside a `.pdmodel` that can hold its weights.
-#[derive(Clone, Copy, PartialEq)]
-enum Companion {
-    /// `.pdiparams`, which has no names, and so must hold every persistable.
-    Complete,
-    /// Named weights for some of them; startup initialises the others.
-    Partial,
-}
-
-impl Companion {
-    fn extension(self) -> &'static str {
-        match self {
-            Self::Complete => "pdiparams",
-            Self::Partial => "pdmodel.safetensors",
-        }
-    }
-
-    fn find(self, main: &Path) -> Option<PathBuf> {
-        let spellings = [self.extension().to_owned(), self.extension().to_uppercase()];
-        spellings.into_iter().map(|extension| main.with_extension(extension)).find(|path| path.is_file())
-    }
-
-    /// The weights in this companion, if they are ones that `program` could have.
-    fn weights_for(self, path: &Path, program: &Program) -> Option<super::Tensors> {
-        match self {
-            Self::Complete => params::read(path, &program.main).ok(),
-            Self::Partial => read_tensors(path)
-                .ok()
-                .filter(|weights| weights.keys().all(|name| program.main.var(name).is_some())),
-        }
-    }
-}
-
-fn stage_weights(outputs: &mut Outputs, program: &Program, main: &Path) -> Result<()> {
-    let complete = params::complete(program);
-    let wanted = if complete.is_some() { Companion::Complete } else { Companion::Partial };
-    let weights = complete.as_ref().unwrap_or(&program.weights);
-    for companion in [Companion::Complete, Companion::Partial] {
-        let Some(path) = companion.find(main) else { continue };
-        let harmless = if weights.is_empty() {
-            companion.weights_for(&path, program).is_some()
-        } else if companion == wanted {
-            // The weights of the program that is being replaced go with it.
-            main.exists() || companion.weights_for(&path, program).as_ref() == Some(weights)
-        } else {
-            wanted == Companion::Complete
-        };
-        if !harmless {
-            let message = format!(
-                "{} would be taken for this program's weights, and holds others; move it away, or choose another name",
-                path.display()
-            );
-            return Err(Error::file(main, message));
-        }
-    }
-    if weights.is_empty() {
-        return Ok(());
-    }
-    if is_stream(main) {
-        return Err(Error::file(main, "the program's weights are written beside it; name a regular file"));
-    }
-    let path = wanted.find(main).unwrap_or_else(|| main.with_extension(wanted.extension()));
-    if wanted == Companion::Partial {
-        return outputs.stage(&path, |out| safetensors::write(out, weights, &Metadata::new()));
-    }
-    match jit::info_for(program, weights)? {
-        Some(pickle) => outputs.stage(&jit::info_path(main), |out| out.write_all(&pickle))?,
-        // One that is there describes the weights that are being replaced.
-        None => outputs.remove(&jit::info_path(main)),
-    }
-    outputs.stage(&path, |out| params::write(out, weights))
 }

@@ -106,8 +106,8 @@ pub(super) fn join(op: &Op, extras: Option<OpExtras>, context: Context) -> Resul
             None => attrs.push(stored),
         }
     }
-    for (name, value) in op.attrs.iter().filter(|(name, _)| !written.contains(name) && *name != PYTHON_BOUNDS)
-    {
+    let is_ours = |name: &str| def.is_some() && (name == PYTHON_BOUNDS || ops::EDGES.contains(&name));
+    for (name, value) in op.attrs.iter().filter(|(name, _)| !written.contains(name) && !is_ours(name)) {
         attrs.push(typed(name, &numbered(value, context.blocks)?, None, def));
     }
     desc.attrs = attrs;

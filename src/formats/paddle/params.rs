@@ -13,7 +13,7 @@ use super::wire::TensorDesc;
 use crate::error::{Error, Result};
 use crate::formats::elements::Stored;
 #[cfg(feature = "run")]
-use crate::formats::{Metadata, Outputs, Source, safetensors};
+use crate::formats::{Format, Metadata, Outputs, Source, pir, safetensors};
 use crate::formats::{Tensors, foreign, limits, read_bytes};
 use crate::ir::{Block, DType, Program, Tensor, Var};
 
@@ -36,15 +36,16 @@ pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors, rest: &Tensors) ->
     outputs.commit().map(|()| (!rest.is_empty()).then_some(rest_path))
 }
 
-/// What the `.pdmodel` beside a `.pdiparams` expects in it, in order, if there is one.
+/// What the program beside a `.pdiparams` expects in it, in order, if there is one.
 #[cfg(feature = "run")]
 pub(crate) fn pdiparams_variables(path: &Path) -> Result<Option<Vec<Var>>> {
-    let program = path.with_extension("pdmodel");
-    if !program.is_file() {
-        return Ok(None);
-    }
-    let file = super::read_file(&Source::open(&program)?)?;
-    Ok(Some(recorded(&file.block).into_iter().cloned().collect()))
+    let Some(program) = super::program_beside(path) else { return Ok(None) };
+    let source = Source::open(&program)?;
+    let block = match source.format {
+        Format::Pir => pir::declarations(&source)?,
+        _ => super::read_file(&source)?.block,
+    };
+    Ok(Some(recorded(&block).into_iter().cloned().collect()))
 }
 
 pub(super) fn write(out: &mut dyn Write, tensors: &Tensors) -> io::Result<()> {

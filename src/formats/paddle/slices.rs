@@ -4,13 +4,16 @@ use crate::ir::{Block, Op};
 use crate::ops::PYTHON_BOUNDS;
 
 /// The first release whose backward slices are Python's.
-const SLICES_LIKE_PYTHON: i64 = 3_000_000;
+pub(in crate::formats) const SLICES_LIKE_PYTHON: i64 = 3_000_000;
 
 fn may_go_backwards(op: &Op) -> bool {
-    let strides = || op.attrs.get("strides").and_then(|strides| strides.as_ints()).unwrap_or_default();
-    matches!(op.kind.as_str(), "strided_slice" | "strided_slice_grad")
-        && (op.inputs.entries().any(|(slot, _)| slot.starts_with("Strides"))
-            || strides().iter().any(|&stride| stride < 0))
+    let (attr, slots) = match op.kind.trim_end_matches("_grad") {
+        "strided_slice" => ("strides", "Strides"),
+        "set_value" => ("steps", "Steps"),
+        _ => return false,
+    };
+    let strides = op.attrs.get(attr).and_then(|strides| strides.as_ints()).unwrap_or_default();
+    op.inputs.entries().any(|(slot, _)| slot.starts_with(slots)) || strides.iter().any(|&stride| stride < 0)
 }
 
 /// Moves the meaning from the file's version into its ops, so that it survives other formats.
@@ -25,11 +28,11 @@ pub(super) fn mark(top: &mut Block, version: i64) {
 }
 
 /// Refuses a slice that a file of this version would give another meaning, since the mark cannot be written.
-pub(super) fn check(top: &Block, version: i64) -> Result<(), String> {
+pub(in crate::formats) fn check(top: &Block, version: i64) -> Result<(), String> {
     let wanted = version >= SLICES_LIKE_PYTHON;
     let differs = |op: &&Op| match op.attrs.get(PYTHON_BOUNDS).and_then(|mark| mark.as_bool()) {
         Some(marked) => marked != wanted,
-        None => wanted && op.paddle.is_none(),
+        None => wanted,
     };
     let Some(op) = top.nested_ops().filter(|op| may_go_backwards(op)).find(differs) else { return Ok(()) };
     let (theirs, ours) = if wanted { (3, 2) } else { (2, 3) };

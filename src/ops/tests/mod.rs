@@ -5,6 +5,7 @@
 mod behaviour;
 mod hostile;
 mod manual;
+mod pir;
 mod registry;
 mod results;
 mod scaling;
