@@ -1,6 +1,7 @@
 //! Functions applied to each element of one tensor.
 
 mod elementary;
+mod prelu;
 mod rectifiers;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
@@ -22,7 +23,15 @@ type Backward = fn(&Lower, &Expr, &Expr) -> Expr;
 
 pub(super) fn defs() -> Vec<OpDef> {
     let range_hungry = powers_and_logarithms().into_iter().map(|def| def.precision(Precision::Fp32));
-    [rectifiers::defs(), smooth_activations(), range_hungry.collect(), elementary::defs(), others()].concat()
+    [
+        rectifiers::defs(),
+        vec![prelu::def()],
+        smooth_activations(),
+        range_hungry.collect(),
+        elementary::defs(),
+        others(),
+    ]
+    .concat()
 }
 
 /// An op on numbers of any dtype.

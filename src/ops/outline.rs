@@ -17,10 +17,10 @@ pub(crate) const MEASURED: &str = "Measured";
 
 static OUTLINES: LazyLock<HashMap<String, OpDef>> = LazyLock::new(|| {
     let mut outlines = HashMap::default();
-    let families = [("", paddle()), ("onnx.", onnx()), ("com.microsoft.", onnxruntime())];
+    let families = [("", paddle()), ("pd_op.", pir()), ("onnx.", onnx()), ("com.microsoft.", onnxruntime())];
     for (prefix, rows) in families {
         for (def, kinds) in rows {
-            let def = if prefix.is_empty() { def } else { with_node_slots(def) };
+            let def = if matches!(prefix, "" | "pd_op.") { def } else { with_node_slots(def) };
             for name in kinds.split_whitespace().map(|kind| format!("{prefix}{kind}")) {
                 outlines.insert(name.clone(), OpDef { name, is_outline: true, ..def.clone() });
             }
@@ -73,43 +73,35 @@ fn paddle() -> Vec<Row> {
     vec![
         (
             like("assign"),
-            "reshape transpose squeeze unsqueeze flatten flatten2 reverse expand pixel_shuffle pixel_unshuffle \
-             channel_shuffle memcpy_d2h memcpy_h2d share_buffer depend c_identity c_concat c_allgather \
+            "reshape transpose squeeze unsqueeze flatten flatten2 reverse expand \
+             memcpy_d2h memcpy_h2d share_buffer depend c_identity c_concat c_allgather \
              select_output write_to_array tensor_array_to_tensor merge_selected_rows get_tensor_from_selected_rows",
         ),
         (free(Form::Select).linear(|_| Linear::InData), "select_input read_from_array c_split"),
         (like("elementwise_add"), "grad_add"),
-        (like("fill_constant"), "fill_constant_batch_size_like"),
         (like("fill_zeros_like"), "fill_zeros_like2"),
         (like("c_allreduce_sum"), "c_allreduce_avg"),
         (fp32(Form::Collective), "c_allreduce_prod"),
         (fp32(Form::Other).linear(|_| Linear::InData), "mp_allreduce_sum c_reducescatter"),
-        (
-            fp32(Form::Optimizer),
-            "rmsprop adagrad adadelta adamax lamb lars_momentum ftrl merged_adam merged_momentum",
-        ),
-        (fp32(Form::Convolution).flops(weight_flops), "conv3d deformable_conv deformable_conv_v1"),
-        (
-            fp32(Form::Convolution).flops(weight_flops),
-            "conv2d_transpose depthwise_conv2d_transpose conv3d_transpose",
-        ),
-        (fp32(Form::Matmul).flops(weight_flops), "rnn fc"),
-        (fp32(Form::Matmul), "einsum dot addmm mv"),
-        (fp32(Form::Norm), "group_norm instance_norm rms_norm sync_batch_norm norm"),
-        (fp32(Form::Other).makes(|_| Some(Makes::WindowSum)), "pool3d"),
-        (like("sin"), "tan"),
-        (like("log"), "log2 log10 logit cross_entropy cross_entropy2"),
-        (fp32(Form::Other).uses("Predicted", |_| Some(Usage::Probability)), "log_loss"),
-        (fp32(Form::Function), "round trunc prelu selu mish softsign expm1 sinh cosh atan"),
-        (fp32(Form::Other).exact("X"), "top_k top_k_v2 argsort kthvalue mode multinomial unique"),
-        (fp32(Form::Other).exact("Grid"), "grid_sampler"),
-        (fp32(Form::Other).exact("Theta"), "affine_grid"),
+        (fp32(Form::Optimizer), "lars_momentum ftrl merged_adam merged_momentum"),
+        (fp32(Form::Convolution).flops(weight_flops), "deformable_conv deformable_conv_v1"),
+        (fp32(Form::Matmul).flops(weight_flops), "fc"),
+        (fp32(Form::Norm), "rms_norm sync_batch_norm"),
+        (like("log"), "cross_entropy2"),
+        (fp32(Form::Other).exact("X"), "mode multinomial unique"),
         (fp32(Form::Other).exact("ROIs"), "roi_align roi_pool psroi_pool"),
         (fp32(Form::Other).exact("Condition"), "where_index"),
-        (fp32(Form::Other).exact("Values"), "searchsorted"),
         (fp32(Form::Other).exact("Boxes"), "nms"),
         (fp32(Form::Other).exact("BBoxes").exact("Scores"), "multiclass_nms3 matrix_nms"),
-        (fp32(Form::Other).makes(|_| Some(Makes::Count)), "linspace"),
+    ]
+}
+
+/// The slots of a PIR op that has no translation are named after their positions.
+fn pir() -> Vec<Row> {
+    vec![
+        (fp32(Form::Other).exact("X0"), "mode multinomial nms nonzero unique"),
+        (fp32(Form::Other).exact("X1"), "roi_align roi_pool psroi_pool"),
+        (fp32(Form::Other).exact("X0").exact("X1"), "multiclass_nms3 matrix_nms"),
     ]
 }
 
@@ -185,8 +177,7 @@ fn onnxruntime() -> Vec<Row> {
 ///
 /// The data is Paddle's `Input` or ONNX's first input. The weights are the other matrices and filters of known size.
 fn weight_flops(cx: &Infer, unknown: u64) -> OpResult<f64> {
-    let mut operands =
-        ["Input", TIED[0], "Filter", "WeightList", "W", "Y"].iter().flat_map(|slot| cx.inputs(slot));
+    let mut operands = ["Input", TIED[0], "Filter", "W"].iter().flat_map(|slot| cx.inputs(slot));
     let x = operands.next().ok_or("it has no data")?;
     let weights = operands.filter(|ty| ty.shape.len() > 1 && ty.dims().is_some());
     let channels = if cx.form() == Form::Convolution { x.shape.get(1) } else { x.shape.last() };
@@ -196,4 +187,13 @@ fn weight_flops(cx: &Infer, unknown: u64) -> OpResult<f64> {
         None => unknown * unknown,
     };
     Ok(2.0 * positions as f64 * weights.map(|ty| ty.elements_given(unknown) as f64).sum::<f64>())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_outline_hides_behind_a_definition() {
+        let hidden = Vec::from_iter(super::OUTLINES.keys().filter(|kind| super::find(kind).is_some()));
+        assert!(hidden.is_empty(), "{hidden:?}");
+    }
 }

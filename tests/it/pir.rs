@@ -254,7 +254,7 @@ fn paddle_trains_the_rewrites_and_skips_an_overflow() {
             let ours = sandbox.run(&format!("run {} {DATA} {flags}", pair("", stem))).ok();
             assert!(ours.summary()["skipped"].as_u64() > Some(0));
             assert_close(&numbers(&report["losses"]), &ours.column("loss"), 3e-2, stem);
-            assert_eq!(numbers(&report["scales"])[..7], ours.column("loss_scale")[1..]);
+            assert_eq!(numbers(&report["scales"]), ours.column("loss_scale"));
         }
     }
 }

@@ -6,6 +6,7 @@ Each model is run, converted and rewritten. Errors are relative L2 against Paddl
 
 from __future__ import annotations
 
+import copy
 import json
 import subprocess
 import sys
@@ -24,6 +25,7 @@ VISION = """LeNet alexnet vgg11 resnet18 resnext50_32x4d mobilenet_v1 mobilenet_
     shufflenet_v2_x0_25 shufflenet_v2_swish squeezenet1_1 densenet121 googlenet inception_v3""".split()
 SHAPES = {"LeNet": [1, 28, 28], "inception_v3": [3, 299, 299]}
 BATCH = 2
+HALVES = {"fp16": "float16", "bf16": "bfloat16"}
 # The most that each may be off.
 LIMITS = {"fp32": 1e-4, "converted": 1e-6, "native": 1e-6, "fp16": 1e-2, "bf16": 8e-2}
 
@@ -80,6 +82,15 @@ def calibrate(net: nn.Layer, shape: list[int]) -> None:
         net(paddle.randn([4, *shape]))
 
 
+def with_rounded_weights(net: nn.Layer, x: Any, dtype: str) -> np.ndarray:
+    """What Paddle gives in fp32 with only the weights rounded: the model's own sensitivity."""
+    rounded = copy.deepcopy(net)
+    for weight in rounded.parameters():
+        if len(weight.shape) > 1:
+            weight.set_value(weight.astype(HALVES[dtype]).astype("float32"))
+    return flat(rounded(x))
+
+
 def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
     def call(command: str) -> str:
         done = subprocess.run([halfpass, *command.split()], cwd=folder, capture_output=True, text=True)
@@ -107,12 +118,13 @@ def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
     call("convert stored.json -o native.json --format pir")
     outputs = {"fp32": ours("model.json")}
     outputs |= {stem: flat(paddle.jit.load(str(folder / stem))(x)) for stem in ("converted", "native")}
-    for dtype in "fp16", "bf16":
+    for dtype in HALVES:
         report = json.loads(call(f"rewrite model.json -o {dtype}.json --dtype {dtype} --json"))
         weights = paddle.jit.load(str(folder / dtype)).parameters()
         if report["half_flops"] < 0.99 or all(weight.dtype == paddle.float32 for weight in weights):
             raise SystemExit(f"{name} is not in {dtype}")
         outputs[dtype] = ours(f"{dtype}.json")
+    outputs |= {f"{dtype} weights": with_rounded_weights(net, x, dtype) for dtype in HALVES}
     return {key: float(np.linalg.norm(got - expected) / np.linalg.norm(expected)) for key, got in outputs.items()}
 
 
@@ -122,7 +134,7 @@ def main(halfpass: str, *names: str) -> None:
         with tempfile.TemporaryDirectory() as folder, paddle.utils.unique_name.guard():
             found = errors(str(Path(halfpass).resolve()), name, Path(folder))
         print(name, *(f"{key} {error:.1e}" for key, error in found.items()), flush=True)
-        failed += [f"{name} ({key})" for key, error in found.items() if not error <= LIMITS[key]]
+        failed += [f"{name} ({key})" for key, error in found.items() if not error <= LIMITS.get(key, 1)]
     if failed:
         raise SystemExit(f"too far from Paddle: {', '.join(failed)}")
 

@@ -1,14 +1,13 @@
 //! Normalisation. Variances take two passes, so that a large mean does not cancel them.
 
 mod batch;
-mod prelu;
 mod sample;
 
 use super::{Call, Form, Holds, Lower, OpDef, OpResult, Slot};
 use crate::kernel::{Expr, Ty, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
-    [batch::def()].into_iter().chain(sample::defs()).chain([prelu::def()]).collect()
+    [batch::def()].into_iter().chain(sample::defs()).collect()
 }
 
 fn wide(name: &str) -> Slot {

@@ -10,10 +10,16 @@ use crate::ir::{Program, Tensor};
 use crate::train::engine::{Engine, EngineOptions};
 use crate::{read_tensors, write_tensors};
 
-/// The ops of which some case has no form in PIR.
-const UNWRITTEN: &str = "";
-/// The ops for which Paddle 3.3.1 refuses, or gets wrong, some case that Paddle 2.6.2 or finite differences judge.
-const BEYOND_PADDLE3: &str = "";
+/// How many cases of each op have no form in PIR.
+const UNWRITTEN: &str = "coalesce_tensor 1, cross_entropy 3, einsum 3, elementwise_max 1, elementwise_min 1, \
+    elementwise_pow 1, gaussian_random_batch_size_like 1, grid_sample 6, grid_sampler 7, lookup_table 1, round 1, \
+    set_value 1, strided_slice 3, top_k 2, uniform_random 1";
+
+/// How many results differ through a fault of Paddle 3.3.1 on the CPU. It fails on `einsum` where an ellipsis
+/// broadcasts or meets a diagonal, has no kernel for `rms_norm` and no gradient for `rnn` in eval mode, leaves the mean
+/// gradient of an uncentred `rmsprop` unset, and gets wrong the gradients of a broadcast fill value and of an axis
+/// that is resized to one cell.
+const BEYOND_PADDLE3: &str = "einsum 3, linear_interp_v2 2, masked_fill 1, rms_norm_v2 3, rmsprop 1, rnn 1";
 
 fn write(case: &Case, path: &Path) -> Result<Job> {
     let job = Job::of([case]);

@@ -18,7 +18,7 @@ pub enum Target {
     /// Our own back ends, which run every op in every floating dtype.
     #[default]
     Halfpass,
-    /// The GPU build of Paddle 2.6, which lacks some half kernels.
+    /// Paddle's GPU build. What lacks a half kernel in release 2.6 stays fp32, also in a PIR file.
     Paddle,
     /// Any ONNX runtime, for a model that was read from ONNX. Each node has one precision, which its opset allows.
     Onnx,
@@ -28,15 +28,17 @@ pub enum Target {
 const PADDLE_LACKS: [(&[DType], &str); 3] = [
     (
         &[DType::Fp16, DType::Bf16],
-        "assign_value average_accumulates c_sync_comm_stream frobenius_norm increment kldiv_loss nll_loss \
-         reduce_all reduce_any sigmoid_cross_entropy_with_logits truncated_gaussian_random",
+        "affine_grid assign_value average_accumulates c_sync_comm_stream depthwise_conv2d_transpose fold \
+         frobenius_norm grid_sampler increment kldiv_loss log_loss mv nll_loss reduce_all reduce_amax reduce_amin \
+         reduce_any rnn searchsorted sequence_mask sigmoid_cross_entropy_with_logits truncated_gaussian_random \
+         uniform_random_batch_size_like warpctc",
     ),
     (
         &[DType::Bf16],
-        "bce_loss c_allreduce_min c_sync_calc_stream fill_zeros_like lookup_table matmul mean momentum share_data \
-         softmax_with_cross_entropy",
+        "adadelta adagrad adamax bce_loss c_allreduce_min c_sync_calc_stream cross_entropy determinant \
+         fill_zeros_like lookup_table matmul mean momentum rmsprop share_data softmax_with_cross_entropy top_k",
     ),
-    (&[DType::Fp16], "expand_as_v2"),
+    (&[DType::Fp16], "expand_as_v2 repeat_interleave"),
 ];
 
 fn forward_kind(kind: &str) -> &str {
@@ -49,7 +51,7 @@ fn paddle_has_kernel(kind: &str, half: DType) -> bool {
 }
 
 fn paddle_needs_cudnn(kind: &str) -> bool {
-    forward_kind(kind) == "conv2d"
+    matches!(forward_kind(kind), "conv2d" | "conv2d_transpose" | "conv3d" | "conv3d_transpose")
 }
 
 impl Target {

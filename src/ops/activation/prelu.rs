@@ -1,4 +1,4 @@
-//! A rectifier whose slopes are learned, like a norm's factors.
+//! A rectifier whose slopes are learned.
 
 use crate::kernel::{Expr, View};
 use crate::ops::rules::{merged, product, signed};
