@@ -33,6 +33,7 @@ pub(crate) const EDGES: &[&str] = &[
     "finite_at_zero",
     "inclusive",
     "leaks_at_zero",
+    "nan_if_empty",
     "negative_indices",
     "split_ties",
     "uniform_ratio",
