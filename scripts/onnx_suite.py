@@ -114,11 +114,13 @@ def one_line(text: str) -> str:
 
 
 def arrays(values: Any) -> list[Array]:
-    return [numpy_helper.to_array(it) if isinstance(it, onnx.TensorProto) else np.asarray(it) for it in values]
+    return [
+        numpy_helper.to_array(it) if isinstance(it, onnx.TensorProto) else np.asarray(it) for it in values
+    ]
 
 
 def load_cases(only: str) -> Iterator[Case]:
-    """Leaves out those with sequences or optionals among their inputs or outputs, which no data file holds."""
+    """Leaves out those that take or give sequences or optionals, which no data file holds."""
     folders = ["simple", "pytorch-converted", "pytorch-operator"]
     kinds = ["node", *(kind for kind in folders if Path(loader.DATA_DIR, kind).exists())]
     for test in (it for kind in kinds for it in loader.load_model_tests(kind=kind)):
@@ -202,8 +204,12 @@ def excuse(trial: str, case: Case, outcome: Outcome) -> str | None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--halfpass", type=Path, default=Path(__file__).parents[1] / "target/release/halfpass")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--halfpass", type=Path, default=Path(__file__).parents[1] / "target/release/halfpass"
+    )
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to try; shows their refusals")
     parser.add_argument("--at-least", type=int, default=0, metavar="COUNT", help="fail if fewer run right")
     options = parser.parse_args()

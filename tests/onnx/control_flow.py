@@ -2,8 +2,8 @@
 
     python control_flow.py tests/data/control_flow
 
-`NAME.safetensors` has two batches, which take different branches, with their `y`. For each weight it has the slope of
-the mean of `y` squared as that weight is scaled, once for each batch.
+`NAME.safetensors` has two batches, which take different branches, with their `y`. For each weight it has
+the slope of the mean of `y` squared as that weight is scaled, once for each batch.
 """
 
 import sys
@@ -48,7 +48,8 @@ RUNNABLE = {
         length = Gather(shape, one)
         start = Gather<axis=1>(x, first)
         last, states = Loop(length, "", start) <
-            body = step (int64 i, bool more, float[N,4] h) => (bool again, float[N,4] next, float[N,4] seen) {{
+            body = step (int64 i, bool more, float[N,4] h)
+                    => (bool again, float[N,4] next, float[N,4] seen) {{
                 again = Identity(more)
                 row = Gather<axis=1>(x, i)
                 mixed = Gemm(h, w1, row)
@@ -61,7 +62,8 @@ RUNNABLE = {
     }}""",
     "counter": """(float[N,5,4] x) => (float[N,5,4] y) <int64 from = {7}, bool go = {1}, int64 none = {0}> {
         left, looped = Loop("", go, from, x) <
-            body = step (int64 i, bool more, int64 n, float[N,5,4] h) => (bool again, int64 m, float[N,5,4] next) {
+            body = step (int64 i, bool more, int64 n, float[N,5,4] h)
+                    => (bool again, int64 m, float[N,5,4] next) {
                 three = Constant<value_int=3>()
                 m = Sub(n, three)
                 again = Greater(m, none)
@@ -80,7 +82,8 @@ RUNNABLE = {
         last, y = Scan(start, x, a) <
             num_scan_inputs = 2, scan_input_axes = [1, -2], scan_input_directions = [0, 1],
             scan_output_axes = [1], scan_output_directions = [1],
-            body = step (float[N,4] h, float[N,4] early, float[N,4] late) => (float[N,4] next, float[N,4] seen) {
+            body = step (float[N,4] h, float[N,4] early, float[N,4] late)
+                    => (float[N,4] next, float[N,4] seen) {
                 mixed = Gemm(h, w2, early)
                 next = Tanh(mixed)
                 seen = Mul(next, late)
@@ -189,7 +192,9 @@ def main(folder: Path) -> None:
         onnx.checker.check_model(model, full_check=name in RUNNABLE)
         onnx.save(model, folder / f"{name}.onnx")
         if name in RUNNABLE:
-            save_file({"y": predict(model, feed), **dict(slopes(model, feed))}, folder / f"{name}.safetensors")
+            save_file(
+                {"y": predict(model, feed), **dict(slopes(model, feed))}, folder / f"{name}.safetensors"
+            )
 
 
 if __name__ == "__main__":

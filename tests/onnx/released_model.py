@@ -1,4 +1,4 @@
-"""Writes `vision.onnx` and its data, from which release 0.1 wrote the checkpoints in `tests/data/release-0.1`.
+"""Writes `vision.onnx` and its data, from which release 0.1 wrote a checkpoint for the tests.
 
 It has a node of each type whose translation has changed since, or well might.
 """
@@ -46,7 +46,13 @@ GRAPH = """<ir_version: 10, opset_import: ["" : 23]> vision (float[N,2,6,6] x) =
     squashed = Tanh(both)
     y = Gemm(squashed, head)
 }"""
-SHAPES = {"filter": (4, 2, 3, 3), "spread": (4, 4, 2, 2), "slope": (4, 1, 1), "taps": (4, 4, 3), "head": (4, 3)}
+SHAPES = {
+    "filter": (4, 2, 3, 3),
+    "spread": (4, 4, 2, 2),
+    "slope": (4, 1, 1),
+    "taps": (4, 4, 3),
+    "head": (4, 3),
+}
 SHAPES |= {"square": (8, 8), "g8": (8,), "h8": (8,)}
 SHAPES |= dict.fromkeys(["b1", "b2", "b3", "b4", "b5", "g1", "g2", "g3", "mean", "variance"], (4,))
 

@@ -1,7 +1,7 @@
 """Exports small models with Python's `if` and `for`, and runs their rewrites in Paddle.
 
-    python control_flow.py make tests/data/control_flow    # after tests/onnx/control_flow.py, whose feed it reads
-    python control_flow.py run PREFIX...                   # prints each one's output on `feed.safetensors`
+python control_flow.py make tests/data/control_flow    # after tests/onnx/control_flow.py, whose feed it reads
+python control_flow.py run PREFIX...                   # prints each one's output on `feed.safetensors`
 """
 
 import json
