@@ -98,6 +98,11 @@ pub(crate) enum Usage {
         table: &'static str,
         axis: i64,
     },
+    /// How many cells count, along an axis of the slot `table`.
+    Length {
+        table: &'static str,
+        axis: usize,
+    },
     /// Any other index, size, coordinate or choice, which the least error changes.
     Exact,
     Angle,

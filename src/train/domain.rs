@@ -12,6 +12,8 @@ pub(crate) struct Domain {
     /// One for each op that indexes with it.
     pub ranges: Vec<IndexRange>,
     pub floats: Floats,
+    /// If it holds lengths, one that fits: that of the shortest axis they are of, or 1 if that is open.
+    pub length: Option<usize>,
 }
 
 /// Indices must lie in `0..limit`.
@@ -85,6 +87,12 @@ fn trace(block: &Block, graph: &DefUse, start: ValueId) -> Domain {
                 Labels::Binary => domain.floats = Floats::Binary,
             },
             Some(Usage::Positive | Usage::Probability) => domain.floats = Floats::Positive,
+            Some(Usage::Length { table, axis }) => {
+                let size =
+                    call.op.inputs.first(table).and_then(|name| block.ty(name)?.shape.get(axis).copied());
+                let size = size.and_then(|size| usize::try_from(size).ok()).unwrap_or(1);
+                domain.length = Some(domain.length.map_or(size, |other| other.min(size)));
+            }
             Some(Usage::Exact | Usage::Angle) | None => {}
         }
     }

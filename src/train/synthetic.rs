@@ -49,6 +49,7 @@ fn generate(input: &Input, shape: &[usize], uniform: impl Fn(usize) -> f64) -> R
     let dtype = input.ty.dtype;
     let limit = input.domain.ranges.iter().map(|range| range.limit).min();
     let element = |position: usize| match (limit, input.domain.floats) {
+        _ if let Some(length) = input.domain.length => length as f64,
         (Some(limit), _) => (uniform(position) * limit as f64).floor(),
         (_, floats) if floats == Floats::Binary || !dtype.is_float() => (uniform(position) * 2.0).floor(),
         (_, Floats::Positive) => 0.5 + uniform(position),

@@ -109,8 +109,8 @@ GRAPHS: dict[str, tuple[int, list[int], str]] = {
 # Whole graphs, for the tests of refusals and of the command line. They are stored unchecked.
 ODD_MODELS: dict[str, str] = {
     "foreign": """(float[n, 4] x) => (float[n, 4] y) {
-        a = MatMul(x, w4x4)  [first] b = acme.Twist(a)  c = MatMul(b, w4x4)  [second] d = Hardmax(c)
-        [third] e = Mod<fmod=1>(d, c)  y = Add(e, c) }""",
+        a = MatMul(x, w4x4)  [first] b = acme.Twist(a)  c = MatMul(b, w4x4)  [second] d = Unique(c)
+        [third] e = Mod<twist=1>(d, c)  y = Add(e, c) }""",
     "open_sequence": """(float[batch, sequence, 4] x) => (float[batch, 2] y) {
         a = MatMul(x, w4x2)  y = ReduceMean<keepdims=0>(a, {[1]}) }""",
     "squeezed": "(float[n, 4] x) => (float[n] y) { a = MatMul(x, w4x1)  y = Squeeze(a) }",

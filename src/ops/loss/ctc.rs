@@ -7,7 +7,7 @@ use crate::kernel::{Emitter, Expr, Kernel, Reduce, ScatterAdd, Ty, View};
 use crate::ops::index::index_slot;
 use crate::ops::recurrent::Clock;
 use crate::ops::rows::Rows;
-use crate::ops::{Gradient, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use crate::ops::{Gradient, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot, Usage};
 
 const NEVER: f64 = f64::NEG_INFINITY;
 
@@ -21,8 +21,8 @@ pub(super) fn def() -> OpDef {
         .input(index_slot("LogitsLength").optional())
         .input(index_slot("LabelLength").optional())
         .exact("Label")
-        .exact("LogitsLength")
-        .exact("LabelLength")
+        .uses("LogitsLength", |_| Some(Usage::Length { table: "Logits", axis: 0 }))
+        .uses("LabelLength", |_| Some(Usage::Length { table: "Label", axis: 1 }))
         .output("Loss")
         .output(Slot::new("WarpCTCGrad").holds(Holds::Wide).side())
         .attr("blank", 0)

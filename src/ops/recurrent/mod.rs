@@ -11,7 +11,7 @@ mod network;
 mod support;
 
 use super::index::index_slot;
-use super::{Form, Gradient, Holds, Infer, OpDef, OpResult, Precision, Slot};
+use super::{Form, Gradient, Holds, Infer, OpDef, OpResult, Precision, Slot, Usage};
 use crate::ir::{Attr, DType, TensorType, grad_name};
 pub(super) use clock::Clock;
 use network::Network;
@@ -56,7 +56,7 @@ fn layers(name: &str, summary: &str, trained: &'static [&'static str]) -> OpDef 
         .input(Slot::new("PreState").list())
         .input(Slot::new("WeightList").list())
         .input(index_slot("SequenceLength").optional())
-        .exact("SequenceLength")
+        .uses("SequenceLength", |_| Some(Usage::Length { table: "Input", axis: 0 }))
         .output("Out")
         .output(Slot::new("State").list())
         .output(Slot::new("DropoutState").holds(Holds::Nothing).side())

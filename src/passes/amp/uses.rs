@@ -95,7 +95,8 @@ impl<'a> Uses<'a, '_> {
         let is_integer = |dtype: DType| !dtype.is_float() && dtype != DType::Bool;
         let rounds = |op: &OpId| flow.cast_of(*op).and_then(|(_, to)| flow.dtype(to)).is_some_and(is_integer);
         let rounded = flow.forward_ops().filter(rounds).flat_map(|op| flow.data_reads(op));
-        let indices = self.reads_as(|usage| matches!(usage, Usage::Index { .. } | Usage::Exact));
+        let indices =
+            self.reads_as(|usage| matches!(usage, Usage::Index { .. } | Usage::Length { .. } | Usage::Exact));
         // An arg-max may be written out, as a comparison with the maximum.
         let reductions = flow.forward_ops().filter(|&op| flow.form(op) == Form::Reduce);
         let extremes = flow.graph.walk_forward(reductions, |read| flow.form(read.op).moves(), |_| true);

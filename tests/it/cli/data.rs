@@ -3,7 +3,7 @@
 use halfpass::{DType, Tensor};
 
 use super::{ONE, TAGGER, sandbox, write_x};
-use crate::support::{floats, ints, number};
+use crate::support::{Sandbox, floats, ints, number};
 
 #[test]
 fn safe_conversions_give_the_clean_files_result() {
@@ -46,7 +46,7 @@ fn evaluation_columns_are_matched_to_the_training_file_by_name() {
 
 #[test]
 fn reordered_features_give_the_same_evaluation() {
-    let sandbox = crate::support::Sandbox::with("faults/training");
+    let sandbox = Sandbox::with("faults/training");
     let run = "run classifier.json --label-column y --device cpu --json --data rows.csv";
     for optimizer in ["", "--optimizer sgd"] {
         let summary = |file: &str| sandbox.run(&format!("{run} {optimizer} --eval {file}")).ok().summary();
@@ -56,7 +56,7 @@ fn reordered_features_give_the_same_evaluation() {
 
 #[test]
 fn names_that_are_not_utf8_are_matched_only_if_they_can_be_told_apart() {
-    let sandbox = crate::support::Sandbox::with("faults/training");
+    let sandbox = Sandbox::with("faults/training");
     let run = "run classifier.json --optimizer sgd --label-column y --device cpu --json --data a.csv --eval";
     // Two Chinese words in GBK, then two German ones in Latin-1.
     for (one, other, are_distinct) in
@@ -75,7 +75,7 @@ fn names_that_are_not_utf8_are_matched_only_if_they_can_be_told_apart() {
 
 #[test]
 fn rows_that_a_stray_quote_swallows_are_named() {
-    let sandbox = crate::support::Sandbox::with("faults/training");
+    let sandbox = Sandbox::with("faults/training");
     for (start, lines) in [("a,b,\"y\n", "lines 1 to 3"), ("\"title\na,b,y\n", "lines 1 to 4")] {
         sandbox.write("q.csv", format!("{start}1,2,3\n4,5,\"6\"\n7,8,9\n"));
         let outcome = sandbox.run("run classifier.json --data q.csv --label-column -1 --device cpu");
@@ -178,4 +178,13 @@ fn a_fixed_first_axis_is_the_batch_size() {
 fn a_batch_too_large_for_memory_is_refused() {
     let run = "run one.json --optimizer sgd --synthetic --device cpu --batch-size 1000000000000000";
     sandbox().run(run).exits(1, &["bytes of memory", "smaller batch"]);
+}
+
+#[test]
+fn synthetic_lengths_fit_their_sequences() {
+    for model in ["tagger", "crnn"] {
+        let run = "run main.pdmodel --startup startup.pdmodel --synthetic --batch-size 4 --steps 1 --json";
+        let loss = Sandbox::with(&format!("sequences/{model}")).run(run).ok().column("loss")[0];
+        assert!(loss.is_finite() && loss > 0.0, "{model}: {loss}");
+    }
 }

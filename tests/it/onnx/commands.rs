@@ -10,7 +10,7 @@ fn ramp(shape: &[usize]) -> halfpass::Tensor {
 #[test]
 fn all_foreign_nodes_are_refused_at_once_and_the_rest_is_rewritten() {
     let sandbox = sandbox("foreign");
-    let nodes = ["`first` (acme.Twist)", "`second` (Hardmax)", "`third` (Mod)"];
+    let nodes = ["`first` (acme.Twist)", "`second` (Unique)", "`third` (Mod)"];
     for flags in ["", "--add-loss mse --optimizer sgd --lr 0.1"] {
         let outcome = sandbox.run(&format!("run model.onnx --synthetic {flags}")).exits(1, &nodes);
         assert!(!outcome.stderr.contains("MatMul") && !outcome.stderr.contains("Add"), "{}", outcome.stderr);

@@ -62,7 +62,7 @@ fn place_in(tensors: &[Value], place: i64) -> Outcome<usize> {
 }
 
 /// `SequenceAt`.
-pub(super) fn tensor_at(_: &mut Graph, node: &Node, mut tensors: Vec<Value>) -> Outcome<Item> {
+pub(in crate::formats::onnx::import) fn tensor_at(node: &Node, mut tensors: Vec<Value>) -> Outcome<Item> {
     let place = place_in(&tensors, node.input(1)?.only(Value::ints)?)?;
     Ok(Item::Tensor(tensors.swap_remove(place)))
 }

@@ -16,7 +16,7 @@ mod shapes;
 mod sorting;
 mod windows;
 
-pub(super) use control::stack;
+pub(super) use control::{stack, tensor_at};
 
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
@@ -73,16 +73,12 @@ pub(super) enum Translate {
     Many(Many),
     /// Gives the tensors of a sequence, which exists only during the translation.
     ToSequence(Many),
-    /// Works on such a sequence, which is the first input.
+    /// Takes a tensor from such a sequence.
+    FromSequence,
+    /// Does anything else with such a sequence, which is the first input.
     OnSequence(OnSequence),
     /// The walk translates the node's bodies.
     Bodies,
-}
-
-impl Translate {
-    /// Takes a tensor from a sequence.
-    #[expect(non_upper_case_globals, reason = "the tables name it beside the variants")]
-    const FromSequence: Self = Self::OnSequence(control::tensor_at);
 }
 
 struct Rule {
@@ -155,11 +151,6 @@ impl Node<'_> {
     /// The refusal of a text attribute's value.
     fn unsupported(&self, name: &str) -> String {
         format!("halfpass does not translate `{name}` = {:?}", self.text(name, ""))
-    }
-
-    /// Refuses a node that sets this integer attribute.
-    fn without(&self, name: &str) -> Outcome<()> {
-        if self.flag(name) { Err(format!("halfpass does not translate `{name}`")) } else { Ok(()) }
     }
 }
 

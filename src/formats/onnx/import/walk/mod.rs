@@ -234,7 +234,7 @@ impl<'a> Walk<'a> {
             translate => translate,
         };
         let takes_sequence = |position: usize| match translate {
-            Translate::OnSequence(_) => position == 0,
+            Translate::FromSequence | Translate::OnSequence(_) => position == 0,
             Translate::Bodies => position > 1,
             _ => false,
         };
@@ -249,7 +249,7 @@ impl<'a> Walk<'a> {
         let inputs = proto.input.iter().enumerate().map(input).collect::<Outcome<_>>()?;
         let node = Node { model: self.model, proto, inputs };
         let is_trial = proto.input.iter().any(|name| self.guesses.contains_key(name.as_str()));
-        let graph = &mut self.graph;
+        let (graph, sequence) = (&mut self.graph, sequence.ok_or("its input is no sequence"));
         let tensors = |values: Vec<Value>| Vec::from_iter(values.into_iter().map(Item::Tensor));
         let results = match translate {
             Translate::One(rule) => {
@@ -257,8 +257,9 @@ impl<'a> Walk<'a> {
             }
             Translate::Many(rule) => tensors(round_once(graph, &node, rule)?),
             Translate::ToSequence(rule) => vec![Item::Sequence(rule(graph, &node)?)],
+            Translate::FromSequence => vec![nodes::tensor_at(&node, sequence?)?],
             Translate::OnSequence(rule) => {
-                vec![rule(graph, &node, sequence.ok_or("its input is no sequence")?)?]
+                vec![rule(graph, &node, sequence?)?]
             }
             Translate::Bodies if proto.op_type() == "If" => self.branch(&node)?,
             Translate::Bodies if proto.op_type() == "Loop" => self.repeat(&node)?,
