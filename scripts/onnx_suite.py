@@ -44,6 +44,7 @@ EXCUSED = {
     "run": [
         ("training_mode|training_dropout", "a forward pass is run in eval mode"),
         ("bernoulli", "it expects particular random numbers"),
+        ("^test_scan_sum$", "onnx's converter takes the batch axis from its model, but not from its results"),
     ],
     "forced fp16": [("mvn_zero_variance_expanded", "fp16 flushes its epsilon")],
 }
