@@ -121,8 +121,10 @@ def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
     for dtype in HALVES:
         report = json.loads(call(f"rewrite model.json -o {dtype}.json --dtype {dtype} --json"))
         weights = paddle.jit.load(str(folder / dtype)).parameters()
-        if report["half_flops"] < 0.99 or all(weight.dtype == paddle.float32 for weight in weights):
-            raise SystemExit(f"{name} is not in {dtype}")
+        is_half = report["half_flops"] >= 0.99 and any(weight.dtype != paddle.float32 for weight in weights)
+        # Paddle has no half kernel for a recurrent layer.
+        if is_half == (name == "reader"):
+            raise SystemExit(f"{name} has {report['half_flops']} of its FLOPs in {dtype}")
         outputs[dtype] = ours(f"{dtype}.json")
     outputs |= {f"{dtype} weights": with_rounded_weights(net, x, dtype) for dtype in HALVES}
     return {key: float(np.linalg.norm(got - expected) / np.linalg.norm(expected)) for key, got in outputs.items()}
