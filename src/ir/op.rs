@@ -3,10 +3,7 @@
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 
-use indexmap::IndexSet;
-
 use super::{Attr, Attrs, Block, EMPTY, Opaque};
-use crate::collections::HashSet;
 
 /// The part of a training step that an op belongs to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -219,17 +216,6 @@ impl Op {
     pub(crate) fn visit_mut(&mut self, edit: &mut impl FnMut(&mut Op)) {
         edit(self);
         self.blocks.iter_mut().flat_map(|block| &mut block.ops).for_each(|op| op.visit_mut(edit));
-    }
-
-    /// The variables from outside that its sub-blocks read, and those that they write.
-    pub(crate) fn outer_variables(&self) -> (IndexSet<String>, IndexSet<String>) {
-        let blocks = self.blocks.iter().flat_map(Block::nested_blocks);
-        let local: HashSet<&str> = blocks.flat_map(Block::vars).map(|var| var.name.as_str()).collect();
-        let outer = |side: fn(&Op) -> &Slots| {
-            let names = self.nested().skip(1).flat_map(|inner| side(inner).names());
-            names.filter(|name| !local.contains(name)).map(str::to_owned).collect()
-        };
-        (outer(|op| &op.inputs), outer(|op| &op.outputs))
     }
 
     /// This op, then all ops in its sub-blocks, in program order.

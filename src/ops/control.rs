@@ -1,8 +1,10 @@
 //! Branches and loops, in Paddle's form. They have no lowering: a plan predicates or unrolls their blocks.
 
+use indexmap::IndexSet;
+
 use super::{Holds, OpDef, Slot, describe};
 use crate::collections::{HashMap, HashSet};
-use crate::ir::{Attr, Block, Op, VarKind};
+use crate::ir::{Attr, Block, Op, Slots, VarKind};
 
 /// What `paddle.jit.save` puts in a variable that Python has not bound yet.
 const UNDEFINED: f32 = 1.77113e27;
@@ -43,6 +45,19 @@ impl Op {
             [condition] if self.is_loop() || self.is_branch() => Some((condition, body)),
             _ => None,
         }
+    }
+
+    /// Paddle needs a branch or a loop to list what its body reads and writes outside itself.
+    pub(crate) fn list_outer_variables(&mut self) {
+        let blocks = self.blocks.iter().flat_map(Block::nested_blocks);
+        let local: HashSet<&str> = blocks.flat_map(Block::vars).map(|var| var.name.as_str()).collect();
+        let outer = |side: fn(&Op) -> &Slots| -> IndexSet<String> {
+            let names = self.nested().skip(1).flat_map(|inner| side(inner).names());
+            names.filter(|name| !local.contains(name)).map(str::to_owned).collect()
+        };
+        let (inputs, outputs) = (outer(|op| &op.inputs), outer(|op| &op.outputs));
+        self.inputs.set(if self.is_loop() { "X" } else { "Input" }, inputs);
+        self.outputs.set("Out", outputs);
     }
 
     /// Whether it only gives a variable some value, of any type, until a branch or a loop gives it its own.

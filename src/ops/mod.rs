@@ -63,7 +63,7 @@ pub(crate) use rearrange::PYTHON_BOUNDS;
 use traits::Traits;
 pub(crate) use traits::{Form, Labels, Linear, Makes, Usage, linearity};
 
-/// The attribute in which the unknown op that stands for an ONNX node says why it was not translated.
+/// The attribute in which the unknown op that stands for an ONNX node or a PIR op says why it was not translated.
 /// It is empty if that only follows from another such node.
 pub(crate) const UNTRANSLATED: &str = "untranslated";
 

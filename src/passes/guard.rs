@@ -1,7 +1,5 @@
 //! Makes ops conditional, in a form that stock Paddle runs and our back ends predicate.
 
-use indexmap::IndexSet;
-
 use super::edit::{Editor, unary};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::{Block, Op, Role, Var, VarKind};
@@ -26,30 +24,8 @@ pub(super) fn make_conditional(editor: &mut Editor, start: usize, condition: &st
 
     let mut op = Op::new("conditional_block").input("Cond", condition).attr("is_scalar_condition", true);
     op.blocks.push(body);
-    list_outer_variables(&mut op);
+    op.list_outer_variables();
     editor.push(op);
-}
-
-/// Paddle needs a `conditional_block` to list what its body reads and writes outside itself.
-pub(super) fn list_outer_variables(op: &mut Op) {
-    let local: HashSet<&str> = op
-        .blocks
-        .iter()
-        .flat_map(Block::nested_blocks)
-        .flat_map(Block::vars)
-        .map(|var| var.name.as_str())
-        .collect();
-    let outer = |side: fn(&Op) -> &crate::ir::Slots| -> IndexSet<String> {
-        op.nested()
-            .skip(1)
-            .flat_map(|inner| side(inner).names())
-            .filter(|name| !local.contains(name))
-            .map(str::to_owned)
-            .collect()
-    };
-    let (inputs, outputs) = (outer(|op| &op.inputs), outer(|op| &op.outputs));
-    op.inputs.set("Input", inputs);
-    op.outputs.set("Out", outputs);
 }
 
 /// Points `ops`' writes of persistables at temporary copies, so that running them changes no state.

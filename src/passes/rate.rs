@@ -1,7 +1,6 @@
 //! The learning rate: its variable, and who sets it.
 
 use super::edit::Editor;
-use super::guard::list_outer_variables;
 use super::{Pass, Schedule, require, require_not_negative, training_of};
 use crate::collections::HashSet;
 use crate::error::{Error, Result};
@@ -159,7 +158,7 @@ fn retain_ops(block: &mut Block, keep: &mut impl FnMut(&Op) -> bool) {
         let count = op.nested().count();
         op.blocks.iter_mut().for_each(|body| retain_ops(body, keep));
         if op.nested().count() < count {
-            list_outer_variables(op);
+            op.list_outer_variables();
         }
     }
 }
@@ -176,7 +175,7 @@ fn insert_before_reader(block: &mut Block, name: &str, part: Block) {
     let reader = &mut block.ops[index];
     if let Some(body) = reader.blocks.iter_mut().find(|body| body.nested_ops().any(reads)) {
         insert_before_reader(body, name, part);
-        list_outer_variables(reader);
+        reader.list_outer_variables();
     } else {
         part.vars().for_each(|var| block.declare(var.clone()));
         block.ops.splice(index..index, part.ops);

@@ -98,14 +98,14 @@ fn drop_from(block: &mut Block, needed: &Needed, loops: &HashSet<&str>, lost: &m
     dropped
 }
 
-/// Why the ONNX node that the op stands for was not translated.
+/// Why the ONNX node or PIR op that the op stands for was not translated.
 fn untranslated(op: &Op) -> Option<&str> {
     op.attrs.get(ops::UNTRANSLATED)?.as_str()
 }
 
 fn check_op(op: &Op, loops: &HashSet<&str>) -> Result<(), String> {
-    if let Some(reason) = untranslated(op).filter(|_| op.node.is_some()) {
-        return Err(reason.to_owned());
+    if let Some(reason) = untranslated(op) {
+        return Err(if op.node.is_some() { reason.to_owned() } else { format!("{reason}; {ELSEWHERE}") });
     }
     let is_on_sizes = op.attrs.get("is_scalar_condition").and_then(Attr::as_bool) == Some(false);
     match op.control() {

@@ -288,7 +288,15 @@ fn ordinary_programs_train_alike_here_and_in_paddle() {
 #[test]
 #[ignore = "needs Paddle 3"]
 fn paddle_opens_converted_and_rewritten_exports() {
-    let arguments = [env!("CARGO_BIN_EXE_halfpass"), "branching", "reader", "LeNet", "shufflenet_v2_x0_25"];
+    let arguments = [
+        env!("CARGO_BIN_EXE_halfpass"),
+        "branching",
+        "listing",
+        "overwriting",
+        "reader",
+        "LeNet",
+        "shufflenet_v2_x0_25",
+    ];
     paddle3(&Sandbox::new(), "hold_exports.py", &arguments.map(str::to_owned));
 }
 

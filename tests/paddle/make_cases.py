@@ -90,8 +90,14 @@ def write(case: Case, folder: Path) -> None:
 
     losses = [exe.run(main, batch, [loss], scope=scope)[0].item() for batch in rows]
     save("final", state(forward_state))
-    expected = {"paddle": paddle.__version__, "loss": loss.name, "batch": case.batch,
-                "steps": STEPS, "losses": losses, "optimizer": case.optimizer}
+    expected = {
+        "paddle": paddle.__version__,
+        "loss": loss.name,
+        "batch": case.batch,
+        "steps": STEPS,
+        "losses": losses,
+        "optimizer": case.optimizer,
+    }
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
@@ -115,19 +121,23 @@ def write_inference(folder: Path) -> None:
 
 def clusters(shape: tuple[int, ...], classes: int) -> Callable[[Rng, int], Tensors]:
     """Noisy copies of one random pattern per class."""
+
     def feed(rng: Rng, rows: int) -> Tensors:
         label = rng.integers(0, classes, (rows, 1))
         x = rng.normal(size=(classes, *shape))[label[:, 0]] + 0.5 * rng.normal(size=(rows, *shape))
         return {"x": x.astype("float32"), "label": label}
+
     return feed
 
 
 def successors(length: int, vocab: int) -> Callable[[Rng, int], Tensors]:
     """Tokens in 1..vocab-1, labelled with the next id; a row ends in up to three zeros."""
+
     def feed(rng: Rng, rows: int) -> Tensors:
         real = np.arange(length) < rng.integers(length - 3, length + 1, (rows, 1))
         tokens = rng.integers(1, vocab, (rows, length))
         return {"tokens": tokens * real, "label": (tokens % (vocab - 1) + 1) * real}
+
     return feed
 
 
@@ -168,17 +178,30 @@ def convbn(dtype: str = "float32") -> static.Variable:
 def seedlm(vocab: int = 32, dim: int = 16, length: int = 12) -> static.Variable:
     x = nn.Embedding(vocab, dim, padding_idx=0)(static.data("tokens", [-1, length], "int64"))
     for _ in range(2):
-        x = x + nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim), nn.Linear(3 * dim, dim),
-                              nn.Linear(dim, dim), nn.Dropout(0.0))(x)
-        x = x + nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(),
-                              nn.Linear(4 * dim, dim), nn.Dropout(0.0))(x)
+        x = x + nn.Sequential(
+            nn.LayerNorm(dim),
+            nn.Linear(dim, 3 * dim),
+            nn.Linear(3 * dim, dim),
+            nn.Linear(dim, dim),
+            nn.Dropout(0.0),
+        )(x)
+        x = x + nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 4 * dim), nn.ReLU(), nn.Linear(4 * dim, dim), nn.Dropout(0.0)
+        )(x)
     logits = nn.Linear(dim, vocab)(x).reshape([-1, vocab])
     label = static.data("label", [-1, length], "int64").reshape([-1])
     return F.cross_entropy(logits, label, ignore_index=0)
 
 
-def encoder(layers: int = 2, dim: int = 32, heads: int = 4, hidden: int = 64, vocab: int = 32,
-            length: int = 12, dropout: float = 0.0) -> static.Variable:
+def encoder(
+    layers: int = 2,
+    dim: int = 32,
+    heads: int = 4,
+    hidden: int = 64,
+    vocab: int = 32,
+    length: int = 12,
+    dropout: float = 0.0,
+) -> static.Variable:
     x = nn.Embedding(vocab, dim)(static.data("tokens", [-1, length], "int64"))
     x = x + static.create_parameter([length, dim], "float32", name="position")
     layer = nn.TransformerEncoderLayer(dim, heads, hidden, dropout, activation="gelu")
@@ -190,8 +213,9 @@ def control_flow() -> static.Variable:
     x = static.nn.fc(static.data("x", [-1, 8]), 8)
     left, right, again = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
     h = static.nn.cond(paddle.mean(x) > 0, lambda: F.relu(left(x)), lambda: paddle.tanh(right(x)))
-    _, h = static.nn.while_loop(lambda i, h: i < 3, lambda i, h: [i + 1, paddle.tanh(again(h))],
-                                [paddle.zeros([1], "int64"), h])
+    _, h = static.nn.while_loop(
+        lambda i, h: i < 3, lambda i, h: [i + 1, paddle.tanh(again(h))], [paddle.zeros([1], "int64"), h]
+    )
     return classify(static.nn.fc(h, 4))
 
 
@@ -221,8 +245,7 @@ CASES = {
     "control_flow": Case(control_flow, {"type": "SGD", "learning_rate": 0.1}),
     "exotic": Case(exotic, {"type": "RMSProp", "learning_rate": 0.001}),
     "resnet50": Case(resnet50, MOMENTUM | {"l2_decay": 0.0001}),
-    "encoder12": Case(lambda: encoder(12, 768, 12, 3072, 32768, 128, 0.1),
-                      ADAMW | {"learning_rate": 0.0001}),
+    "encoder12": Case(lambda: encoder(12, 768, 12, 3072, 32768, 128, 0.1), ADAMW | {"learning_rate": 0.0001}),
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Hold halfpass against models that Paddle 3 exports: hold_exports.py HALFPASS [NAME...].
 
-A name is one of `OWN` or of `paddle.vision.models`, which get random weights; `vision` stands for all of `VISION`.
+A name is one of `OWN` or of `paddle.vision.models`, with random weights; `vision` means all of `VISION`.
 Each model is run, converted and rewritten. Errors are relative L2 against Paddle's fp32 outputs.
 """
 
@@ -26,7 +26,7 @@ VISION = """LeNet alexnet vgg11 resnet18 resnext50_32x4d mobilenet_v1 mobilenet_
 SHAPES = {"LeNet": [1, 28, 28], "inception_v3": [3, 299, 299]}
 BATCH = 2
 HALVES = {"fp16": "float16", "bf16": "bfloat16"}
-# The most that each may be off.
+# The most that each may be off. A sensitive model gets three times what rounded weights alone do.
 LIMITS = {"fp32": 1e-4, "converted": 1e-6, "native": 1e-6, "fp16": 1e-2, "bf16": 8e-2}
 
 
@@ -48,6 +48,38 @@ class Branching(nn.Layer):  # type: ignore[misc]
         return y.reshape([paddle.shape(x)[0], 2, -1]), z[:, ::-1]
 
 
+class Listing(nn.Layer):  # type: ignore[misc]
+    """A list that a loop fills, and a loop variable that Python had not bound."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.step = nn.Linear(4, 4)
+
+    def forward(self, x: Any) -> Any:
+        states = [x[0]]
+        for row in x:
+            states.append(self.step(states[-1]) + row)
+        return paddle.stack(states[1:]) + states[1].sum()
+
+
+class Overwriting(nn.Layer):  # type: ignore[misc]
+    """Writes in place: in a loop to values outside it, and through a `detach`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.step = nn.Linear(4, 4)
+
+    def forward(self, x: Any) -> Any:
+        count, rows, total = paddle.zeros([1]), paddle.zeros_like(x), paddle.zeros([])
+        for row in range(paddle.shape(x)[0]):
+            rows[row] = self.step(x)[row] + count
+            total = total + x[row]
+            paddle.increment(count)
+        y = self.step(rows)
+        y.detach()[:, 0] = 5.0
+        return y + total + x.any(1, keepdim=True).astype("float32")
+
+
 class Reader(nn.Layer):  # type: ignore[misc]
     """Buffers, dropout, and a recurrent layer over any length."""
 
@@ -64,6 +96,8 @@ class Reader(nn.Layer):  # type: ignore[misc]
 # Each with the shape that it is exported for, and that of its data.
 OWN: dict[str, tuple[Callable[[], nn.Layer], list[int], list[int]]] = {
     "branching": (Branching, [4], [4]),
+    "listing": (Listing, [4], [4]),
+    "overwriting": (Overwriting, [4], [4]),
     "reader": (Reader, [-1, 4], [5, 4]),
 }
 
@@ -127,7 +161,9 @@ def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
             raise SystemExit(f"{name} has {report['half_flops']} of its FLOPs in {dtype}")
         outputs[dtype] = ours(f"{dtype}.json")
     outputs |= {f"{dtype} weights": with_rounded_weights(net, x, dtype) for dtype in HALVES}
-    return {key: float(np.linalg.norm(got - expected) / np.linalg.norm(expected)) for key, got in outputs.items()}
+    return {
+        key: float(np.linalg.norm(got - expected) / np.linalg.norm(expected)) for key, got in outputs.items()
+    }
 
 
 def main(halfpass: str, *names: str) -> None:
@@ -136,7 +172,8 @@ def main(halfpass: str, *names: str) -> None:
         with tempfile.TemporaryDirectory() as folder, paddle.utils.unique_name.guard():
             found = errors(str(Path(halfpass).resolve()), name, Path(folder))
         print(name, *(f"{key} {error:.1e}" for key, error in found.items()), flush=True)
-        failed += [f"{name} ({key})" for key, error in found.items() if not error <= LIMITS.get(key, 1)]
+        limits = {key: max(limit, 3 * found.get(f"{key} weights", 0)) for key, limit in LIMITS.items()}
+        failed += [f"{name} ({key})" for key, limit in limits.items() if not found[key] <= limit]
     if failed:
         raise SystemExit(f"too far from Paddle: {', '.join(failed)}")
 

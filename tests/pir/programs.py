@@ -115,6 +115,13 @@ def losses(x: Any) -> list[Any]:
     return [*binary, *distances, smooth, F.nll_loss(F.log_softmax(x), classes), F.kl_div(x, target)]
 
 
+def adversarial(x: Any) -> Any:
+    """Takes a gradient of its own before the one that trains."""
+    layer = nn.Linear(4, 2)
+    direction = static.gradients(layer(x).tanh().mean(), x)[0]
+    return layer(x + 8 * direction.detach())
+
+
 def dense(x: Any) -> Any:
     slow = paddle.ParamAttr(learning_rate=0.5)
     return nn.Linear(6, 2, weight_attr=slow)(nn.LayerNorm(6)(nn.Linear(4, 6)(x)))
@@ -136,13 +143,16 @@ MODELS: dict[str, Model] = {
     "sized": of_tokens(ordinary_programs.sized),
     **{layers.__name__: fitted((4,), layers) for layers in (activations, arithmetic, ties, indexing, losses)},
     "assignment": fitted((4,), assignment),
+    "adversarial": fitted((4,), adversarial),
     "transformer": fitted((3, 8), transformer),
     "images": fitted((4, 6, 6), images),
     **{name: fitted((4,), dense, update) for name, update in UPDATES.items()},
 }
 # These have ops that halfpass only carries.
 CARRIED: dict[str, Model] = {
-    "unknown_layer": fitted((4,), lambda x: nn.Linear(3, 2)(nn.Bilinear(4, 4, 3)(x, x)).abs().add(x[:, :2] ** 2).digamma()),
+    "unknown_layer": fitted(
+        (4,), lambda x: nn.Linear(3, 2)(nn.Bilinear(4, 4, 3)(x, x)).abs().add(x[:, :2] ** 2).digamma()
+    ),
     "unknown_optimizer": fitted((4,), dense, lambda: optimizer.NAdam(0.01)),
 }
 

@@ -1,6 +1,6 @@
 """Run PIR files in Paddle 3: run_cases.py FOLDER.
 
-Each `N.json` is fed `N.safetensors`. Its outputs go to `N.out.safetensors`, or the reason why not to `N.error`.
+Each `N.json` is fed `N.safetensors`. Its outputs go to `N.out.safetensors`, or else the reason to `N.error`.
 """
 
 from __future__ import annotations

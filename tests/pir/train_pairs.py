@@ -3,7 +3,7 @@
 A job is `FOLDER/STEM`: `STEM.json` and `STEM_startup.json`, in a folder like those of tests/data/pir.
 `STEM.report.json` gets the losses, the state that each step changed, and the scale.
 
-Paddle's CPU build lacks half kernels. So each half value is held in fp32, and rounded after the op that makes it.
+Paddle's CPU build lacks half kernels. So each half value is held in fp32, and rounded once it is made.
 """
 
 from __future__ import annotations
@@ -71,10 +71,17 @@ def train(job: Path) -> Json:
     folder = job.parent
     paths = [folder / f"{job.name}{end}.json" for end in ("", "_startup")]
     originals = [load(path) for path in paths]
-    dtypes = {op.result(0).name: op.result(0).dtype for op in originals[0].global_block().ops if op.name() == "builtin.parameter"}
+    dtypes = {
+        op.result(0).name: op.result(0).dtype
+        for op in originals[0].global_block().ops
+        if op.name() == "builtin.parameter"
+    }
     paths = [emulate(path) for path in paths]
     main, startup = (load(path) for path in paths)
-    expected, feed = json.loads((folder / "expected.json").read_text()), load_file(folder / "feed.safetensors")
+    expected, feed = (
+        json.loads((folder / "expected.json").read_text()),
+        load_file(folder / "feed.safetensors"),
+    )
     loss, names = value_with_id(paths[0], main, expected["loss"]), state_names(main)
 
     executor, scope, place = static.Executor(paddle.CPUPlace()), static.Scope(), paddle.CPUPlace()
@@ -92,7 +99,9 @@ def train(job: Path) -> Json:
         batch = {name: rows[step * size :][:size] for name, rows in feed.items()}
         report["losses"].append(executor.run(main, batch, [loss], scope=scope)[0].item())
         after = read_state(scope, names)
-        report["changed"].append(sorted(name for name in names if not np.array_equal(before[name], after[name])))
+        report["changed"].append(
+            sorted(name for name in names if not np.array_equal(before[name], after[name]))
+        )
         report["scales"] += after.get(SCALE, np.zeros(0)).tolist()
     return report
 

@@ -6,6 +6,7 @@
 mod attr;
 mod extras;
 mod read;
+mod slots;
 mod table;
 mod types;
 mod wire;
@@ -20,15 +21,6 @@ pub(super) use self::wire::is_program;
 use super::{Format, Outputs, Source, paddle};
 use crate::error::{Error, Result};
 use crate::ir::{Block, Program, Var};
-
-/// The slots of a carried op are these with a position after them, unless the passes must know them by name.
-const OPERAND: &str = "X";
-const RESULT: &str = "Out";
-const PARAM: &str = "Param";
-const GRADIENT: &str = "Grad";
-const PARAM_OUT: &str = "ParamOut";
-/// The persistables that a carried op may overwrite besides its first operand.
-const UPDATED: &str = "Updated";
 
 /// Also returns the file of weights, if there is one.
 pub(super) fn load(main: &Source, startup: Option<&Source>) -> Result<(Program, Vec<PathBuf>)> {
@@ -94,7 +86,7 @@ fn to_bytes(program: &Program) -> Result<[Vec<u8>; 2]> {
     let version = unpack::<ProgramExtras>(&program.paddle).map_err(Error::program)?.version;
     let program = write::for_pir(program)?;
     let print = |top: Result<wire::Block, String>| {
-        let fix = "write native JSON or a .pdmodel instead";
+        let fix = "write native JSON instead";
         let top =
             top.map_err(|why| Error::program(format!("this cannot be written as PIR: {why}; {fix}")))?;
         Ok::<_, Error>(wire::print(top, version.unwrap_or(wire::VERSION)))

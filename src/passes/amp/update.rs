@@ -7,7 +7,7 @@ use super::{LossScale, scaler};
 use crate::collections::HashSet;
 use crate::ir::{DType, Op, Rewritten, Role, Training, Var, VarKind};
 use crate::passes::edit::{Editor, cast, retype, retype_attrs, unary};
-use crate::passes::guard::{defer_state_writes, list_outer_variables, make_conditional};
+use crate::passes::guard::{defer_state_writes, make_conditional};
 use crate::passes::phases::Phases;
 
 pub(super) fn assemble(
@@ -114,7 +114,7 @@ fn append_syncs(ops: &mut Vec<Op>, syncs: &[(&str, Op)]) {
     for op in ops.iter_mut() {
         if let ("conditional_block", [body]) = (op.kind.as_str(), &mut op.blocks[..]) {
             append_syncs(&mut body.ops, syncs);
-            list_outer_variables(op);
+            op.list_outer_variables();
         } else {
             written.extend(op.nested().flat_map(|op| op.outputs.names()).map(str::to_owned));
         }

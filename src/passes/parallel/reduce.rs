@@ -7,7 +7,6 @@ use super::{Average, DataParallel, RANK_COUNT, RANK_SHARE, in_place};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Accumulation, Block, DType, Op, Program, Ranks, Role, TensorType, Training, Var, VarKind};
 use crate::passes::edit::{Editor, binary, scale, unary};
-use crate::passes::guard::list_outer_variables;
 
 /// `split` takes its sizes as 32-bit integers.
 const MOST_BUCKET_BYTES: u64 = 1 << 31;
@@ -230,7 +229,7 @@ impl Reducer<'_> {
             let mut clear =
                 Op::new("conditional_block").input("Cond", uncounted).attr("is_scalar_condition", true);
             clear.blocks.push(body);
-            list_outer_variables(&mut clear);
+            clear.list_outer_variables();
             editor.push(clear);
         }
         weighted

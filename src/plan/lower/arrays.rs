@@ -8,7 +8,8 @@ use crate::kernel::View;
 use crate::ops::{self, Call, Lower, OpResult, RandomStream};
 
 /// Each op on arrays, with whether its array is in `X`, and not in `Out`.
-const OPS: [(&str, bool); 4] = [
+const OPS: [(&str, bool); 5] = [
+    ("create_array", false),
     ("write_to_array", false),
     ("read_from_array", true),
     ("lod_array_length", true),
@@ -77,6 +78,10 @@ impl<'a> Lowering<'a> {
     pub(super) fn array_op(&mut self, op: &'a Op, array: &'a str) -> OpResult {
         let out = op.outputs.first("Out").ok_or("the output slot `Out` needs a variable")?;
         let view = match op.kind.as_str() {
+            "create_array" => {
+                self.arrays.clear(array);
+                return Ok(());
+            }
             "write_to_array" => return self.write_to_array(op, array),
             "read_from_array" => {
                 let (place, views) = (self.place_in_array(op)?, self.array(array)?);

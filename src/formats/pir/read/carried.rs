@@ -1,8 +1,10 @@
 //! Ops that have no translation. Each becomes an unknown op, from which the writer can restore it.
 
 use super::super::extras::{BlockExtras, Carried, OpExtras};
+use super::super::slots::{Side, UPDATED, array_kind};
 use super::super::types::Type;
-use super::super::{OPERAND, RESULT, UPDATED, wire};
+use super::super::{attr, wire};
+use super::overwriting::overwritten;
 use super::{Held, Reader};
 use crate::formats::import::Outcome;
 use crate::formats::limits::excerpt;
@@ -12,14 +14,18 @@ use crate::ops::UNTRANSLATED;
 /// The names of the dialects, by their numbers.
 const DIALECTS: [(&str, &str); 3] = [("0", "builtin"), ("1", "pd_op"), ("2", "cf")];
 
-/// The operand that an op overwrites with its first result.
-pub(super) fn overwritten(op: &wire::Op) -> Option<usize> {
-    match op.name.as_str() {
-        "1.assign_out_" | "1.where_" => Some(1),
-        // Only a pass that knows the operand to be dead makes a gradient work in place.
-        name if name.ends_with("_grad_") => None,
-        name => (name.ends_with('_') && !op.operands().is_empty()).then_some(0),
+/// An op on arrays, with the attributes that Paddle 2 gives it.
+fn array_op(source: &wire::Op) -> Option<Op> {
+    let mut op = Op::new(array_kind(&source.name)?);
+    for name in ["axis", "use_stack"] {
+        let value = attr::find(&source.attrs, name).and_then(attr::decode);
+        value.into_iter().for_each(|(value, _)| op.attrs.set(name, value));
     }
+    Some(match source.name.as_str() {
+        "1.slice_array" => op.attr("axes", vec![0]),
+        "1.slice_array_dense" => op.attr("axes", vec![0]).attr("decrease_axis", vec![0]),
+        _ => op,
+    })
 }
 
 impl Reader<'_> {
@@ -27,7 +33,7 @@ impl Reader<'_> {
     pub(super) fn carry(&mut self, source: &wire::Op, why: String) -> Outcome<()> {
         let (number, name) = source.name.split_once('.').ok_or("its name has no dialect")?;
         let dialect = DIALECTS.iter().find(|(own, _)| *own == number).map_or(number, |(_, name)| name);
-        let mut op = Op::new(excerpt(format_args!("{dialect}.{name}")));
+        let mut op = array_op(source).unwrap_or_else(|| Op::new(excerpt(format_args!("{dialect}.{name}"))));
         if !why.is_empty() {
             op.attrs.set(UNTRANSLATED, why);
         }
@@ -36,7 +42,7 @@ impl Reader<'_> {
         for position in 0..source.operands().len() {
             let held = self.operand(source, position)?;
             form.operands.push(matches!(held, Held::List(_)));
-            self.fill(&mut op.inputs, &format!("{OPERAND}{position}"), &held);
+            self.fill(&mut op.inputs, &Side::Operands.slot(&source.name, position), &held);
             // An optimizer overwrites more than its first operand.
             let names = held.cells().into_iter().flatten().map(|cell| self.cells[cell].name.clone());
             let is_state = |name: &String| self.named.get(name).is_some_and(|(var, _)| var.is_persistable());
@@ -66,7 +72,7 @@ impl Reader<'_> {
             let overwrites =
                 target.transpose()?.filter(|held| matches!(held, Held::List(_)) == form.results[0]);
             let held = self.result(source, position, overwrites.unwrap_or(Held::Nothing))?;
-            self.fill(&mut op.outputs, &format!("{RESULT}{position}"), &held);
+            self.fill(&mut op.outputs, &Side::Results.slot(&source.name, position), &held);
         }
         if !state.is_empty() {
             op.outputs.set(UPDATED, state);

@@ -5,6 +5,7 @@
 
 mod boundary;
 mod carried;
+mod overwriting;
 mod regions;
 mod roles;
 mod rows;
@@ -75,6 +76,10 @@ struct Reader<'a> {
     fetches: Vec<(i64, String)>,
     /// Variables whose op goes if nothing reads them: mostly constants that have become attributes.
     dispensable: HashSet<String>,
+    /// The cells in scope that share memory with others, each with the first of those.
+    shared: Vec<(usize, usize)>,
+    /// The cells that the current op has overwritten.
+    overwritten: Vec<usize>,
     /// Results that are left for the verifier to infer.
     inferred: HashSet<String>,
     /// The positions of the open block's ops, by type and by a variable that they read or write.
@@ -96,6 +101,8 @@ pub(super) fn file(top: &wire::Block, is_startup: bool) -> Outcome<File> {
         renames: HashMap::default(),
         fetches: Vec::new(),
         dispensable: HashSet::default(),
+        shared: Vec::new(),
+        overwritten: Vec::new(),
         inferred: HashSet::default(),
         forward_ops: HashMap::default(),
         packer: Packer::default(),
@@ -113,7 +120,8 @@ pub(super) fn file(top: &wire::Block, is_startup: bool) -> Outcome<File> {
 impl Reader<'_> {
     fn ops(&mut self, ops: &[wire::Op]) -> Outcome<()> {
         for (index, op) in ops.iter().enumerate() {
-            let done = self.op(op).map_err(|why| format!("op {index}, `{}`: {why}", excerpt(&op.name)));
+            let done = self.op(op).and_then(|()| self.update_sharers());
+            let done = done.map_err(|why| format!("op {index}, `{}`: {why}", excerpt(&op.name)));
             done.map_err(|why| if self.depth == 0 { damaged(why) } else { why })?;
         }
         Ok(())
@@ -270,16 +278,6 @@ impl Reader<'_> {
         self.bind(*id, held.clone()).map(|()| held)
     }
 
-    fn overwrite(&mut self, cell: usize, stem: &str, ty: &Json, stop_gradient: bool) -> Outcome<usize> {
-        // A region may not run, or run again, so it writes the very variable.
-        if !self.cells[cell].is_pinned && self.cells[cell].depth == self.depth {
-            let new = self.temporary(stem, ty, stop_gradient)?;
-            self.cells.swap(cell, new);
-        }
-        self.cells[cell].contents = Contents::Computed;
-        Ok(cell)
-    }
-
     fn fill(&self, slots: &mut Slots, slot: &str, held: &Held) {
         let name = |cell: Option<usize>| cell.map_or(crate::ir::EMPTY, |cell| &self.cells[cell].name);
         if !held.cells().is_empty() {
@@ -295,8 +293,7 @@ impl Reader<'_> {
 
     fn finish(mut self) -> File {
         let mut read = std::mem::take(&mut self.graph.program.main);
-        // A name that is renamed to itself only loses its declaration.
-        self.inferred.into_iter().for_each(|name| _ = self.renames.entry(name.clone()).or_insert(name));
+        undeclare(&mut read, &|name| self.inferred.contains(name));
         rename(&mut read, &self.renames);
         let mut block = Block::default();
         self.named
@@ -339,14 +336,15 @@ fn flag(op: &wire::Op, name: &str, position: usize) -> bool {
     attr::find(&op.flags, name).is_some_and(|flags| flags["D"][position]["D"] == true)
 }
 
-/// Gives temporaries other names. One whose new name is declared elsewhere loses its own declaration.
+fn undeclare(block: &mut Block, is_gone: &dyn Fn(&str) -> bool) {
+    block.retain_vars(|var| !is_gone(&var.name));
+    block.ops.iter_mut().flat_map(|op| &mut op.blocks).for_each(|inner| undeclare(inner, is_gone));
+}
+
+/// Gives temporaries the names of variables that are declared elsewhere.
 fn rename(block: &mut Block, names: &HashMap<String, String>) {
-    block.retain_vars(|var| !names.contains_key(&var.name));
-    for op in &mut block.ops {
-        op.inputs.apply(names);
-        op.outputs.apply(names);
-        op.blocks.iter_mut().for_each(|inner| rename(inner, names));
-    }
+    undeclare(block, &|name| names.contains_key(name));
+    block.ops.iter_mut().for_each(|op| op.rename_all(names));
 }
 
 /// Goes from the end, and gathers what is `read` on the way.
@@ -362,7 +360,9 @@ fn drop_unread(block: &mut Block, dispensable: &HashSet<String>, read: &mut Hash
             read.extend(op.inputs.names().chain(op.outputs.names()).map(str::to_owned));
         } else {
             op.blocks.iter_mut().rev().for_each(|inner| drop_unread(inner, dispensable, read));
-            regions::list_outer_variables(&mut op);
+            if op.control().is_some() {
+                op.list_outer_variables();
+            }
             read.extend(op.inputs.names().map(str::to_owned));
         }
         block.ops.push(op);

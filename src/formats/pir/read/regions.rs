@@ -3,26 +3,12 @@
 use super::super::extras::OpExtras;
 use super::super::types::Type;
 use super::super::wire;
-use super::carried::overwritten;
 use super::{Held, Misfit, Reader, flag};
 use crate::formats::import::Outcome;
-use crate::formats::import::value::Contents;
 use crate::formats::limits;
 use crate::ir::{Attr, Block, DType, Op};
 
 const YIELD: &str = "2.yield";
-
-/// Paddle 2's ops with blocks list what those read and write outside.
-pub(super) fn list_outer_variables(op: &mut Op) {
-    let inputs = match op.kind.as_str() {
-        "conditional_block" => "Input",
-        "while" => "X",
-        _ => return,
-    };
-    let (read, written) = op.outer_variables();
-    op.inputs.set(inputs, read);
-    op.outputs.set("Out", written);
-}
 
 /// The only block of each region, with its ops apart from the `yield` that ends it.
 fn bodies<const N: usize>(
@@ -45,26 +31,15 @@ impl Reader<'_> {
     pub(super) fn region(&mut self, read: impl FnOnce(&mut Self) -> Outcome<()>) -> Outcome<Block> {
         limits::NESTING.check(self.depth + 1)?;
         let (outer, in_scope) = (std::mem::take(&mut self.graph.program.main), self.held.len());
-        let forward_ops = std::mem::take(&mut self.forward_ops);
+        let (forward_ops, sharing) = (std::mem::take(&mut self.forward_ops), self.shared.len());
         self.depth += 1;
         let done = read(self);
         self.depth -= 1;
         self.held.truncate(in_scope);
+        self.shared.truncate(sharing);
         self.forward_ops = forward_ops;
         let block = std::mem::replace(&mut self.graph.program.main, outer);
         done.map(|()| block)
-    }
-
-    /// A constant that a region overwrites is none, not even earlier in that region, which may run again.
-    pub(super) fn forget_overwritten(&mut self, op: &wire::Op) {
-        for block in op.blocks() {
-            block.visit(&mut |inner| {
-                let target = overwritten(inner).and_then(|position| self.operand(inner, position).ok());
-                for cell in target.iter().flat_map(Held::cells).flatten() {
-                    self.cells[cell].contents = Contents::Computed;
-                }
-            });
-        }
     }
 
     /// Passes a value into or out of a region.

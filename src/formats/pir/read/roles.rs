@@ -2,7 +2,7 @@
 //!
 //! A backward pass starts from a *seed*: ones in the shape of the loss.
 
-use super::super::{GRADIENT, OPERAND, PARAM, PARAM_OUT, RESULT};
+use super::super::slots::{GRADIENT, PARAM, PARAM_OUT, Side};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::{DefUse, OpId, Reached, Use};
 use crate::ir::{Block, GRAD, Op, Program, Role, Slots, Var, VarKind, grad_name};
@@ -96,14 +96,17 @@ fn name_gradient_slots(block: &mut Block, seeds: &[OpId]) {
     let gradients: HashSet<String> = gradients.chain(inner).map(str::to_owned).collect();
     let params: HashSet<String> =
         block.vars().filter(|it| it.kind == VarKind::Param).map(|it| it.name.clone()).collect();
-    let (first, second, result) = (format!("{OPERAND}0"), format!("{OPERAND}1"), format!("{RESULT}0"));
+    let (first, second, result) =
+        (Side::Operands.slot("", 0), Side::Operands.slot("", 1), Side::Results.slot("", 0));
     let rename = |slots: &mut Slots, from: &str, to: &str| {
         slots.0.iter_mut().filter(|(slot, _)| slot == from).for_each(|(slot, _)| to.clone_into(slot));
     };
     let mut name_slots = |op: &mut Op| {
         let holds_gradient = |names: &[String]| names.iter().any(|name| gradients.contains(name));
         if ops::describe(op).is_some() {
-        } else if is_gradient_op(op) {
+            return;
+        }
+        if is_gradient_op(op) {
             let inputs = op.inputs.0.iter_mut().filter(|(_, names)| holds_gradient(names));
             inputs.chain(&mut op.outputs.0).for_each(|(slot, _)| slot.push_str(GRAD));
         } else if op.outputs.first(&result).is_some_and(|name| params.contains(name))
@@ -157,7 +160,9 @@ fn roles(block: &Block, seeds: &[OpId]) -> Vec<Role> {
         let readers = writes.iter().flat_map(|write| graph.readers(write.value));
         let served = Vec::from_iter(readers.map(|read| roles[read.op.0]));
         if roles[id.0] != Role::Forward || served.contains(&Role::Forward) {
-        } else if served.contains(&Role::Backward) {
+            continue;
+        }
+        if served.contains(&Role::Backward) {
             roles[id.0] = Role::Backward;
         } else if !served.is_empty() || !writes.into_iter().all(in_step) {
             roles[id.0] = Role::Optimize;

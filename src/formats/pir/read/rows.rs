@@ -5,7 +5,7 @@ use super::super::extras::OpExtras;
 use super::super::table::{Field, Operand, Row};
 use super::super::types::Type;
 use super::super::wire;
-use super::{Held, Misfit, Reader};
+use super::{Cell, Held, Misfit, Reader};
 use crate::formats::import::value::Element;
 use crate::formats::limits::excerpt;
 use crate::ir::{Attr, GRAD, Op, Slots, TensorType, Var, VarKind};
@@ -48,6 +48,7 @@ impl Reader<'_> {
             }
         }
         self.adapt(source, &mut op, &mut extras)?;
+        self.check_dtypes(source, &op)?;
         if op.kind == row.def.name {
             self.link_to_forward(source, row, &mut op)?;
         }
@@ -65,15 +66,15 @@ impl Reader<'_> {
             }
             let held = self.result(source, position, overwrites)?;
             self.fill(&mut op.outputs, slot, &held);
-            match (held, &contents) {
-                (Held::One(cell), Some(contents)) if !self.cells[cell].is_pinned => {
-                    if self.cells[cell].depth == self.depth {
-                        self.cells[cell].contents = contents.clone();
-                        self.dispensable.insert(self.cells[cell].name.clone());
-                    }
-                }
-                _ => {}
+            if let (Held::One(cell), Some(contents)) = (held, &contents)
+                && self.is_own(cell)
+            {
+                self.cells[cell].contents = contents.clone();
+                self.dispensable.insert(self.cells[cell].name.clone());
             }
+        }
+        if row.name.starts_with("share_data") {
+            self.share_memory(source)?;
         }
         self.undeclare_side_results(Call { op: &op, def }, &mut extras);
         if def.gradient.is_some() {
@@ -118,7 +119,13 @@ impl Reader<'_> {
                     op.attrs.set(attr, converted(row.def, attr, value)?);
                     return Ok(());
                 }
-                let slot = row.computed_slots(operand).find(|&(_, takes_list)| takes_list == is_list);
+                let slot_for =
+                    |is_list| row.computed_slots(operand).find(|&(_, takes_list)| takes_list == is_list);
+                let slot = slot_for(is_list);
+                if let (None, Some((slot, _)), Some(parts)) = (slot, slot_for(true), self.stacked(&held)) {
+                    op.inputs.set(slot, parts);
+                    return Ok(());
+                }
                 slot.ok_or_else(|| Misfit::Unsupported(format!("its `{attr}` is only known at run time")))?.0
             }
         };
@@ -130,6 +137,16 @@ impl Reader<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// The single numbers that a recent op has stacked into this operand.
+    fn stacked(&self, held: &Held) -> Option<&[String]> {
+        const RECENT: usize = 256;
+        let Held::One(cell) = held else { return None };
+        let Cell { name, ty, .. } = &self.cells[*cell];
+        let mut recent = self.graph.program.main.ops.iter().rev().take(RECENT);
+        let writer = recent.find(|op| op.outputs.names().any(|output| output == name))?;
+        (writer.kind == "stack" && ty.as_ref()?.shape.len() == 1).then(|| writer.inputs.get("X"))
     }
 
     /// The numbers in an operand, if they are known.

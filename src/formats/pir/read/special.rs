@@ -6,7 +6,7 @@ use super::super::wire;
 use super::{Held, Misfit, Reader, only_result};
 use crate::formats::import::value::{Contents, Element, Value};
 use crate::ir::{Attr, DType, Op, TensorType};
-use crate::ops;
+use crate::ops::{self, Infer};
 
 /// No setting has more elements, so a larger constant need not be known.
 const SETTING_ELEMENTS: usize = 64;
@@ -28,6 +28,19 @@ impl Reader<'_> {
         let (result_dtype, input_dtype) = (result.as_ref().map(|it| it.dtype), input.map(|it| it.dtype));
         match op.kind.as_str() {
             "cast" => input_dtype.into_iter().for_each(|dtype| op.attrs.set("in_dtype", dtype)),
+            // The first value of a loop is declared with the type that it has later, which a shape from a variable allows.
+            "fill_constant" if op.inputs.names().next().is_none() => {
+                let shape = op.attrs.get("shape").and_then(Attr::as_ints).unwrap_or_default();
+                if result.is_some_and(|ty| !ty.shape_agrees(&TensorType::new(ty.dtype, &shape[..]))) {
+                    let shape = self.graph.list(&shape)?;
+                    self.graph.place(&shape)?;
+                    self.graph.commit(None);
+                    op.inputs.set("ShapeTensor", [shape.name]);
+                }
+            }
+            "reduce_any" | "reduce_all" => self.promote(source, 0, op, "X", Some(DType::Bool))?,
+            // Its gradient is dense in PIR, whatever this says.
+            "lookup_table_v2" => op.attrs.remove("is_sparse"),
             "set_value" => input_dtype.into_iter().for_each(|dtype| op.attrs.set("dtype", dtype)),
             // A sum of small integers is an int64, and one that keeps its dtype must follow a rewrite.
             "reduce_sum" => match result_dtype.filter(|_| result_dtype != input_dtype) {
@@ -84,6 +97,26 @@ impl Reader<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Paddle 3 has kernels for integers and truth values that we lack, such as their mean.
+    pub(super) fn check_dtypes(&self, source: &wire::Op, op: &Op) -> Result<(), Misfit> {
+        let Some(call) = ops::describe(op).filter(|call| call.def.forward.is_none() && call.is_inferable())
+        else {
+            return Ok(());
+        };
+        if first_type(source).is_none_or(|result| result.dtype.is_float()) {
+            return Ok(());
+        }
+        let operands =
+            (0..source.operands().len()).filter_map(|position| self.operand(source, position).ok());
+        let cells =
+            Vec::from_iter(operands.flat_map(|held| held.cells()).flatten().map(|cell| &self.cells[cell]));
+        let lookup = |name: &str| {
+            let own = cells.iter().find(|cell| cell.name == name).and_then(|cell| cell.ty.as_ref());
+            own.or_else(|| self.graph.program.main.ty(name))
+        };
+        Infer::new(call, &lookup).run().map(drop).map_err(Misfit::Unsupported)
     }
 
     fn promote(

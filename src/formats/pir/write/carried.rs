@@ -3,26 +3,15 @@
 use serde_json::Value as Json;
 
 use super::super::extras::{BlockExtras, Carried, unpack};
-use super::super::{GRADIENT, OPERAND, PARAM, PARAM_OUT, RESULT, types, wire};
+use super::super::slots::Side;
+use super::super::{types, wire};
 use super::Writer;
 use crate::formats::import::Outcome;
-use crate::ir::{Op, Slots, grad_name};
-
-/// The variables at a position, whichever of its names the slot has.
-fn at<'a>(slots: &'a Slots, stem: &str, position: usize, special: &[&str]) -> &'a [String] {
-    let plain = format!("{stem}{position}");
-    let names = [Some(&*plain), Some(&*grad_name(&plain)), special.get(position).copied()];
-    names
-        .into_iter()
-        .flatten()
-        .map(|slot| slots.get(slot))
-        .find(|names| !names.is_empty())
-        .unwrap_or_default()
-}
+use crate::ir::Op;
 
 impl<'a> Writer<'a> {
     pub(super) fn restore(&mut self, op: &'a Op, form: &Carried, attrs: &[Json]) -> Outcome<()> {
-        let inputs = |position: usize| at(&op.inputs, OPERAND, position, &[PARAM, GRADIENT]);
+        let inputs = |position: usize| Side::Operands.names(&op.inputs, &form.name, position);
         let mut operands = Vec::new();
         for (position, &is_list) in form.operands.iter().enumerate() {
             operands.push(self.values(op, inputs(position), is_list)?);
@@ -44,7 +33,7 @@ impl<'a> Writer<'a> {
         }
         let (mut results, mut stops, mut lists) = (Vec::new(), Vec::new(), Vec::new());
         for (position, &is_list) in form.results.iter().enumerate() {
-            let names = at(&op.outputs, RESULT, position, &[PARAM_OUT]);
+            let names = Side::Results.names(&op.outputs, &form.name, position);
             let is_in_place =
                 position == 0 && (0..form.operands.len()).any(|operand| inputs(operand) == names);
             let stop_gradient = self.stops_gradient(op, names);

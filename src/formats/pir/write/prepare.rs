@@ -30,7 +30,11 @@ fn seed_from_loss(program: &mut Program) {
             && ops::describe(op).is_some_and(|call| call.form() == Form::Constant && !call.is_zero())
             && op.outputs.names().all(fits)
     };
-    let Some(seed) = program.main.ops.iter().position(is_seed) else { return };
+    // An earlier seed starts a gradient that goes into the loss, as a gradient penalty's does.
+    let ops = &program.main.ops;
+    let after_loss =
+        ops.iter().rposition(|op| op.outputs.names().any(|name| name == loss)).unwrap_or_default();
+    let Some(seed) = (after_loss..ops.len()).find(|&index| is_seed(&ops[index])) else { return };
     let old = &program.main.ops[seed];
     if let Some([value]) = ops::describe(old).map(|call| (call.def.constants)(&call)).as_deref() {
         let new = Op::new("fill_any_like").input("X", loss).attr("value", *value).with_role(Role::Backward);
@@ -77,11 +81,11 @@ fn respell(op: &mut Op, types: &Types) {
     let dtype = op.outputs.first("Out").and_then(|name| types.get(name)).map(|ty| ty.dtype);
     let numbers = (def.constants)(&call);
     match op.kind.as_str() {
-        _ if def.default_attr("dim").is_some() && def.default_attr("reduce_all").is_some() => {
-            if call.flag("reduce_all") {
-                op.attrs.set("dim", Attr::Ints(Vec::new()));
-                op.attrs.remove("reduce_all");
-            }
+        _ if ["dim", "reduce_all"].iter().all(|it| def.default_attr(it).is_some())
+            && call.flag("reduce_all") =>
+        {
+            op.attrs.set("dim", Attr::Ints(Vec::new()));
+            op.attrs.remove("reduce_all");
         }
         "fill_constant" | "fill_constant_batch_size_like" if op.attrs.get("str_value").is_some() => {
             numbers.first().into_iter().for_each(|&value| op.attrs.set("value", value));
@@ -121,10 +125,8 @@ fn respell(op: &mut Op, types: &Types) {
             }
         }
         // Only beside those weights does Paddle 3's loss differ.
-        "sigmoid_cross_entropy_with_logits" | "sigmoid_cross_entropy_with_logits_grad" => {
-            if !call.has_input("pos_weight") {
-                op.attrs.set("exact_pos_weight", true);
-            }
+        kind if kind.starts_with("sigmoid_cross_entropy") && !call.has_input("pos_weight") => {
+            op.attrs.set("exact_pos_weight", true);
         }
         kind if kind.contains("_interp_v2") => {
             let scale = op.attrs.get("scale").and_then(Attr::as_floats).filter(|scale| !scale.is_empty());

@@ -91,7 +91,9 @@ impl<'a> Writer<'a> {
 
     /// The temporaries that have a value now, and that `ops` may give another.
     fn changed_by(&self, ops: impl Iterator<Item = &'a Op>) -> IndexSet<&'a str> {
-        let written = ops.flat_map(Op::nested).flat_map(|op| op.outputs.names());
+        // An array grows in place.
+        let plain = ops.flat_map(Op::nested).filter(|op| op.blocks.is_empty() && op.kind != "write_to_array");
+        let written = plain.flat_map(|op| op.outputs.names());
         written.filter(|name| self.ids.contains_key(name) && !self.stored.contains(name)).collect()
     }
 

@@ -147,7 +147,9 @@ impl<'a> Writer<'a> {
     /// The last op of the forward type that has the most variables in the same slots.
     fn forward_of(&self, op: &'a Op, row: &Row) -> Option<Rc<Written<'a>>> {
         let kind = row.def.forward.as_deref()?;
-        let candidates = op.inputs.names().filter_map(|name| self.forward_ops.get(&(kind, name))).flatten();
+        // A shared weight has many ops, and their other variables few.
+        let lists = op.inputs.names().filter_map(|name| self.forward_ops.get(&(kind, name)));
+        let candidates = lists.min_by_key(|list| list.len())?.iter();
         let shared = |written: &&Rc<Written>| {
             let Op { inputs, outputs, .. } = written.op;
             op.inputs
