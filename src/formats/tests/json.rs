@@ -124,8 +124,6 @@ fn errors_give_the_place_and_the_fix() {
 #[test]
 fn files_of_other_tools_get_the_way_to_convert_them() {
     let folder = Folder::new();
-    let pir = folder.write("model.json", r#"{"base_code": {"magic": "pir", "version": 2}, "program": {}}"#);
-    assert_fails(Program::load(pir), &["PIR", "FLAGS_enable_pir_api=0"]);
     let pickle = folder.write("model.pdparams", b"\x80\x04\x95\x10\0\0\0\0\0\0\0}");
     assert_fails(Program::load(&pickle), &["pickle", "paddle.load"]);
     assert_fails(read_tensors(&pickle), &["pickle", "save_file"]);

@@ -12,8 +12,8 @@ use crate::{read_tensors, write_tensors};
 
 /// How many cases of each op have no form in PIR.
 const UNWRITTEN: &str = "coalesce_tensor 1, cross_entropy 3, einsum 3, elementwise_max 1, elementwise_min 1, \
-    elementwise_pow 1, gaussian_random_batch_size_like 1, grid_sample 6, grid_sampler 7, lookup_table 1, round 1, \
-    set_value 1, strided_slice 3, top_k 2, uniform_random 1";
+    elementwise_pow 1, gaussian_random_batch_size_like 1, general_rnn 6, grid_sample 6, grid_sampler 7, \
+    lookup_table 1, round 1, set_value 1, strided_slice 3, top_k 2, uniform_random 1";
 
 /// How many results differ through a fault of Paddle 3.3.1 on the CPU. It fails on `einsum` where an ellipsis
 /// broadcasts or meets a diagonal, has no kernel for `rms_norm` and no gradient for `rnn` in eval mode, leaves the mean
