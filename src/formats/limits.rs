@@ -25,6 +25,8 @@ pub(crate) const OPS: Limit = Limit { most: 2_000_000, unit: "ops" };
 pub(crate) const VARS: Limit = Limit { most: 4_000_000, unit: "variables" };
 pub(crate) const BLOCKS: Limit = Limit { most: 100_000, unit: "blocks" };
 pub(crate) const NESTING: Limit = Limit { most: 24, unit: "levels of nested blocks" };
+/// Each takes six of the 128 levels that serde_json reads.
+pub(crate) const PIR_NESTING: Limit = Limit { most: 18, unit: "levels of nested blocks in a PIR file" };
 pub(crate) const OP_FIELDS: Limit = Limit { most: 1_000, unit: "slots and attributes in one op" };
 pub(crate) const RANK: Limit = Limit { most: TensorType::MOST_AXES, unit: "axes" };
 pub(crate) const ELEMENTS: Limit = Limit { most: TensorType::MOST_ELEMENTS, unit: "elements in one tensor" };

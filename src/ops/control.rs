@@ -99,7 +99,8 @@ struct Influence<'a> {
 
 impl<'a> Influence<'a> {
     fn follow(&mut self, block: &'a Block) {
-        for op in &block.ops {
+        // `while_grad` counts the same variables down again, once the loop is over.
+        for op in block.ops.iter().filter(|op| op.kind != "while_grad") {
             let written = || op.nested().flat_map(|op| op.outputs.names());
             if let Some((condition, body)) = op.control() {
                 // A variable that is first written in the body, such as an inner loop's counter, has no other value.

@@ -151,7 +151,15 @@ fn count_terms(block: &Block, graph: &DefUse, loss: ValueId) -> Result<Vec<usize
         };
         if let Some(write) = needed.iter().find(|write| !covered(write.slot)) {
             let (kind, name) = (&op.kind, graph.name(write.value));
-            let fix = "set `stop_gradient` on it, freeze the parameters before it, or bring a program that has its backward pass";
+            let fix = match op.is_loop() || kind.contains("array") {
+                true => {
+                    "Paddle's loops and lists are not differentiated, so use a recurrent layer such as `nn.GRU`, \
+                     export with a fixed length, or freeze the parameters before it"
+                }
+                false => {
+                    "set `stop_gradient` on it, freeze the parameters before it, or bring a program that has its backward pass"
+                }
+            };
             return Err(Error::program(format!(
                 "main op {index} ({kind}) has no gradient for its output `{name}`; {fix}"
             )));

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use super::fault;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Fault, suggest};
-use crate::ir::{Block, Dialect, Op, Program, TensorType, Var, VarKind};
+use crate::ir::{Attr, Block, Dialect, Op, Program, TensorType, Var, VarKind};
 use crate::ops::{self, Call, Holds, Infer};
 
 /// An inferred type of a variable that no block declares.
@@ -157,12 +157,25 @@ impl<'a, 'f> Walker<'a, 'f> {
                         .def
                         .output_slot(slot)
                         .is_some_and(|slot| slot.holds != Holds::Nothing && !(slot.side && is_blank()));
-                    faults.extend(outputs.remove(name).and_then(|ty| self.write(name, ty, checked)));
+                    let Some(ty) = outputs.remove(name) else { continue };
+                    let fault = self.write(name, ty, checked);
+                    faults.extend(fault.filter(|_| !self.waits_for_loop(op, name)));
                 }
             }
             Err(message) => faults.push(message),
         }
         (faults, misspelt_attrs(call))
+    }
+
+    /// Paddle fills a variable that a loop assigns to in place with one number, whatever shape it will have.
+    fn waits_for_loop(&self, op: &Op, name: &str) -> bool {
+        let ops = self.scopes.last().into_iter().flat_map(|block| &block.ops);
+        let mut loops = ops.filter(|op| op.is_loop() && op.is_from(Dialect::Paddle));
+        let is_one_number =
+            op.attrs.get("shape").and_then(Attr::as_ints).is_none_or(|shape| shape.is_empty());
+        op.kind == "fill_constant"
+            && is_one_number
+            && loops.any(|op| op.outputs.names().any(|written| written == name))
     }
 
     /// An op without a definition leaves its outputs at their declared types.

@@ -12,7 +12,8 @@ use crate::support::{Sandbox, floats, ints, number, root};
 
 const ONNX: [&str; 6] =
     ["branch.onnx", "loop.onnx", "counter.onnx", "scan.onnx", "sequence.onnx", "functions.onnx"];
-const PADDLE: [&str; 4] = ["choice.pdmodel", "steps.pdmodel", "rows.pdmodel", "window.pdmodel"];
+const PADDLE: [&str; 5] =
+    ["choice.pdmodel", "steps.pdmodel", "rows.pdmodel", "window.pdmodel", "filling.pdmodel"];
 const DATA: &str = "--data feed.safetensors --batch-size 3 --device cpu";
 
 fn sandbox() -> Sandbox {

@@ -182,6 +182,7 @@ fn casts_agree_with_their_neighbours_and_fp32_inputs_stay_so() {
          resize --keep-half y | y | float16 - float -> float16
          fp32_only | a | float16 float16 -> float16
          fp32_only | celu | float -> float
+         adding_scatter | added | float int64 float -> float
          fp32_only --keep-fp32 a | a | float float -> float
          fp32_only --keep-fp32 a | y | float16 float16 -> float16
          fp32_only --keep-fp32 MatMul | y | float float -> float

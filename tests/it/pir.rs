@@ -180,7 +180,10 @@ fn unknown_ops_regions_and_attributes_are_carried() {
 #[test]
 fn a_damaged_file_gets_an_error_that_names_the_op() {
     type Damage = fn(&mut Value);
-    let damages: [(Damage, &str); 9] = [
+    fn wrap(op: &mut Value) {
+        op["regions"] = json!([{"#": "region", "blocks": [{"#": "block", "args": [], "ops": [op]}]}]);
+    }
+    let damages: [(Damage, &str); 10] = [
         (|file| first_op(file, "1.matmul")["I"][0]["%"] = 999.into(), "`1.matmul`: it reads %999"),
         (|file| first_op(file, "1.matmul")["I"] = json!([{"%": 7}]), "1 operands, not 2"),
         (|file| first_op(file, "1.matmul")["A"] = json!([]), "lacks the attribute `transpose_x`"),
@@ -193,6 +196,7 @@ fn a_damaged_file_gets_an_error_that_names_the_op() {
         (|file| first_op(file, "1.data")["O"][0]["TT"]["D"][1] = json!([1u64 << 50]), "limit"),
         (|file| first_op(file, "p")["A"] = json!([]), "it has no name"),
         (|file| file["base_code"]["version"] = 0.into(), "version 0"),
+        (|file| (0..30).for_each(|_| wrap(first_op(file, "1.relu"))), "limit of 18 levels"),
     ];
     let sandbox = Sandbox::with("pir/mlp");
     let intact = sandbox.read("model.json");

@@ -32,6 +32,12 @@ GRAPHS = {
         celu = Celu(a)
         y = MatMul(celu, w2)
     }""",
+    "adding_scatter": """(float[N,16] x) => (float[N,16] y) <int64[1,1] row = {0}> {
+        a = MatMul(x, w1)
+        first = GatherND(a, row)
+        added = ScatterND<reduction="add">(a, row, first)
+        y = MatMul(added, w2)
+    }""",
     "branch": """(float[N,16] x, bool flag) => (float[N,16] y) {
         a = MatMul(x, w1)
         b = MatMul(a, w2)

@@ -75,6 +75,15 @@ class Window(Layers):
         return paddle.concat(states[1:], axis=1)[:, 3:8] + self.second(last)
 
 
+class Filling(Layers):
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        states, h = paddle.zeros_like(x), x[:, 0]
+        for step in range(paddle.shape(x)[1]):
+            h = paddle.tanh(self.first(h) + x[:, step])
+            states[:, step] = h
+        return states
+
+
 class Shrinking(Layers):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         while x.abs().max() > 0.1:
@@ -98,7 +107,7 @@ def strip_call_stacks(path: Path) -> None:
 def make(folder: Path) -> None:
     paddle.seed(0)
     specs = [static.InputSpec([None, None, 4], name="x"), static.InputSpec([None, None], "int64", "ids")]
-    for kind in (Choice, Steps, Rows, Shrinking, Window):
+    for kind in (Choice, Steps, Rows, Shrinking, Window, Filling):
         model, prefix, outputs = kind(), folder / kind.__name__.lower(), []
         inputs = specs if kind is Choice else specs[:1]
         slopes = {f"slope/{it.name}": np.zeros(2) for it in model.parameters() if kind is Choice}

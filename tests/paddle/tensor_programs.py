@@ -23,6 +23,7 @@ def routed(tokens: paddle.Tensor) -> paddle.Tensor:
     gates = paddle.put_along_axis(paddle.zeros_like(x), places, functional.softmax(best), 1, broadcast=False)
     x = gates + x * paddle.linspace(0.5, 1, WORDS) + paddle.sort(x).cumprod(1) + x.prod(1, keepdim=True)
     x = x + 1 / (2**x + 1) - paddle.index_sample(x, places).amax(1, keepdim=True)
+    x = x + x * paddle.kthvalue(x, 2)[0].unsqueeze(1)
     paddle.metric.accuracy(x, tokens.reshape([-1, 1]), 2)
     return x.reshape([-1, LENGTH, WORDS])
 

@@ -70,14 +70,14 @@ class Overwriting(nn.Layer):  # type: ignore[misc]
         self.step = nn.Linear(4, 4)
 
     def forward(self, x: Any) -> Any:
-        count, rows, total = paddle.zeros([1]), paddle.zeros_like(x), paddle.zeros([])
+        count, rows, total = paddle.zeros([1]), paddle.zeros_like(x), paddle.zeros([4])
         for row in range(paddle.shape(x)[0]):
             rows[row] = self.step(x)[row] + count
             total = total + x[row]
             paddle.increment(count)
         y = self.step(rows)
         y.detach()[:, 0] = 5.0
-        return y + total + x.any(1, keepdim=True).astype("float32")
+        return y + total, x.any(1, keepdim=True)
 
 
 class Reader(nn.Layer):  # type: ignore[misc]
@@ -116,19 +116,20 @@ def calibrate(net: nn.Layer, shape: list[int]) -> None:
         net(paddle.randn([4, *shape]))
 
 
-def with_rounded_weights(net: nn.Layer, x: Any, dtype: str) -> np.ndarray:
-    """What Paddle gives in fp32 with only the weights rounded: the model's own sensitivity."""
+def weight_rounding_shift(net: nn.Layer, x: Any, dtype: str) -> np.ndarray:
+    """How Paddle's fp32 outputs move when only the weights are rounded: the model's own sensitivity."""
     rounded = copy.deepcopy(net)
     for weight in rounded.parameters():
         if len(weight.shape) > 1:
             weight.set_value(weight.astype(HALVES[dtype]).astype("float32"))
-    return flat(rounded(x))
+    shift: np.ndarray = flat(rounded(x)) - flat(net(x))
+    return shift
 
 
 def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
-    def call(command: str) -> str:
+    def call(command: str, refusal: str = "") -> str:
         done = subprocess.run([halfpass, *command.split()], cwd=folder, capture_output=True, text=True)
-        if done.returncode:
+        if bool(done.returncode) != bool(refusal) or refusal not in done.stderr:
             raise SystemExit(f"{name}: halfpass {command}\n{done.stderr}")
         return done.stdout
 
@@ -147,6 +148,11 @@ def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
     save_file({"x": x.numpy()}, folder / "x.safetensors")
     expected = flat(paddle.jit.load(str(folder / "model"))(x))
 
+    if name == "listing":
+        # Paddle marks what comes out of a list as needing no gradient.
+        call(
+            "rewrite model.json --add-loss mse --optimizer sgd --json", refusal="lists are not differentiated"
+        )
     call("convert model.json -o converted.json")
     call("convert model.json -o stored.json --format native")
     call("convert stored.json -o native.json --format pir")
@@ -160,7 +166,7 @@ def errors(halfpass: str, name: str, folder: Path) -> dict[str, float]:
         if is_half == (name == "reader"):
             raise SystemExit(f"{name} has {report['half_flops']} of its FLOPs in {dtype}")
         outputs[dtype] = ours(f"{dtype}.json")
-    outputs |= {f"{dtype} weights": with_rounded_weights(net, x, dtype) for dtype in HALVES}
+    outputs |= {f"{dtype} weights": expected + weight_rounding_shift(net, x, dtype) for dtype in HALVES}
     return {
         key: float(np.linalg.norm(got - expected) / np.linalg.norm(expected)) for key, got in outputs.items()
     }

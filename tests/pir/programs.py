@@ -87,6 +87,13 @@ def assignment(x: Any) -> Any:
     return y
 
 
+def zeroing(x: Any) -> Any:
+    """Without a tensor assigned after it, the gradient is another op."""
+    y = x * 2
+    y[:, 0] = 0.0
+    return y
+
+
 def transformer(x: Any) -> Any:
     start = nn.initializer.TruncatedNormal(std=0.02)
     x = x + static.create_parameter(x.shape[1:], "float32", default_initializer=start)
@@ -142,8 +149,7 @@ MODELS: dict[str, Model] = {
     "crnn": sequence_models.crnn,
     "sized": of_tokens(ordinary_programs.sized),
     **{layers.__name__: fitted((4,), layers) for layers in (activations, arithmetic, ties, indexing, losses)},
-    "assignment": fitted((4,), assignment),
-    "adversarial": fitted((4,), adversarial),
+    **{layers.__name__: fitted((4,), layers) for layers in (assignment, zeroing, adversarial)},
     "transformer": fitted((3, 8), transformer),
     "images": fitted((4, 6, 6), images),
     **{name: fitted((4,), dense, update) for name, update in UPDATES.items()},

@@ -120,11 +120,17 @@ pub(super) fn join(op: &Op, extras: Option<OpExtras>, context: Context) -> Resul
     Ok(desc)
 }
 
-/// The attributes that Paddle's own front end would give an op: its kernels have no defaults to fall back on.
+/// The attributes and empty slots that Paddle's own front end would give an op: its kernels have no defaults to fall
+/// back on, and `jit.load` looks up every input.
 fn fresh(op: &Op, def: Option<&OpDef>) -> OpDesc {
     let defined = def.into_iter().flat_map(|def| &def.attrs).map(|(name, default)| attr::desc(name, default));
     let attrs = defined.chain([attr::desc(ROLE, &Attr::Int(0))]).collect();
-    OpDesc { kind: Some(op.kind.clone()), attrs, ..OpDesc::default() }
+    let slots = def.into_iter().flat_map(|def| &def.inputs).map(|slot| &slot.name);
+    let absent = slots.filter(|slot| op.inputs.get(slot).is_empty());
+    let mut inputs = Vec::new();
+    fill_slots(&mut inputs, &op.inputs);
+    inputs.extend(absent.map(|slot| SlotDesc { name: Some(slot.clone()), vars: Vec::new() }));
+    OpDesc { kind: Some(op.kind.clone()), inputs, attrs, ..OpDesc::default() }
 }
 
 fn fill_slots(descs: &mut Vec<SlotDesc>, slots: &Slots) {

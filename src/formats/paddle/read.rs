@@ -11,7 +11,7 @@ use super::wire::{
 };
 use super::{op, slices, var};
 use crate::formats::limits::{self, Census};
-use crate::ir::{Attr, Block, Dialect, Op, Opaque, VarKind};
+use crate::ir::{Attr, Block, DType, Dialect, Op, Opaque, VarKind};
 
 pub(super) struct File {
     pub block: Block,
@@ -78,6 +78,7 @@ impl Reader {
             return Err(damaged(format_args!("a feed op writes `{name}`, which is not declared")));
         }
         slices::mark(&mut block, version);
+        correct_declarations(&mut block);
         boundary::record(&mut self.extras, &block, &fed);
         self.attach_op_extras(&mut block);
         let unused = self.blocks.into_iter().enumerate().filter(|(index, _)| !self.used[*index]);
@@ -218,4 +219,17 @@ fn decode_op(bytes: &Bytes) -> Result<OpDesc, String> {
     let [_, inputs, outputs, _, attrs, ..] = count_fields(bytes);
     limits::OP_FIELDS.check(inputs + outputs + attrs).map_err(|why| format!("an op: {why}"))?;
     decode_into(OpDesc { attrs: Vec::with_capacity(attrs), ..OpDesc::default() }, bytes, "an op")
+}
+
+/// Paddle 2 declares the indices of `kthvalue` with the dtype of its values.
+fn correct_declarations(block: &mut Block) {
+    let ranking = block.ops.iter().filter(|op| op.kind == "kthvalue");
+    for name in Vec::from_iter(ranking.filter_map(|op| op.outputs.first("Indices")).map(str::to_owned)) {
+        block
+            .var_mut(&name)
+            .and_then(|var| var.ty.as_mut())
+            .into_iter()
+            .for_each(|ty| ty.dtype = DType::Int64);
+    }
+    block.ops.iter_mut().flat_map(|op| &mut op.blocks).for_each(correct_declarations);
 }

@@ -160,8 +160,10 @@ pub(super) fn parse(bytes: &[u8]) -> Result<(i64, Block), String> {
     if !crate::memory::has_room(bytes.len().saturating_mul(BYTES_PER_BYTE)) {
         return Err("there is not enough memory to read it; free some".to_owned());
     }
-    let file: File =
-        serde_json::from_str(&exact_text(bytes)?).map_err(|error| damaged(limits::excerpt(error)))?;
+    let file: File = serde_json::from_str(&exact_text(bytes)?).map_err(|error| {
+        let is_too_deep = error.to_string().starts_with("recursion limit");
+        if is_too_deep { limits::PIR_NESTING.exceeded() } else { damaged(limits::excerpt(error)) }
+    })?;
     let Header { magic, version, .. } = file.base_code;
     if magic != MAGIC || version < 1 {
         return Err(damaged(format_args!(

@@ -96,11 +96,13 @@ fn jit_load_finds_inputs_outputs_and_weights_as_they_were_saved() {
 /// Without an info file, `jit.load` derives the backward pass at once.
 #[test]
 #[ignore = "needs Paddle"]
-fn jit_load_opens_the_rewrite_of_a_bare_export() {
-    let sandbox = Sandbox::with("faults/paddle");
+fn jit_load_opens_a_bare_export_and_a_converted_model() {
+    let (sandbox, lstm) = (Sandbox::with("faults/paddle"), Sandbox::with("sequences/torch_lstm"));
     sandbox.run("rewrite linear.pdmodel -o half.pdmodel").ok();
-    let script = "import paddle, sys; paddle.jit.load(sys.argv[1])";
-    let output = Command::new(python()).args(["-c", script]).arg(sandbox.path("half")).output().unwrap();
+    lstm.run("convert model.onnx -o lstm.pdmodel").ok();
+    let script = "import paddle, sys; [paddle.jit.load(prefix) for prefix in sys.argv[1:]]";
+    let prefixes = [sandbox.path("half"), lstm.path("lstm")];
+    let output = Command::new(python()).args(["-c", script]).args(prefixes).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 

@@ -75,10 +75,8 @@ fn a_dead_run_is_diagnosed_on_the_rank_at_fault() {
 fn weights_that_drift_apart_are_reported() {
     let sandbox = with_rows(&[1.0, 3.0]);
     let program = String::from_utf8(sandbox.read("fleet.json")).unwrap();
-    sandbox.write(
-        "partial.json",
-        program.replace(r#""Output": ["b@GRAD", "a@GRAD"]"#, r#""Output": ["b@GRAD"]"#),
-    );
+    let partial = program.replace(r#"["b", "a"]"#, r#"["b"]"#);
+    sandbox.write("partial.json", partial.replace(r#"["b@GRAD", "a@GRAD"]"#, r#"["b@GRAD"]"#));
     let outcome = sandbox.on_ranks(2, "run partial.json --data x.safetensors --device cpu");
     outcome.exits(0, &["the ranks differ in a;"]);
 }

@@ -5,13 +5,16 @@ use crate::collections::HashSet;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::dtypes::Dtypes;
 use crate::formats::onnx::signature::{Signature, measures};
-use crate::formats::onnx::wire::NodeProto;
+use crate::formats::onnx::wire::{AttributeProto, NodeProto};
 use crate::ir::{DType, GraphLimits, NodeLimits, Program};
 
 pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: HashSet<String>) -> GraphLimits {
     let limits = |node: &NodeProto| {
         let signature =
             Signature::of(node, model.opset).filter(|&it| it.may_change && dtypes.agree(node, it))?;
+        if accumulates(node) {
+            return None;
+        }
         let takes_bf16 = signature.allows(DType::Bf16, model.opset);
         Some(NodeLimits { takes_bf16, ties_inputs: signature.ties_all_inputs() })
     };
@@ -24,6 +27,12 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
         outline: outline::of(model),
         stored: model.stored().map(str::to_owned).collect(),
     }
+}
+
+/// onnxruntime loads a half scatter that combines its updates, and then fails to run it.
+fn accumulates(node: &NodeProto) -> bool {
+    let combines = |attr: &AttributeProto| attr.name() == "reduction" && attr.s() != b"none";
+    node.op_type().starts_with("Scatter") && node.attribute.iter().any(combines)
 }
 
 fn kept(model: &Model, program: &Program) -> HashSet<String> {

@@ -76,7 +76,10 @@ impl Reader<'_> {
         if is_new {
             let tagged = self.types.get(&op.operands()[0].id).copied().ok_or("its operand has no type")?;
             let stop_gradient = self.graph.program.main.var(&source).is_some_and(|var| var.stop_gradient);
-            let var = Var { stop_gradient, ..self.var(name.clone(), kind, tagged)? };
+            let mut var = Var { stop_gradient, ..self.var(name.clone(), kind, tagged)? };
+            if let (Some(declared), Some(computed)) = (&mut var.ty, &self.cells[cell].ty) {
+                declared.dtype = computed.dtype;
+            }
             self.named.insert(name.clone(), (var, None));
         }
         if is_new && may_rename && !self.cells[cell].is_pinned && self.depth == 0 {

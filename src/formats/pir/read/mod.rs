@@ -16,6 +16,7 @@ use serde_json::Value as Json;
 
 pub(super) use self::roles::infer_training;
 use super::extras::{OpExtras, Packer, VarExtras};
+use super::slots::array_kind;
 use super::types::Type;
 use super::wire::{self, ABSENT, damaged};
 use super::{attr, table};
@@ -257,7 +258,8 @@ impl Reader<'_> {
     /// Gives a result its variables. Those that it `overwrites` stand for it from now on.
     fn result(&mut self, op: &wire::Op, position: usize, overwrites: Held) -> Outcome<Held> {
         let wire::Output { id, ty } = &op.results()[position];
-        let stop_gradient = flag(op, "stop_gradient", position);
+        // Paddle sets the flag on what comes out of any list, where the user has stopped nothing.
+        let stop_gradient = flag(op, "stop_gradient", position) && array_kind(&op.name).is_none();
         let held = match (Type::of(ty)?, overwrites) {
             (_, Held::One(cell)) => Held::One(self.overwrite(cell, &id.to_string(), ty, stop_gradient)?),
             (Type::Null, _) => Held::Nothing,

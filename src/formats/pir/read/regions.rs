@@ -29,7 +29,7 @@ fn bodies<const N: usize>(
 impl Reader<'_> {
     /// The block that `read` fills. What it defines goes out of scope after it.
     pub(super) fn region(&mut self, read: impl FnOnce(&mut Self) -> Outcome<()>) -> Outcome<Block> {
-        limits::NESTING.check(self.depth + 1)?;
+        limits::PIR_NESTING.check(self.depth + 1)?;
         let (outer, in_scope) = (std::mem::take(&mut self.graph.program.main), self.held.len());
         let (forward_ops, sharing) = (std::mem::take(&mut self.forward_ops), self.shared.len());
         self.depth += 1;

@@ -66,6 +66,7 @@ impl Reader<'_> {
             }
             let held = self.result(source, position, overwrites)?;
             self.fill(&mut op.outputs, slot, &held);
+            self.correct_result(&op, &held);
             if let (Held::One(cell), Some(contents)) = (held, &contents)
                 && self.is_own(cell)
             {

@@ -99,6 +99,14 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// Paddle 3.3 declares the `any` of floats to be a float, but computes a truth value.
+    pub(super) fn correct_result(&mut self, op: &Op, result: &Held) {
+        let (&Held::One(cell), "reduce_any" | "reduce_all") = (result, op.kind.as_str()) else { return };
+        let (cell, block) = (&mut self.cells[cell], &mut self.graph.program.main);
+        let declared = block.var_mut(&cell.name).and_then(|var| var.ty.as_mut());
+        cell.ty.iter_mut().chain(declared).for_each(|ty| ty.dtype = DType::Bool);
+    }
+
     /// Paddle 3 has kernels for integers and truth values that we lack, such as their mean.
     pub(super) fn check_dtypes(&self, source: &wire::Op, op: &Op) -> Result<(), Misfit> {
         let Some(call) = ops::describe(op).filter(|call| call.def.forward.is_none() && call.is_inferable())
