@@ -127,6 +127,7 @@ fn files_of_other_tools_get_the_way_to_convert_them() {
     let pickle = folder.write("model.pdparams", b"\x80\x04\x95\x10\0\0\0\0\0\0\0}");
     assert_fails(Program::load(&pickle), &["pickle", "paddle.load"]);
     assert_fails(read_tensors(&pickle), &["pickle", "save_file"]);
+    folder.write("model.json", "{}");
     assert_fails(Program::load(folder.path("modle.json")), &["no such file", "`model.json`"]);
 }
 
