@@ -138,7 +138,7 @@ impl Audit {
         let policy = policy_out.map_or(Ok(()), |path| report.save_policy(path));
         let page = self.html.as_ref().map_or(Ok(()), |path| report.save_html(path));
         if self.json {
-            console.json(&report)?;
+            console.json_lines(&report)?;
         } else {
             console.print(&report);
         }

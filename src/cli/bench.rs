@@ -86,7 +86,7 @@ impl Bench {
         console.end_progress();
         let report = outcome.map_err(|error| self.program.blame(error))?;
         if self.json {
-            console.json(&report)?;
+            console.json_lines(&report)?;
             report.remarks().iter().for_each(|remark| console.note(remark));
         } else {
             console.print(&report);

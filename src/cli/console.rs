@@ -6,7 +6,6 @@ use std::io::{self, BufWriter, Stdout, Write};
 use halfpass::{Error, ErrorKind, Event, Result, World, escape_controls};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use serde_json::Value;
 
 pub(super) struct Console {
     stdout: BufWriter<Stdout>,
@@ -15,6 +14,10 @@ pub(super) struct Console {
     bar: Option<ProgressBar>,
     /// Of several ranks, only the first prints anything but errors.
     pub world: World,
+}
+
+fn not_json(error: serde_json::Error) -> Error {
+    Error::new(ErrorKind::File, "cannot write the report as JSON").with_source(error)
 }
 
 impl Console {
@@ -44,14 +47,15 @@ impl Console {
         self.print(format_args!("{}\n", escape_controls(&text.to_string())));
     }
 
-    /// Prints a value as a line of JSON, or a list as one line for each of its items.
+    /// Prints a value as a line of JSON.
     pub fn json(&mut self, value: &impl Serialize) -> Result<()> {
-        let failed =
-            |error| Error::new(ErrorKind::File, "cannot write the report as JSON").with_source(error);
-        match serde_json::to_value(value).map_err(failed)? {
-            Value::Array(lines) => lines.iter().for_each(|line| self.line(line)),
-            line => self.line(line),
-        }
+        serde_json::to_string(value).map(|line| self.line(line)).map_err(not_json)
+    }
+
+    /// Prints a line of JSON for each item of a list.
+    pub fn json_lines(&mut self, list: &impl Serialize) -> Result<()> {
+        let list = serde_json::to_value(list).map_err(not_json)?;
+        list.as_array().into_iter().flatten().for_each(|line| self.line(line));
         Ok(())
     }
 

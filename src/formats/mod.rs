@@ -38,7 +38,7 @@ pub(crate) use self::{
     header::Header,
     input::{extension, folder_of},
     output::{check_writable, write_atomic},
-    paddle::{pdiparams_variables, write_pdiparams},
+    paddle::{beside_pdiparams, pdiparams_variables, write_pdiparams},
     safetensors::{read_safetensors, read_safetensors_metadata},
 };
 use crate::error::{Error, ErrorKind, Result};

@@ -38,10 +38,8 @@ impl Emitter {
     /// This is how images stay channels-last between convolutions.
     pub fn alloc_like(&mut self, dtype: DType, shape: &[usize], model: &View) -> View {
         let order = model.memory_order();
-        let mut inverse = order.clone();
-        inverse.sort_by_key(|&axis| order[axis]);
         let stored: Vec<usize> = order.iter().map(|&axis| shape[axis]).collect();
-        self.alloc(dtype, &stored).permuted(&inverse)
+        self.alloc(dtype, &stored).unpermuted(&order)
     }
 
     pub fn constant(&mut self, tensor: &Tensor) -> View {

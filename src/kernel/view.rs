@@ -61,6 +61,13 @@ impl View {
         Self { shape: pick(&self.shape), strides: pick(&self.strides), ..*self }
     }
 
+    /// Undoes [`Self::permuted`] with the same order.
+    pub fn unpermuted(&self, order: &[usize]) -> Self {
+        let mut inverse = order.to_vec();
+        inverse.sort_by_key(|&axis| order[axis]);
+        self.permuted(&inverse)
+    }
+
     /// Takes `len` cells of one axis, from `start`, every `step`.
     pub fn sliced(&self, axis: usize, start: usize, len: usize, step: usize) -> Self {
         let mut view = self.clone();

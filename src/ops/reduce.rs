@@ -242,9 +242,7 @@ fn product() -> OpDef {
             let (grad, out) =
                 (cx.emit.reshape(&grad, &[rows.shape[0], 1]), cx.emit.alloc(x.dtype, &rows.shape));
             cx.emit.map(&out, others * &grad);
-            let mut inverse = order.clone();
-            inverse.sort_by_key(|&axis| order[axis]);
-            let out = cx.emit.reshape(&out, &x.permuted(&order).shape).permuted(&inverse);
+            let out = cx.emit.reshape(&out, &x.permuted(&order).shape).unpermuted(&order);
             cx.set("X@GRAD", out);
             Ok(())
         }))

@@ -108,11 +108,6 @@ impl<'a> Call<'a> {
         Ok(axes)
     }
 
-    /// Whether a flag that Paddle 2 does not declare is there and true.
-    pub(super) fn is_set(&self, attr: &str) -> bool {
-        self.op.attrs.get(attr).and_then(|value| value.as_bool()) == Some(true)
-    }
-
     /// A text attribute that must be one of `choices`.
     pub(super) fn choice(&self, attr: &str, choices: &[&str]) -> OpResult<&'a str> {
         let text = self.text(attr);
@@ -199,4 +194,14 @@ pub(super) fn without<T: Copy>(shape: &[T], axes: &[usize]) -> Vec<T> {
 /// A view's shape as shape rules write it.
 pub(super) fn signed(shape: &[usize]) -> Vec<i64> {
     shape.iter().map(|&size| size as i64).collect()
+}
+
+pub(super) fn unsigned(shape: impl IntoIterator<Item = i64>) -> Vec<usize> {
+    shape.into_iter().map(|size| size as usize).collect()
+}
+
+/// Whether a value broadcasts to `target` as Python assigns it: more axes may come first, if their size is 1.
+pub(super) fn stretches(value: &[i64], target: &[i64]) -> bool {
+    let target = padded(target, value.len(), 1);
+    value.iter().rev().zip(target.iter().rev()).all(|(&own, &size)| own == 1 || merged(own, size).is_some())
 }

@@ -3,12 +3,11 @@
 mod assign;
 mod combine;
 
-use self::assign::stretches;
 use self::combine::{Combine, Updates};
 use super::emitting::switches::NEGATIVE_INDICES;
 use super::index::{flat_positions, gathered_shape, index_slot, merged_rows, slices};
 use super::position::check_along_axis;
-use super::rules::{broadcast, merged, padded, signed};
+use super::rules::{broadcast, merged, padded, signed, stretches, unsigned};
 use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult};
 use crate::ir::{DType, TensorType, grad_name};
 use crate::kernel::{Expr, View};
@@ -229,7 +228,7 @@ fn to_tuples(cx: &mut Lower, x: &View, values: &View) -> OpResult<Targets> {
     let indices = cx.inputs("indices");
     let types = Vec::from_iter(indices.iter().map(|index| (index.dtype, signed(&index.shape))));
     let picked = picked_shape(&signed(&x.shape), &types).ok_or("its indices do not fit")?;
-    let picked = Vec::from_iter(picked.into_iter().map(|size| size as usize));
+    let picked = unsigned(picked);
     let (indexed, rest) = x.shape.split_at(indices.len());
     let (rows, mut row) = (cx.emit.alloc(DType::Int64, &picked[..picked.len() - rest.len()]), Expr::from(0));
     for ((index, &size), variable) in indices.iter().zip(indexed).zip(cx.op.inputs.get("indices")) {

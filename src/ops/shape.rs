@@ -158,9 +158,7 @@ fn transpose() -> OpDef {
         .gradient(Gradient::op(&["XShape"], &["Out"], &["X"]).lowering(|cx| {
             let grad = cx.input("Out@GRAD")?;
             let order = permutation(cx, grad.rank())?;
-            let mut inverse = order.clone();
-            inverse.sort_by_key(|&axis| order[axis]);
-            cx.set("X@GRAD", grad.permuted(&inverse));
+            cx.set("X@GRAD", grad.unpermuted(&order));
             Ok(())
         }))
 }

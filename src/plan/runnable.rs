@@ -71,6 +71,13 @@ impl Obstacles {
     }
 }
 
+/// Whether [`drop_obstacles`] has anything to remove.
+pub(crate) fn has_obstacles(block: &Block, needed: &Needed) -> bool {
+    let loops = block.conditions_from_data();
+    let mut spare = block.nested_ops().filter(|op| !needed.has(op));
+    spare.any(|op| check_op(op, &loops).is_err())
+}
+
 /// Removes the ops that cannot run and are not needed, with all that follows from them. Says whether there were any.
 pub(crate) fn drop_obstacles(block: &mut Block, needed: &Needed) -> bool {
     let loops = block.conditions_from_data().into_iter().map(str::to_owned).collect::<Vec<_>>();

@@ -39,7 +39,7 @@ pub fn check_outputs(outputs: &[(&str, &Path)], inputs: &[&Path]) -> Result<()> 
 /// The second file that an output of this name may need. Those of other formats see to it themselves.
 fn companion(path: &Path) -> Option<PathBuf> {
     match &*formats::extension(path) {
-        "pdiparams" => Some(path.with_extension("pdiparams.safetensors")),
+        "pdiparams" => Some(formats::beside_pdiparams(path)),
         "onnx" => Some(path.with_added_extension("data")),
         _ => None,
     }

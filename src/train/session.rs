@@ -19,7 +19,7 @@ use crate::ir::{Block, DType, Dialect, Op, Program, Slots, Tensor, Training, Var
 use crate::kernel::scalar::derive_key;
 use crate::ops::is_collective;
 use crate::passes::{forward_only, require_not_negative, training_of};
-use crate::plan::{Needed, Obstacles, drop_obstacles};
+use crate::plan::{Needed, Obstacles, drop_obstacles, has_obstacles};
 use crate::setting::{self, Spelling, setting_at};
 use crate::verify::declare_temporaries;
 
@@ -424,6 +424,9 @@ impl Program {
 
     /// Drops the ops of main that cannot run and are not needed, so that nothing tries to look at their results.
     pub(crate) fn drop_obstacles(&mut self, needed: &Needed) {
+        if !has_obstacles(&self.main, needed) {
+            return;
+        }
         let mut main = self.main.clone();
         if drop_obstacles(&mut main, needed) {
             let training = training_of(self);

@@ -8,7 +8,7 @@ use std::process::Command;
 use halfpass::{DType, Program, Tensor};
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, floats, ints, number, root};
+use crate::support::{Sandbox, floats, ints, number, relative_error, root};
 
 const ONNX: [&str; 6] =
     ["branch.onnx", "loop.onnx", "counter.onnx", "scan.onnx", "sequence.onnx", "functions.onnx"];
@@ -28,9 +28,7 @@ fn stem(model: &str) -> &str {
 fn error(sandbox: &Sandbox, model: &str, actual: &[f64]) -> f64 {
     let expected = sandbox.read_tensors(&format!("{}.safetensors", stem(model)))["y"].to_f64();
     assert_eq!(actual.len(), expected.len(), "{model}");
-    let squares: f64 =
-        actual.iter().zip(&expected).map(|(actual, expected)| (actual - expected).powi(2)).sum();
-    (squares / expected.iter().map(|value| value * value).sum::<f64>()).sqrt()
+    relative_error(actual, &expected)
 }
 
 fn outputs(sandbox: &Sandbox, arguments: &str) -> Vec<f64> {

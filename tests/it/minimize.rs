@@ -8,14 +8,10 @@ use halfpass::{
 
 use crate::backward::{RUNNABLE, expected, forward_pass, on_cpu};
 use crate::judge::PaddleChecks;
-use crate::support::{Sandbox, assert_close, fixture, floats, number};
+use crate::support::{Sandbox, assert_close, fixture, floats, number, numbers};
 
 fn repository(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
-}
-
-fn numbers(list: &serde_json::Value) -> Vec<f64> {
-    list.as_array().unwrap().iter().map(number).collect()
 }
 
 /// Trains a case's forward pass from Paddle's first weights, and returns the losses.

@@ -7,7 +7,7 @@ use std::process::Command;
 use halfpass::{Amp, DType, OnnxModel, Program};
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, fixture, floats, number};
+use crate::support::{Sandbox, fixture, floats, number, relative_error};
 
 const CASES: [&str; 4] = ["mlp", "cnn", "tiny_gpt2", "tiny_bert"];
 
@@ -120,12 +120,6 @@ fn assert_rewrites(sandbox: &Sandbox, expected: &str) -> BTreeMap<String, Value>
         assert_eq!(verdicts[row[0]]["nodes"][row[1]], row[2], "{row:?}");
     }
     verdicts
-}
-
-fn relative_error(found: &[f64], wanted: &[f64]) -> f64 {
-    assert_eq!(found.len(), wanted.len());
-    let difference: f64 = found.iter().zip(wanted).map(|(one, other)| (one - other).powi(2)).sum();
-    (difference / wanted.iter().map(|value| value * value).sum::<f64>()).sqrt()
 }
 
 /// The first output on a case's first batch, by halfpass's own forward pass.

@@ -4,18 +4,10 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, assert_close, number, root};
+use crate::support::{Sandbox, assert_close, numbers, root};
 
 const CASES: [&str; 3] = ["mlp", "convbn", "encoder"];
 const DATA: &str = "--data feed.safetensors --json --device cpu";
-
-fn read_json(sandbox: &Sandbox, file: &str) -> Value {
-    serde_json::from_slice(&sandbox.read(file)).unwrap()
-}
-
-fn numbers(list: &Value) -> Vec<f64> {
-    list.as_array().unwrap().iter().map(number).collect()
-}
 
 /// The flags that name `STEM.json` and its startup program. Paddle's own are `main.json` and `startup.json`.
 fn pair(folder: &str, stem: &str) -> String {
@@ -31,7 +23,7 @@ fn write(sandbox: &Sandbox, folder: &str, command: &str, stem: &str) {
 /// Trains as Paddle did, and holds the losses against Paddle's.
 #[track_caller]
 fn trains(sandbox: &Sandbox, folder: &str, program: &str, tolerance: f64) -> Vec<f64> {
-    let expected = read_json(sandbox, &format!("{folder}expected.json"));
+    let expected = sandbox.read_json(&format!("{folder}expected.json"));
     let data = format!("--data {folder}feed.safetensors --weights {folder}init.safetensors");
     let command = format!("run {program} {data} --batch-size {} --json --device cpu", expected["batch"]);
     let losses = sandbox.run(&command).ok().column("loss");
@@ -81,7 +73,7 @@ fn gradients_are_named_after_their_parameters() {
     for case in CASES {
         let sandbox = Sandbox::with(&format!("pir/{case}"));
         let (expected, gradients) =
-            (read_json(&sandbox, "expected.json"), sandbox.read_tensors("grads.safetensors"));
+            (sandbox.read_json("expected.json"), sandbox.read_tensors("grads.safetensors"));
         let fetch: String = gradients.keys().map(|name| format!(" --fetch {name}")).collect();
         let flags = format!("--weights init.safetensors --steps 1 --batch-size {}", expected["batch"]);
         let outcome = sandbox.run(&format!("run {} {DATA} {flags}{fetch}", pair("", "main"))).ok();
@@ -100,7 +92,7 @@ fn written_pairs_read_back_as_the_same_training() {
         write(&sandbox, "", "convert", "copy");
         assert_eq!(trains(&sandbox, "", &pair("", "copy"), 1e-4), exact);
         sandbox.run(&format!("convert {} -o native.json --format native", pair("", "main"))).ok();
-        assert_eq!(read_json(&sandbox, "native.json")["format"], "halfpass");
+        assert_eq!(sandbox.read_json("native.json")["format"], "halfpass");
         assert_eq!(trains(&sandbox, "", "native.json", 1e-4), exact);
         sandbox
             .run(&format!("convert {} -o main.pdmodel --startup-out startup.pdmodel", pair("", "main")))
@@ -113,7 +105,7 @@ fn written_pairs_read_back_as_the_same_training() {
             .ok();
         assert_eq!(trains(&sandbox, "", &pair("", "half"), 3e-2), trains(&sandbox, "", "kept.json", 3e-2));
         sandbox.run(&format!("rewrite {} --explain", pair("", "half"))).exits(1, &["already"]);
-        let loss = &read_json(&sandbox, "expected.json")["loss"];
+        let loss = &sandbox.read_json("expected.json")["loss"];
         sandbox.run(&format!("show {}", pair("", "half"))).ok().prints(&[&format!("loss %{loss}\n")]);
     }
 }
@@ -132,7 +124,7 @@ fn a_forward_pass_has_its_last_number_for_a_loss() {
 fn exports_run_with_their_weights_and_take_trained_ones() {
     for case in CASES {
         let sandbox = Sandbox::with(&format!("pir/{case}"));
-        let batch = &read_json(&sandbox, "expected.json")["batch"];
+        let batch = &sandbox.read_json("expected.json")["batch"];
         let theirs = sandbox.read_tensors("output.safetensors")["fetch_name_0"].to_f64();
         let error = |file: &str| {
             let outcome = sandbox.run(&format!("run {file} {DATA} --batch-size {batch} --steps 1")).ok();
@@ -153,7 +145,7 @@ fn exports_run_with_their_weights_and_take_trained_ones() {
 #[test]
 fn unknown_ops_regions_and_attributes_are_carried() {
     let sandbox = Sandbox::with("pir/mlp");
-    let mut file = read_json(&sandbox, "model.json");
+    let mut file = sandbox.read_json("model.json");
     let attribute = json!({"AT": {"#": "9.a_custom", "D": {"deep": [1.5, "<b>"]}}, "N": "novel"});
     first_op(&mut file, "1.relu")["A"].as_array_mut().unwrap().push(attribute.clone());
     let op = first_op(&mut file, "1.tanh");
@@ -167,7 +159,7 @@ fn unknown_ops_regions_and_attributes_are_carried() {
 
     sandbox.run("check model.json").exits(0, &["7.mystery", "`novel`"]);
     sandbox.run("rewrite model.json -o half.json").ok();
-    let mut half = read_json(&sandbox, "half.json");
+    let mut half = sandbox.read_json("half.json");
     assert!(first_op(&mut half, "1.relu")["A"].as_array().unwrap().contains(&attribute));
     let op = first_op(&mut half, "7.mystery");
     assert_eq!((&op["A"], &op["O"][0]["TT"]), (&json!([attribute]), &ty));
@@ -241,8 +233,8 @@ fn paddle_trains_the_rewrites_and_skips_an_overflow() {
     for (sandbox, (stem, _, tolerance)) in
         sandboxes.iter().flat_map(|it| rewrites.map(|rewrite| (it, rewrite)))
     {
-        let report = read_json(sandbox, &format!("{stem}.report.json"));
-        let expected = numbers(&read_json(sandbox, "expected.json")["losses"]);
+        let report = sandbox.read_json(&format!("{stem}.report.json"));
+        let expected = numbers(&sandbox.read_json("expected.json")["losses"]);
         assert_close(&numbers(&report["losses"]), &expected, tolerance, stem);
         if stem == "overflow" {
             let changed = report["changed"][0].as_array().unwrap();
@@ -253,7 +245,7 @@ fn paddle_trains_the_rewrites_and_skips_an_overflow() {
             // Paddle and halfpass skip the same steps, and go on alike.
             let flags = format!(
                 "--weights init.safetensors --batch-size {}",
-                read_json(sandbox, "expected.json")["batch"]
+                sandbox.read_json("expected.json")["batch"]
             );
             let ours = sandbox.run(&format!("run {} {DATA} {flags}", pair("", stem))).ok();
             assert!(ours.summary()["skipped"].as_u64() > Some(0));
@@ -283,8 +275,8 @@ fn ordinary_programs_train_alike_here_and_in_paddle() {
     }
     paddle3(&sandbox, "train_pairs.py", &jobs);
     for (job, tolerance) in jobs.iter().zip([1e-5, 3e-2].into_iter().cycle()) {
-        let expected = read_json(&sandbox, &format!("{}/expected.json", job.split('/').next().unwrap()));
-        let losses = &read_json(&sandbox, &format!("{job}.report.json"))["losses"];
+        let expected = sandbox.read_json(&format!("{}/expected.json", job.split('/').next().unwrap()));
+        let losses = &sandbox.read_json(&format!("{job}.report.json"))["losses"];
         assert_close(&numbers(losses), &numbers(&expected["losses"]), tolerance, job);
     }
 }
@@ -311,8 +303,8 @@ fn paddle_3_trains_programs_of_paddle_2() {
     for sandbox in &sandboxes {
         let output = "-o pir.json --startup-out pir_startup.json --format pir";
         sandbox.run(&format!("convert main.pdmodel --startup startup.pdmodel {output}")).ok();
-        let mut expected = read_json(sandbox, "expected.json");
-        expected["loss"] = first_op(&mut read_json(sandbox, "pir.json"), "1.full_like")["I"][0]["%"].take();
+        let mut expected = sandbox.read_json("expected.json");
+        expected["loss"] = first_op(&mut sandbox.read_json("pir.json"), "1.full_like")["I"][0]["%"].take();
         sandbox.write("expected.json", expected.to_string());
     }
     paddle3(
@@ -322,7 +314,7 @@ fn paddle_3_trains_programs_of_paddle_2() {
     );
     for sandbox in &sandboxes {
         let [ours, theirs] =
-            ["pir.report.json", "expected.json"].map(|file| numbers(&read_json(sandbox, file)["losses"]));
+            ["pir.report.json", "expected.json"].map(|file| numbers(&sandbox.read_json(file)["losses"]));
         assert_close(&ours, &theirs, 1e-4, "a converted program");
     }
 }

@@ -4,17 +4,17 @@ use halfpass::{Amp, DType, LossScale, Program};
 use serde_json::Value;
 
 use crate::judge::{PaddleChecks, for_paddle};
-use crate::support::{Sandbox, assert_close, fixture, floats, number};
+use crate::support::{Sandbox, assert_close, fixture, floats, numbers};
 
 const DATA: &str = "--weights init.safetensors --data feed.safetensors --json";
 const HALVES: [(&str, f64); 2] = [("--dtype fp16 --init-scale 128", 2e-3), ("--dtype bf16", 2e-2)];
 
 fn expected(sandbox: &Sandbox) -> Value {
-    serde_json::from_slice(&sandbox.read("expected.json")).unwrap()
+    sandbox.read_json("expected.json")
 }
 
 fn losses(report: &Value) -> Vec<f64> {
-    report["losses"].as_array().unwrap().iter().map(number).collect()
+    numbers(&report["losses"])
 }
 
 /// `run` gives these losses in fp32, and nearly in half precision.

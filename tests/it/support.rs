@@ -64,6 +64,10 @@ impl Sandbox {
         std::fs::read(self.path(name)).unwrap()
     }
 
+    pub fn read_json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
+    }
+
     pub fn write_tensors<const N: usize>(&self, name: &str, tensors: [(&str, Tensor); N]) {
         let tensors = tensors.map(|(name, tensor)| (name.to_owned(), tensor)).into();
         halfpass::write_tensors(self.path(name), &tensors).unwrap();
@@ -159,6 +163,16 @@ impl Outcome {
 /// A number as the JSON has it, where `"inf"`, `"-inf"` and `"nan"` are strings.
 pub fn number(value: &Value) -> f64 {
     value.as_f64().or_else(|| value.as_str()?.parse().ok()).unwrap_or_else(|| panic!("{value} is no number"))
+}
+
+pub fn numbers(list: &Value) -> Vec<f64> {
+    list.as_array().unwrap().iter().map(number).collect()
+}
+
+pub fn relative_error(found: &[f64], wanted: &[f64]) -> f64 {
+    assert_eq!(found.len(), wanted.len());
+    let difference: f64 = found.iter().zip(wanted).map(|(one, other)| (one - other).powi(2)).sum();
+    (difference / wanted.iter().map(|value| value * value).sum::<f64>()).sqrt()
 }
 
 pub fn floats(shape: &[usize], values: &[f32]) -> Tensor {

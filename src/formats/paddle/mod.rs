@@ -26,15 +26,15 @@ use std::path::{Path, PathBuf};
 use super::{Format, Outputs, Source, json, pir};
 use crate::concurrent::{OPS_WORTH_A_THREAD, both};
 use crate::error::{Error, Result};
-use crate::ir::{Program, Role};
+use crate::ir::{Opaque, Program, Role};
 use crate::setting::setting;
 pub(super) use complete::declare_all_results;
 #[cfg(feature = "run")]
-pub(crate) use params::{pdiparams_variables, write_pdiparams};
+pub(crate) use params::{beside_pdiparams, pdiparams_variables, write_pdiparams};
 pub(super) use slices::{SLICES_LIKE_PYTHON, check as check_slices};
 pub(super) use var::scope_extras;
+pub(super) use weights::load_weights;
 pub(crate) use weights::program_beside;
-pub(super) use weights::{load_weights, stage_weights};
 pub(super) use wire::is_program;
 use wire::{ProgramExtras, pack, unpack};
 
@@ -96,8 +96,19 @@ pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Re
     let plain = pir::without_extras(program).map_err(|why| Error::program(why).context(main.display()))?;
     let program = plain.as_ref().unwrap_or(program);
     let (main_bytes, startup_bytes) = to_bytes(program).map_err(|error| error.context(main.display()))?;
+    write_files(program, &program.paddle, main, startup, [main_bytes, startup_bytes])
+}
+
+/// Replaces the weights, the startup file and the main file together. `extras` holds what else `jit.save` wrote.
+pub(super) fn write_files(
+    program: &Program,
+    extras: &Opaque,
+    main: &Path,
+    startup: Option<&Path>,
+    [main_bytes, startup_bytes]: [Vec<u8>; 2],
+) -> Result<()> {
     let mut outputs = Outputs::default();
-    stage_weights(&mut outputs, program, &program.paddle, main)?;
+    weights::stage_weights(&mut outputs, program, extras, main)?;
     if let Some(startup) = startup {
         outputs.stage(startup, |out| out.write_all(&startup_bytes))?;
     }

@@ -20,12 +20,18 @@ use crate::ir::{Block, DType, Program, Tensor, Var};
 const TRUNCATED: &str = "the file ends here; it is truncated, or belongs to another program";
 const DAMAGED: &str = "its record is damaged";
 
+/// Where the tensors go that a `.pdiparams` cannot hold.
+#[cfg(feature = "run")]
+pub(crate) fn beside_pdiparams(path: &Path) -> PathBuf {
+    path.with_extension("pdiparams.safetensors")
+}
+
 /// Writes `tensors` as Paddle's `.pdiparams`. They must be all the persistables of the program that will load them.
 ///
 /// The `rest` goes beside them with its names, to the file that is returned.
 #[cfg(feature = "run")]
 pub(crate) fn write_pdiparams(path: &Path, tensors: &Tensors, rest: &Tensors) -> Result<Option<PathBuf>> {
-    let (mut outputs, rest_path) = (Outputs::default(), path.with_extension("pdiparams.safetensors"));
+    let (mut outputs, rest_path) = (Outputs::default(), beside_pdiparams(path));
     outputs.stage(path, |out| write(out, tensors))?;
     if rest.is_empty() {
         // One that is there belongs to the weights that are being replaced.

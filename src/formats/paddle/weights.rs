@@ -66,7 +66,7 @@ impl Companion {
 }
 
 /// `extras` are those that [`load_weights`] or the reader left.
-pub(in crate::formats) fn stage_weights(
+pub(super) fn stage_weights(
     outputs: &mut Outputs,
     program: &Program,
     extras: &Opaque,

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub(super) use self::extras::without_extras;
 use self::extras::{Packer, ProgramExtras, unpack};
 pub(super) use self::wire::is_program;
-use super::{Format, Outputs, Source, paddle};
+use super::{Format, Source, paddle};
 use crate::error::{Error, Result};
 use crate::ir::{Block, Program, Var};
 
@@ -69,16 +69,10 @@ fn read_startup(source: &Source, main: &Block) -> Result<Block> {
 
 pub(super) fn save(program: &Program, main: &Path, startup: Option<&Path>) -> Result<()> {
     paddle::check_startup_is_named(program, main, startup)?;
-    let [main_bytes, startup_bytes] = to_bytes(program).map_err(|error| error.context(main.display()))?;
+    let bytes = to_bytes(program).map_err(|error| error.context(main.display()))?;
     let own = unpack::<ProgramExtras>(&program.paddle).map_err(Error::program)?.params_info.map(Arc::new);
     let info = if extras::is_ours(&program.paddle) { &own } else { &program.paddle };
-    let mut outputs = Outputs::default();
-    paddle::stage_weights(&mut outputs, program, info, main)?;
-    if let Some(startup) = startup {
-        outputs.stage(startup, |out| out.write_all(&startup_bytes))?;
-    }
-    outputs.stage(main, |out| out.write_all(&main_bytes))?;
-    outputs.commit()
+    paddle::write_files(program, info, main, startup, bytes)
 }
 
 /// The main file and the startup file.

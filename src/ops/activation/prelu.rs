@@ -1,7 +1,7 @@
 //! A rectifier whose slopes are learned.
 
 use crate::kernel::{Expr, View};
-use crate::ops::rules::{merged, product, signed};
+use crate::ops::rules::{merged, product, signed, unsigned};
 use crate::ops::window::Layout;
 use crate::ops::{Call, Form, Gradient, Lower, OpDef, OpResult};
 
@@ -51,6 +51,6 @@ fn slopes_shape(cx: &Call, x: &[i64]) -> OpResult<Vec<i64>> {
 
 fn operands(cx: &mut Lower) -> OpResult<(View, View)> {
     let (x, alpha) = (cx.input("X")?, cx.input("Alpha")?);
-    let shape = Vec::from_iter(slopes_shape(cx, &signed(&x.shape))?.into_iter().map(|size| size as usize));
+    let shape = unsigned(slopes_shape(cx, &signed(&x.shape))?);
     Ok((x, cx.emit.reshape(&alpha, &shape)))
 }

@@ -3,8 +3,8 @@
 //! A row's *states* are its labels with a blank before, between and after them.
 
 use crate::ir::{DType, TensorType};
-use crate::kernel::{Emitter, Expr, Kernel, Reduce, ScatterAdd, Ty, View};
-use crate::ops::index::index_slot;
+use crate::kernel::{Emitter, Expr, Reduce, Ty, View};
+use crate::ops::index::{index_slot, sum_rows};
 use crate::ops::recurrent::Clock;
 use crate::ops::rows::Rows;
 use crate::ops::{Gradient, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot, Usage};
@@ -195,11 +195,8 @@ fn forward(cx: &mut Lower) -> OpResult {
     let index = cx.emit.alloc(DType::Int64, &shape);
     cx.emit.map(&index, Expr::coordinate(0, 2) * classes as i64 + &paths.classes);
     let by_class = cx.emit.alloc(wide, &[batch, classes, frames]);
-    cx.emit.kernels.push(Kernel::ScatterAdd(ScatterAdd {
-        index: View::dense(index.buffer, index.dtype, &[index.len()]),
-        updates: View::dense(shares.buffer, wide, &[1, index.len(), frames]),
-        out: View::dense(by_class.buffer, wide, &[1, batch * classes, frames]),
-    }));
+    let classes_by_row = cx.emit.reshape(&by_class, &[1, batch * classes, frames]);
+    sum_rows(cx.emit, &index, &shares.permuted(&[1, 2, 0]), &classes_by_row);
     let counts = possible.and(Expr::coordinate(0, 3).lt(&paths.frames));
     let slope = log_chance(Expr::load(&logits)).exp() - &by_class.permuted(&[2, 0, 1]);
     cx.map("WarpCTCGrad", &logits, counts.select(slope, 0.0))

@@ -55,7 +55,7 @@ fn sigmoid_cross_entropy() -> OpDef {
             let logit = Expr::load(&x);
             let tail = softplus(&-logit.abs());
             let value = match cx.optional("pos_weight") {
-                Some(weight) if cx.is_set(EXACT_WEIGHT) => {
+                Some(weight) if cx.switch(EXACT_WEIGHT) => {
                     (1.0 - Expr::load(&label)) * &logit + softplus(&-logit) * &weight
                 }
                 Some(weight) => logit.max(0.0) - &logit * &label + tail * &weight,
@@ -68,7 +68,7 @@ fn sigmoid_cross_entropy() -> OpDef {
             let (x, label, grad) = (cx.input("X")?, cx.input("Label")?, cx.input("Out@GRAD")?);
             let chance = sigmoid(&Expr::load(&x));
             let chance = match cx.optional("pos_weight") {
-                Some(weight) if cx.is_set(EXACT_WEIGHT) => 1.0 - sigmoid(&-Expr::load(&x)) * &weight,
+                Some(weight) if cx.switch(EXACT_WEIGHT) => 1.0 - sigmoid(&-Expr::load(&x)) * &weight,
                 Some(weight) => chance * &weight,
                 None => chance,
             };
@@ -157,7 +157,7 @@ fn divergence() -> OpDef {
     OpDef::new("kldiv_loss", "The Kullback-Leibler divergence of log-probabilities `x` from `Target`, which with `log_target=true` holds logarithms too.")
         .input("X")
         .input("Target")
-        .uses("Target", |cx| (!cx.is_set("log_target")).then_some(Usage::Probability))
+        .uses("Target", |cx| (!cx.switch("log_target")).then_some(Usage::Probability))
         .tolerates("log_target")
         .output("Loss")
         .attr("reduction", "mean")
@@ -170,7 +170,7 @@ fn divergence() -> OpDef {
         })
         .lowering(|cx| {
             let (x, target) = (cx.input("X")?, Expr::load(&cx.input("Target")?));
-            let value = if cx.is_set("log_target") { target.exp() * (&target - &x) } else { target.le(0.0).select(0.0, &target * (target.log() - &x)) };
+            let value = if cx.switch("log_target") { target.exp() * (&target - &x) } else { target.le(0.0).select(0.0, &target * (target.log() - &x)) };
             if cx.text("reduction") == "none" {
                 return cx.map("Loss", &x, value);
             }
@@ -181,7 +181,7 @@ fn divergence() -> OpDef {
         .gradient(Gradient::op(&["X", "Target"], &["Loss"], &["X"]).lowering(|cx| {
             let (x, target) = (cx.input("X")?, Expr::load(&cx.input("Target")?));
             let share = Expr::load(&cx.input("Loss@GRAD")?) / -divisor(cx, &x);
-            let chance = if cx.is_set("log_target") { target.exp() } else { target.max(0.0) };
+            let chance = if cx.switch("log_target") { target.exp() } else { target.max(0.0) };
             cx.map("X@GRAD", &x, chance * share)
         }))
 }
@@ -252,7 +252,7 @@ fn likelihood_forward(cx: &mut Lower) -> OpResult {
     }
     let total = ignored.select(0.0, weight).sum();
     let divisor = match cx.text("reduction") {
-        "mean" if cx.is_set(NAN_IF_EMPTY) => total.clone(),
+        "mean" if cx.switch(NAN_IF_EMPTY) => total.clone(),
         "mean" => total.equals(0.0).select(1.0, &total),
         _ => 1.0.into(),
     };

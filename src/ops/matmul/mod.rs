@@ -4,7 +4,7 @@ mod einsum;
 mod equation;
 mod terms;
 
-use super::rules::{broadcast, merged, padded, product, signed};
+use super::rules::{broadcast, merged, padded, product, signed, stretches, unsigned};
 use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Emitter, Expr, Kernel, Matmul, View};
@@ -53,8 +53,7 @@ fn addmm() -> OpDef {
             if OPERANDS.iter().flat_map(|slot| cx.inputs(slot)).any(|ty| ty.shape.len() != 2) {
                 return Err("`X` and `Y` must be matrices; use `matmul_v2`".to_owned());
             }
-            let fits = |(&own, &size): (&i64, &i64)| own == 1 || merged(own, size).is_some();
-            if term.shape.len() > 2 || !term.shape.iter().rev().zip(shape.iter().rev()).all(fits) {
+            if term.shape.len() > 2 || !stretches(&term.shape, &shape) {
                 return Err(format!("{} must broadcast to {shape:?}", cx.describe("Input")));
             }
             cx.set("Out", TensorType::new(term.dtype, shape));
@@ -144,7 +143,7 @@ impl Form {
         let rank = if self.flatten_at.is_some() { 2 } else { x.rank().max(y.rank()).max(2) };
         let mut stack = |side: usize, view: &View| -> OpResult<View> {
             let (shape, transposed) = self.stacked(side, &signed(&view.shape))?;
-            let shape: Vec<usize> = padded(&shape, rank, 1).into_iter().map(|size| size as usize).collect();
+            let shape = unsigned(padded(&shape, rank, 1));
             let view = cx.emit.reshape(view, &shape);
             Ok(if transposed { transpose(&view) } else { view })
         };

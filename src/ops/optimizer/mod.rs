@@ -4,7 +4,15 @@ mod adaptive;
 
 use super::emitting::{only_element, scalar};
 use super::{Form, Holds, Infer, Lower, OpDef, OpResult, Precision, Slot};
+use crate::ir::Op;
 use crate::kernel::{Expr, Ty, View};
+
+impl Op {
+    /// The slot also shows an optimizer that has no definition here.
+    pub(crate) fn is_optimizer(&self) -> bool {
+        self.outputs.first("ParamOut").is_some()
+    }
+}
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![
@@ -207,7 +215,7 @@ fn adam_step(cx: &mut Lower) -> OpResult {
     let epsilon = cx.number("EpsilonTensor", "epsilon", ty) * correction;
     let mut state = vec![("Moment1", first.clone()), ("Moment2", second.clone())];
     let mut divisor = second;
-    if cx.is_set("amsgrad") {
+    if cx.switch("amsgrad") {
         divisor = divisor.max(&cx.input("Moment2Max")?);
         state.push(("Moment2Max", divisor.clone()));
     } else if let Some(unused) = cx.optional("Moment2Max") {

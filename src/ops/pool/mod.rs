@@ -65,7 +65,7 @@ fn windows(cx: &Call, space: &[i64]) -> OpResult<Vec<(PoolAxis, i64)>> {
     }
     let attr =
         if cx.def.default_attr("ceil_mode").is_some() { "ceil_mode" } else { with_index::PARTIAL_WINDOWS };
-    let partial = cx.op.attrs.get(attr).and_then(|flag| flag.as_bool()) == Some(true);
+    let partial = cx.switch(attr);
     let along = |slide: Slide| {
         let (size, stride, pad_before) =
             (slide.cells as usize, slide.stride as usize, slide.pads[0] as usize);

@@ -248,7 +248,7 @@ fn strides(cx: &Call, shape: &[i64]) -> OpResult<Vec<Layout>> {
         );
     }
     let dropped = cx.axes("decrease_axis", shape.len())?;
-    let like_python = cx.op.attrs.get(PYTHON_BOUNDS).and_then(|mark| mark.as_bool()) == Some(true);
+    let like_python = cx.switch(PYTHON_BOUNDS);
     let layout = |(index, &axis): (usize, &usize)| {
         let size = shape[axis].max(0);
         let step = steps[index].clamp(-size.max(1), size.max(1));

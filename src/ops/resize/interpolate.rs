@@ -103,7 +103,7 @@ fn targets(cx: &Call, space: &[i64]) -> OpResult<Vec<(i64, Option<f64>)>> {
 
 fn taps(cx: &Call, inputs: usize, outputs: usize, scale: Option<f64>) -> OpResult<Taps> {
     let (method, corners) = (cx.text("interp_method"), cx.flag("align_corners"));
-    let is_uniform = cx.op.attrs.get(UNIFORM_RATIO).and_then(Attr::as_bool) == Some(true);
+    let is_uniform = cx.switch(UNIFORM_RATIO);
     let ratio = match scale {
         _ if outputs == 1 && (corners || !is_uniform) => 0.0,
         _ if corners => (inputs - 1) as f32 / (outputs - 1) as f32,

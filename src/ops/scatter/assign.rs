@@ -4,17 +4,11 @@ use crate::ir::{Attr, DType, TensorType};
 use crate::kernel::{Emitter, Expr, Scalar, View};
 use crate::ops::create::listed;
 use crate::ops::emitting::largest;
-use crate::ops::rules::{broadcast, merged, padded, product, signed};
+use crate::ops::rules::{broadcast, merged, product, signed, stretches, unsigned};
 use crate::ops::{Call, Form, Gradient, Holds, Linear, Lower, OpDef, OpResult, PYTHON_BOUNDS, Slot};
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![set_value(), masked_fill()]
-}
-
-/// Whether a value broadcasts to `target` as Python assigns it: more axes may come first, if their size is 1.
-pub(super) fn stretches(value: &[i64], target: &[i64]) -> bool {
-    let target = padded(target, value.len(), 1);
-    value.iter().rev().zip(target.iter().rev()).all(|(&own, &size)| own == 1 || merged(own, size).is_some())
 }
 
 /// The cells of an axis that are replaced. `len` is -1 while the axis has no known size.
@@ -111,10 +105,6 @@ fn element(emit: &mut Emitter, view: &View, places: &[Expr]) -> Expr {
         Some(position) => Expr::lookup(&emit.reshape(view, &[view.len()]), 0, position),
         None => Expr::load(view),
     }
-}
-
-fn unsigned(shape: impl IntoIterator<Item = i64>) -> Vec<usize> {
-    shape.into_iter().map(|size| size as usize).collect()
 }
 
 fn assign(cx: &mut Lower) -> OpResult {

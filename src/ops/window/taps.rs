@@ -83,9 +83,7 @@ impl Taps {
     pub fn temporary(&self, emit: &mut Emitter, dtype: DType, x: &View, axis: usize) -> OpResult<View> {
         let order = x.memory_order();
         let stored = order.iter().map(|&other| if other == axis { self.rows.len() } else { x.shape[other] });
-        let mut inverse = order.clone();
-        inverse.sort_by_key(|&axis| order[axis]);
-        Ok(scratch(emit, dtype, &Vec::from_iter(stored))?.permuted(&inverse))
+        Ok(scratch(emit, dtype, &Vec::from_iter(stored))?.unpermuted(&order))
     }
 
     fn apply(&self, emit: &mut Emitter, x: &View, axis: usize, out: &View) -> OpResult {

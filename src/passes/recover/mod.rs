@@ -19,7 +19,7 @@ impl Program {
 
     /// Also true of an optimizer whose ops do not say so in their role.
     pub(crate) fn has_optimizer(&self) -> bool {
-        self.main.nested_ops().any(|op| op.role == Role::Optimize || op.outputs.first("ParamOut").is_some())
+        self.main.nested_ops().any(|op| op.role == Role::Optimize || op.is_optimizer())
     }
 }
 

@@ -9,15 +9,10 @@ pub(super) fn is_constant(op: &Op) -> bool {
     ops::form(&op.kind) == Form::Constant
 }
 
-/// The slot also shows an optimizer that has no definition here.
-pub(super) fn is_optimizer(op: &Op) -> bool {
-    op.outputs.first("ParamOut").is_some()
-}
-
 /// In a program with an optimizer, gives ops that were left at the default role the one that their slots show.
 pub(super) fn complete(program: &mut Program) {
     let ops = &mut program.main.ops;
-    if !ops.iter().any(|op| op.role == Role::Optimize || is_optimizer(op)) {
+    if !ops.iter().any(|op| op.role == Role::Optimize || op.is_optimizer()) {
         return;
     }
     let usual_seed = program.loss.as_deref().map(grad_name);
@@ -27,7 +22,7 @@ pub(super) fn complete(program: &mut Program) {
     for (index, op) in ops.iter().enumerate().rev() {
         let gradients = || op.inputs.entries().filter(|(slot, _)| slot.ends_with(GRAD));
         let is_seed = || is_constant(op) && op.outputs.names().any(|name| read_as_gradient.contains(name));
-        if op.role == Role::Forward && is_optimizer(op) {
+        if op.role == Role::Forward && op.is_optimizer() {
             roles.push((index, Role::Optimize));
         } else if op.role == Role::Forward && (gradients().next().is_some() || is_seed()) {
             roles.push((index, Role::Backward));

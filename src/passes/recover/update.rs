@@ -1,6 +1,5 @@
 //! The variables of the update: the rate, the norm that clips, the accumulators, and the weights of ranks.
 
-use super::roles::is_optimizer;
 use super::{Ops, stem};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::{Accumulation, DType, GRAD, Op, Ranks, Role};
@@ -24,7 +23,7 @@ pub(super) fn grad_norm(ops: &Ops) -> Option<String> {
     // For each sum of squares, how many gradients went into it.
     let mut squares: HashMap<&str, usize> = HashMap::default();
     let mut norms = Vec::new();
-    for op in ops.iter().filter(|op| op.blocks.is_empty() && !is_optimizer(op)) {
+    for op in ops.iter().filter(|op| op.blocks.is_empty() && !op.is_optimizer()) {
         let reads_gradient = op.inputs.names().any(|name| gradients.contains(name));
         let terms: Option<usize> = op.inputs.names().map(|name| squares.get(name)).sum();
         let terms = match terms.filter(|&terms| terms > 0) {
@@ -46,7 +45,7 @@ pub(super) fn grad_norm(ops: &Ops) -> Option<String> {
         }
     }
     let (name, terms) = norms.iter().rev().max_by_key(|(_, terms)| terms)?;
-    let is_global = *terms > 1 || norms.len() == 1 || ops.iter().filter(|op| is_optimizer(op)).count() == 1;
+    let is_global = *terms > 1 || norms.len() == 1 || ops.iter().filter(|op| op.is_optimizer()).count() == 1;
     is_global.then(|| (*name).to_owned())
 }
 

@@ -75,7 +75,7 @@ impl Identity {
         let added_ops = forward_ops(program).filter(|op| op.node.is_none()).map(signature);
         let nodes =
             program.graph_limits.as_ref().map(|it| it.outline.iter().cloned().chain(added_ops).collect());
-        let optimizers = program.main.nested_ops().filter(|op| op.outputs.first("ParamOut").is_some());
+        let optimizers = program.main.nested_ops().filter(|op| op.is_optimizer());
         Self {
             shapes: own.filter_map(|var| Some((var.name.clone(), var.ty.clone()?.shape))).collect(),
             forward: forward_ops(program).map(signature).collect(),

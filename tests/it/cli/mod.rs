@@ -13,7 +13,7 @@ mod losses;
 mod modes;
 #[cfg(target_os = "linux")]
 mod nothing_lost;
-mod ordinary_programs;
+pub mod ordinary_programs;
 pub mod paddle_cases;
 mod paddle_exports;
 mod released;

@@ -7,7 +7,7 @@ use halfpass::{DType, Program};
 use serde_json::{Value, json};
 
 use crate::judge::python;
-use crate::support::{Outcome, Sandbox, assert_close, fixture, floats, number};
+use crate::support::{Outcome, Sandbox, assert_close, fixture, floats, number, numbers};
 
 const EMA: &str =
     "run ema.pdmodel --startup ema_startup.pdmodel --data data.safetensors --batch-size 4 --steps 3";
@@ -23,10 +23,6 @@ fn paddle(sandbox: &Sandbox, command: &str) -> Value {
         Command::new(python()).arg(script).arg(command).current_dir(sandbox.path("")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
-}
-
-fn numbers(list: &Value) -> Vec<f64> {
-    list.as_array().unwrap().iter().map(number).collect()
 }
 
 fn names_in(sandbox: &Sandbox, file: &str) -> Vec<String> {

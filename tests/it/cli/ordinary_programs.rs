@@ -5,17 +5,17 @@ use serde_json::{Value, json};
 
 use super::paddle_cases::trains_like_paddle;
 use crate::judge::PaddleChecks;
-use crate::support::{Sandbox, assert_close, fixture, floats, ints, number};
+use crate::support::{Sandbox, assert_close, fixture, floats, ints, numbers};
 
 const PROGRAM: &str = "main.pdmodel --startup startup.pdmodel";
 const CASES: [&str; 3] = ["ordinary/sized", "ordinary/sparse", "ordinary/instance_norm"];
 
 fn losses(report: &Value) -> Vec<f64> {
-    report["losses"].as_array().unwrap().iter().map(number).collect()
+    numbers(&report["losses"])
 }
 
 fn paddles_losses(sandbox: &Sandbox) -> Vec<f64> {
-    losses(&serde_json::from_slice(&sandbox.read("expected.json")).unwrap())
+    losses(&sandbox.read_json("expected.json"))
 }
 
 #[test]
@@ -61,8 +61,12 @@ fn json_keeps_every_byte() {
 #[test]
 #[ignore = "needs Paddle"]
 fn paddle_trains_the_rewrites() {
+    paddle_trains_rewrites_of(&CASES);
+}
+
+pub fn paddle_trains_rewrites_of(cases: &[&str]) {
     let (mut checks, mut expected) = (PaddleChecks::new(), Vec::new());
-    for case in CASES {
+    for &case in cases {
         let sandbox = Sandbox::with(case);
         sandbox
             .run(&format!("rewrite {PROGRAM} --dtype fp16 --loss-scale 128 --target paddle -o half.json"))

@@ -1,5 +1,7 @@
 //! Edits a graph to its plan, casting each value at most once per dtype.
 
+use std::borrow::Cow;
+
 use super::plan::{Need, Plan, Precisions};
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
@@ -15,14 +17,18 @@ const INT: i32 = 2;
 impl Model {
     /// Edits the graph to the rewrite's decisions, and returns the value that each new cast converts.
     pub fn retype(&mut self, decided: &Precisions) -> Result<Vec<String>> {
-        let mut model = self.inlined()?.into_owned();
-        let plan = Plan::new(&model, decided)?;
-        let mut editor = Editor::new(&model, &plan);
-        let graph =
-            editor.graph(&model.graph).map_err(|message| Error::file(&self.path, damaged(message)))?;
-        let cast_values = editor.cast_values;
-        model.graph = graph;
-        *self = model;
+        let model = self.inlined()?;
+        let (graph, cast_values) = {
+            let plan = Plan::new(&model, decided)?;
+            let mut editor = Editor::new(&model, &plan);
+            let graph =
+                editor.graph(&model.graph).map_err(|message| Error::file(&self.path, damaged(message)))?;
+            (graph, editor.cast_values)
+        };
+        if let Cow::Owned(inlined) = model {
+            *self = inlined;
+        }
+        self.graph = graph;
         Ok(cast_values)
     }
 }

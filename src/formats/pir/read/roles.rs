@@ -16,7 +16,7 @@ pub(in crate::formats::pir) fn infer_training(program: &mut Program) {
     if !seeds.is_empty() {
         name_gradient_slots(&mut program.main, &seeds);
     }
-    if !seeds.is_empty() || program.main.nested_ops().any(is_optimizer) {
+    if !seeds.is_empty() || program.main.nested_ops().any(Op::is_optimizer) {
         for (index, role) in roles(&program.main, &seeds).into_iter().enumerate() {
             program.main.ops[index].visit_mut(&mut |op| op.role = role);
         }
@@ -36,10 +36,6 @@ fn lone_number(program: &Program) -> Option<&str> {
 
 fn is_gradient_op(op: &Op) -> bool {
     op.kind.trim_end_matches('_').ends_with("_grad")
-}
-
-fn is_optimizer(op: &Op) -> bool {
-    op.outputs.first(PARAM_OUT).is_some()
 }
 
 fn reads_elements(block: &Block, read: Use) -> bool {
@@ -129,7 +125,8 @@ fn roles(block: &Block, seeds: &[OpId]) -> Vec<Role> {
     let passed_on = all().flat_map(|op| graph.reads(op)).filter(|read| read.slot.ends_with(GRAD));
     let before_gradient_op = graph.walk_back(passed_on.map(|read| read.value), in_step, elements);
     let losses = seeds.iter().flat_map(|&seed| graph.reads(seed)).map(|read| read.value);
-    let before_loss = graph.walk_back(losses, |write| !ops[write.op.0].nested().any(is_optimizer), |_| true);
+    let before_loss =
+        graph.walk_back(losses, |write| !ops[write.op.0].nested().any(Op::is_optimizer), |_| true);
     let data =
         graph.values().filter(|&it| block.var(graph.name(it)).is_some_and(|var| var.kind == VarKind::Data));
     let from_data = graph.walk_forward(data, elements, in_step);
@@ -147,7 +144,7 @@ fn roles(block: &Block, seeds: &[OpId]) -> Vec<Role> {
                 && graph.writes(id).into_iter().all(in_step)
         };
         roles[id.0] = match () {
-            _ if op.nested().any(is_optimizer) => Role::Optimize,
+            _ if op.nested().any(Op::is_optimizer) => Role::Optimize,
             _ if is_gradient_op(op) || seeds.contains(&id) => Role::Backward,
             _ if !gradients.has(id) || before_loss.has(id) => Role::Forward,
             _ if before_gradient_op.has(id) || only_passes_on() => Role::Backward,

@@ -5,8 +5,6 @@ use std::collections::VecDeque;
 use crate::collections::{HashMap, HashSet};
 use crate::ir::Op;
 
-pub(super) const CONDITIONAL: &str = "conditional_block";
-
 #[derive(Default)]
 pub(super) struct Branches<'a> {
     /// Ops from among these that neither side depends on the order of.
@@ -55,10 +53,9 @@ impl<'a> Branches<'a> {
     pub fn take(first: &'a Op, rest: &mut VecDeque<&'a Op>, sources: &Sources<'a>) -> Self {
         let condition = first.inputs.first("Cond").unwrap_or_default();
         let is_other_side = |op: &Op| {
-            op.kind == CONDITIONAL
-                && op.inputs.first("Cond").is_some_and(|it| sources.are_opposite(it, condition))
+            op.is_branch() && op.inputs.first("Cond").is_some_and(|it| sources.are_opposite(it, condition))
         };
-        let is_choice = |op: &'a Op| op.kind == "select_input" && sources.choice(op, condition).is_some();
+        let is_choice = |op: &'a Op| op.is_selection() && sources.choice(op, condition).is_some();
         let touched: HashSet<&str> =
             first.nested().flat_map(|op| op.inputs.names()).chain(writes(first)).collect();
         let is_movable = |op: &Op| {
@@ -81,11 +78,11 @@ impl<'a> Branches<'a> {
         for op in Vec::from_iter(rest.drain(..count)) {
             let reads = |names: &HashSet<&str>| op.inputs.names().any(|name| names.contains(name));
             this.last = Some(op);
-            if op.kind == CONDITIONAL {
+            if op.is_branch() {
                 this.sides[1].extend(op.blocks.iter().flat_map(|block| &block.ops));
                 this.spare.extend(op.inputs.first("Cond"));
                 written[1].extend(writes(op));
-            } else if let Some(choice) = sources.choice(op, condition).filter(|_| op.kind == "select_input") {
+            } else if let Some(choice) = sources.choice(op, condition).filter(|_| op.is_selection()) {
                 this.choices.extend(op.outputs.first("Out").map(|name| (name, choice)));
                 this.spare.extend(op.inputs.first("Mask"));
                 chosen.extend(op.outputs.names());

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::super::extras::{OpExtras, unpack};
 use super::super::wire::{self, Argument};
 use super::Writer;
-use super::branches::{Branches, CONDITIONAL, Sources};
+use super::branches::{Branches, Sources};
 use crate::collections::HashMap;
 use crate::formats::import::Outcome;
 use crate::ir::{Attr, Block, Op};
@@ -42,12 +42,12 @@ impl<'a> Writer<'a> {
         let sources = Sources::of(&ops);
         let mut rest = VecDeque::from(ops);
         while let Some(op) = rest.pop_front() {
-            if op.kind != CONDITIONAL {
+            if !op.is_branch() {
                 self.write(op)?;
                 continue;
             }
             let done = self.branch(op, Branches::take(op, &mut rest, &sources));
-            done.map_err(|why| format!("in a `{CONDITIONAL}`, {why}"))?;
+            done.map_err(|why| format!("in a `conditional_block`, {why}"))?;
         }
         Ok(())
     }

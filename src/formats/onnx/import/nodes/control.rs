@@ -26,8 +26,12 @@ pub(super) const RULES: &[Rule] = &[
     on_sequence("SequenceLength", "", |graph, _, tensors| {
         graph.size((tensors.len() as i64).into()).map(Item::Tensor)
     }),
+    on_sequence("SequenceAt", "", |_, node, tensors| {
+        Ok(Item::Tensor(tensors[place_in(tensors, node.input(1)?.only(Value::ints)?)?].clone()))
+    }),
     on_sequence("SequenceInsert", "", insert),
-    on_sequence("SequenceErase", "", |_, node, mut tensors| {
+    on_sequence("SequenceErase", "", |_, node, tensors| {
+        let mut tensors = tensors.to_vec();
         let place = node.optional(1).map_or(Ok(-1), |place| place.only(Value::ints))?;
         tensors.remove(place_in(&tensors, place)?);
         Ok(Item::Sequence(tensors))
@@ -35,8 +39,8 @@ pub(super) const RULES: &[Rule] = &[
     on_sequence("ConcatFromSequence", "axis new_axis", |graph, node, tensors| {
         let rank = tensors.first().ok_or("its sequence is empty")?.rank();
         let joined = match node.flag("new_axis") {
-            true => stack(graph, &tensors, node.int("axis", 0)),
-            false => graph.concat(&tensors, wrap_axis(node.int("axis", 0), rank)?),
+            true => stack(graph, tensors, node.int("axis", 0)),
+            false => graph.concat(tensors, wrap_axis(node.int("axis", 0), rank)?),
         };
         joined.map(Item::Tensor)
     }),
@@ -61,14 +65,8 @@ fn place_in(tensors: &[Value], place: i64) -> Outcome<usize> {
         .map_err(|_| format!("its sequence has {length} tensors, and so no place {place}"))
 }
 
-/// `SequenceAt`.
-pub(in crate::formats::onnx::import) fn tensor_at(node: &Node, mut tensors: Vec<Value>) -> Outcome<Item> {
-    let place = place_in(&tensors, node.input(1)?.only(Value::ints)?)?;
-    Ok(Item::Tensor(tensors.swap_remove(place)))
-}
-
-fn insert(_: &mut Graph, node: &Node, mut tensors: Vec<Value>) -> Outcome<Item> {
-    let end = tensors.len();
+fn insert(_: &mut Graph, node: &Node, tensors: &[Value]) -> Outcome<Item> {
+    let (mut tensors, end) = (tensors.to_vec(), tensors.len());
     if end >= LONGEST_SEQUENCE {
         return Err(format!("halfpass translates sequences of at most {LONGEST_SEQUENCE} tensors"));
     }

@@ -16,7 +16,7 @@ mod shapes;
 mod sorting;
 mod windows;
 
-pub(super) use control::{stack, tensor_at};
+pub(super) use control::stack;
 
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
@@ -47,7 +47,7 @@ pub(super) const LIMITATION: &str = "halfpass ";
 
 type One = fn(&mut Graph, &Node) -> Outcome<Value>;
 type Many = fn(&mut Graph, &Node) -> Outcome<Vec<Value>>;
-type OnSequence = fn(&mut Graph, &Node, Vec<Value>) -> Outcome<Item>;
+type OnSequence = fn(&mut Graph, &Node, &[Value]) -> Outcome<Item>;
 
 /// What a value of an ONNX graph can be.
 #[derive(Clone)]
@@ -73,9 +73,7 @@ pub(super) enum Translate {
     Many(Many),
     /// Gives the tensors of a sequence, which exists only during the translation.
     ToSequence(Many),
-    /// Takes a tensor from such a sequence.
-    FromSequence,
-    /// Does anything else with such a sequence, which is the first input.
+    /// Works on such a sequence, which is the first input.
     OnSequence(OnSequence),
     /// The walk translates the node's bodies.
     Bodies,

@@ -39,7 +39,6 @@ pub(super) const RULES: &[Rule] = &[
         attrs: "axis keepdims",
         translate: Translate::ToSequence(split_to_sequence),
     },
-    Rule { kind: "SequenceAt", attrs: "", translate: Translate::FromSequence },
     one("DepthToSpace", "blocksize mode", depth_to_space),
     one("SpaceToDepth", "blocksize mode", space_to_depth),
 ];

@@ -226,15 +226,15 @@ impl<'a> Walk<'a> {
     }
 
     fn translate(&mut self, proto: &'a NodeProto) -> Result<(), Stop> {
-        let sequence = proto.input.first().and_then(|name| self.sequences.get(name.as_str())).cloned();
+        let sequence = proto.input.first().and_then(|name| self.sequences.get(name.as_str()));
         let translate = match nodes::find(proto)? {
             _ if sequence.is_some() && proto.is_one_of("Identity") => {
-                Translate::OnSequence(|_, _, tensors| Ok(Item::Sequence(tensors)))
+                Translate::OnSequence(|_, _, tensors| Ok(Item::Sequence(tensors.to_vec())))
             }
             translate => translate,
         };
         let takes_sequence = |position: usize| match translate {
-            Translate::FromSequence | Translate::OnSequence(_) => position == 0,
+            Translate::OnSequence(_) => position == 0,
             Translate::Bodies => position > 1,
             _ => false,
         };
@@ -257,7 +257,6 @@ impl<'a> Walk<'a> {
             }
             Translate::Many(rule) => tensors(round_once(graph, &node, rule)?),
             Translate::ToSequence(rule) => vec![Item::Sequence(rule(graph, &node)?)],
-            Translate::FromSequence => vec![nodes::tensor_at(&node, sequence?)?],
             Translate::OnSequence(rule) => {
                 vec![rule(graph, &node, sequence?)?]
             }
