@@ -38,7 +38,7 @@ pub(crate) struct Finding {
     pub(super) suspects: Vec<usize>,
 }
 
-impl Auditor {
+impl Auditor<'_> {
     /// Explains an examination that failed.
     pub(super) fn explain(&mut self, amp: &Amp, exam: &Examination) -> Result<Option<Finding>> {
         let case = Case::new(&self.subject.model, exam);

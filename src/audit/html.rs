@@ -47,7 +47,8 @@ pub(super) fn page(audit: &AuditReport) -> String {
     let mut page = format!("{HEAD}<title>{title}</title>\n<h1>{title}</h1>\n");
     for (index, report) in reports.iter().enumerate() {
         let fault_id = format!("fault-{index}");
-        page += &format!("<section>\n{}", verdict(report));
+        page += "<section>\n";
+        page += &card(audit.modes[index].passed, &audit.heading(report), &audit.fields(report));
         page += &search.as_ref().map_or_else(String::new, |search| policy(search, index, report, *spelling));
         page += &part(
             "Error along the graph",
@@ -97,42 +98,20 @@ fn prose(text: &str) -> String {
     text.split('`').enumerate().map(part).collect()
 }
 
-fn card(passes: bool, heading: &str, fields: &[(&str, String)]) -> String {
+fn card(passes: bool, heading: &str, fields: &[(impl AsRef<str>, String)]) -> String {
     let fields: String =
-        fields.iter().map(|(label, text)| format!("<dt>{label}<dd>{}\n", prose(text))).collect();
+        fields.iter().map(|(label, text)| format!("<dt>{}<dd>{}\n", label.as_ref(), prose(text))).collect();
     let class = if passes { "verdict" } else { "verdict fails" };
     format!("<div class=\"{class}\">\n<h2>{}</h2>\n<dl>{fields}</dl>\n</div>\n", escape(heading))
 }
 
-fn verdict(report: &Report) -> String {
-    let mut fields = vec![("Measured", report.measurement().summary())];
-    let mut heading = format!("{}: {}", report.mode(), if report.passes() { "all clear" } else { "fails" });
-    if let Some(finding) = &report.finding {
-        heading = format!("{} fails: {}", report.mode(), finding.cause);
-        fields.push(("First op at fault", finding.first_bad_op.clone()));
-        fields.push(("What happens", finding.detail.clone()));
-        fields.push(("Fix", finding.remedy.clone()));
-    }
-    fields.extend(
-        report.alternative.iter().map(|other| ("Or", format!("{} passes: {}", other.dtype, other.summary()))),
-    );
-    fields.extend(report.notes.iter().map(|note| ("Note", note.clone())));
-    card(report.passes(), &heading, &fields)
-}
-
 fn policy(search: &Search, index: usize, report: &Report, spelling: Spelling) -> String {
-    const SHOWN: usize = 12;
     match search {
         Search::Found(cure) if cure.added.is_empty() => String::new(),
         Search::NotFound(_) if report.passes() => String::new(),
-        Search::NotFound(reason) => card(false, "No policy works", &[("Why", spell(reason, spelling))]),
+        Search::NotFound(reason) => card(false, "No policy works", &[("why", spell(reason, spelling))]),
         Search::Found(cure) => {
-            let mut kept = cure.added[..cure.added.len().min(SHOWN)].join(", ");
-            if cure.added.len() > SHOWN {
-                kept += &format!(" and {} more", cure.added.len() - SHOWN);
-            }
-            let fields = [("Measured", cure.measurements[index].summary()), ("Kept in fp32", kept)];
-            card(true, &format!("{} passes with the policy", report.mode()), &fields)
+            card(true, &format!("The policy {}", cure.heading()), &cure.fields(index, report, None, spelling))
         }
     }
 }

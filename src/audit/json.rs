@@ -8,6 +8,7 @@ use super::findings::Finding;
 use super::measure::Measurement;
 use super::model::Model;
 use super::report::{Report, Row};
+use crate::ir::Op;
 use crate::train::JsonNumber;
 
 /// For each mode its batches, its tensors and its verdict; then the summary.
@@ -30,7 +31,7 @@ pub(super) fn lines(audit: &AuditReport) -> Vec<Value> {
         lines.extend(report.rows(model).map(|row| tensor(&mode, &row)));
         let mut verdict = figures(report.measurement());
         verdict["error"] = json!(JsonNumber(report.error()));
-        verdict["passed"] = report.passes().into();
+        verdict["passed"] = (report.passes() && audit.gap.is_none()).into();
         verdict["finding"] = report.finding.as_ref().map(|it| finding(model, report, it)).into();
         verdict["alternative"] = report.alternative.as_ref().map(figures).into();
         verdict["notes"] = report.notes.clone().into();
@@ -46,7 +47,9 @@ fn tensor(mode: &str, row: &Row) -> Value {
         "mode": mode,
         "tensor": row.name,
         "from": row.source,
-        "node": row.node,
+        "node": row.op.and_then(|op| op.node.as_ref()),
+        "module": row.op.and_then(Op::module),
+        "source": row.op.and_then(Op::source),
         "role": row.role.name(),
         "dtype": row.dtype().name(),
         "smallest": reading.least.min(reading.peak),
@@ -77,6 +80,8 @@ fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
         "cause": finding.cause.key(),
         "op": op.map(|op| &op.kind),
         "node": op.and_then(|op| op.node.as_ref()),
+        "module": op.and_then(Op::module),
+        "source": op.and_then(Op::source),
         "tensor": row.as_ref().map(|row| row.name),
         "largest": row.as_ref().map(|row| row.reading.peak),
         "working_scales": finding.scales,
@@ -89,10 +94,14 @@ fn summary(audit: &AuditReport) -> Value {
     let mut summary = figures(audit.cured().unwrap_or(worst.measurement()));
     summary["error"] = json!(JsonNumber(audit.error));
     summary["first_bad_op"] = audit.first_bad_op.as_deref().into();
+    summary["module"] = audit.module.as_deref().into();
+    summary["source"] = audit.source.as_deref().into();
     summary["cause"] = audit.cause.into();
     summary["passed"] = audit.passed.into();
+    summary["unmeasured"] = audit.unmeasured.into();
     if let Some(Search::Found(cure)) = &audit.search {
-        summary["policy"] = json!({"added": cure.added, "error_without": JsonNumber(worst.error())});
+        summary["policy"] = cure.json();
+        summary["policy"]["error_without"] = json!(JsonNumber(worst.error()));
     }
     summary
 }

@@ -1,12 +1,8 @@
 //! An audit for people: a verdict for each mode, and at most a screen of tensors.
 
-use std::path::Path;
-
 use super::AuditReport;
 use super::cure::{Cure, Search};
-use super::model::Model;
 use super::report::{Report, Row};
-use crate::setting::Spelling;
 use crate::text::{self, escape_controls};
 
 /// The rows that all failing modes share.
@@ -15,47 +11,18 @@ const WIDTH: usize = 100;
 const LONGEST_NAME: usize = 32;
 
 pub(super) fn text(audit: &AuditReport) -> String {
-    let AuditReport { model, reports, search, policy_file, spelling, .. } = audit;
-    let failing = reports.iter().filter(|report| !report.passes()).count();
-    let offer = search.is_none().then(|| spelling("cure", None));
-    let mut parts: Vec<String> =
-        reports.iter().map(|report| mode(model, report, ROWS / failing.max(1), offer.as_deref())).collect();
-    if let Some(Search::Found(cure)) = search {
-        parts.push(policy(cure, reports, policy_file.as_deref(), *spelling));
+    let failing = audit.reports.iter().filter(|report| !report.passes()).count();
+    let mut parts =
+        Vec::from_iter(audit.reports.iter().map(|report| mode(audit, report, ROWS / failing.max(1))));
+    if let Some(Search::Found(cure)) = &audit.search {
+        parts.push(policy(audit, cure));
     }
     parts.join(if failing > 0 { "\n" } else { "" })
 }
 
-/// `search` is the setting that would search for a cure, unless that has been done.
-fn mode(model: &Model, report: &Report, rows: usize, search: Option<&str>) -> String {
-    let measurement = report.measurement();
-    let batches = match measurement.steps.len() {
-        1 => "1 batch".to_owned(),
-        count => format!("{count} batches"),
-    };
-    let verdict = if report.passes() { "all clear" } else { "FAILS" };
-    let mut text = format!("{}: {verdict} on {batches}\n", report.mode());
-    text += &field("measured", &measurement.summary());
-    if let Some(finding) = &report.finding {
-        text += &field("cause", &finding.cause.to_string());
-        text += &field("first op", &finding.first_bad_op);
-        text += &field("what", &finding.detail);
-        text += &field("fix", &finding.remedy);
-        if let Some(other) = &report.alternative {
-            text += &field("or", &format!("{} passes: {}", other.dtype, other.summary()));
-        }
-        if let Some(search) = search
-            && finding.op.is_some()
-            && finding.scales.is_none()
-            && !finding.cause.is_beyond_precision()
-        {
-            text += &field(
-                "or",
-                &format!("{search} searches for the ops to keep in fp32, and measures the result"),
-            );
-        }
-    }
-    report.notes.iter().for_each(|note| text += &field("note", note));
+fn mode(audit: &AuditReport, report: &Report, rows: usize) -> String {
+    let mut text = audit.heading(report) + "\n";
+    text.extend(audit.fields(report).iter().map(|(label, words)| field(label, words)));
     if !report.passes() {
         let cells = |row: Row| {
             let mut cells = row.cells();
@@ -64,35 +31,19 @@ fn mode(model: &Model, report: &Report, rows: usize, search: Option<&str>) -> St
         };
         text += &format!(
             "\n{}",
-            text::table(&Row::HEADINGS, 3, report.ranked(model, rows).into_iter().map(cells))
+            text::table(&Row::HEADINGS, 3, report.ranked(&audit.model, rows).into_iter().map(cells))
         );
     }
     text
 }
 
-fn policy(cure: &Cure, reports: &[Report], file: Option<&Path>, spelling: Spelling) -> String {
-    let path = file.map(|path| escape_controls(&path.to_string_lossy()).into_owned());
+fn policy(audit: &AuditReport, cure: &Cure) -> String {
+    let path = audit.policy_file.as_ref().map(|path| path.to_string_lossy());
     let done = path.as_ref().map_or("found a policy".to_owned(), |path| format!("wrote {path}"));
-    let mut text = match cure.added.len() {
-        0 => format!("{done}, which needs to keep no more ops in fp32\n"),
-        count => format!(
-            "{done}, which keeps {} in fp32: {}\n",
-            text::count(count as u64, "op"),
-            escape_controls(&text::names(&cure.added))
-        ),
-    };
-    for (report, measurement) in reports.iter().zip(&cure.measurements) {
-        text += &field(&report.mode(), &measurement.summary());
-        let given = |name: &str, value: &dyn ToString| spelling(name, Some(&value.to_string()));
-        let mut settings = vec![given("dtype", &measurement.dtype), given("level", &report.amp.level)];
-        settings.push(spelling("policy", path.as_deref()));
-        settings.extend(
-            measurement
-                .scale()
-                .iter()
-                .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
-        );
-        text += &field("use", &settings.join(" "));
+    let mut text = escape_controls(&format!("{done}, which {}", cure.heading())).into_owned() + "\n";
+    for (index, report) in audit.reports.iter().enumerate() {
+        let fields = cure.fields(index, report, path.as_deref(), audit.spelling);
+        text.extend(fields.iter().map(|(label, words)| field(label, words)));
     }
     text
 }

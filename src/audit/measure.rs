@@ -13,13 +13,14 @@ use crate::train::{Batches, Session};
 pub(super) const GRADIENT_ALLOWANCE: f64 = 10.0;
 
 /// Holds the fp32 weights and the batches that every rewrite is measured on. The weights never change.
-pub(crate) struct Auditor {
+pub(crate) struct Auditor<'s> {
     pub subject: Subject,
     /// Where a dynamic scale starts if the settings do not say: at a checkpoint's.
     pub first_scale: Option<f64>,
-    pub(super) session: Session,
+    pub(super) session: &'s mut Session,
     data: Batches,
-    steps: u64,
+    /// The steps whose batches and random numbers are measured.
+    pub(super) steps: Vec<u64>,
     tolerance: Option<f64>,
     reference: Trace,
     /// The step whose fp32 results are at hand.
@@ -64,17 +65,18 @@ struct Scaler {
     floor: f64,
 }
 
-impl Auditor {
+impl<'s> Auditor<'s> {
     /// `session` runs `subject.reference`. The batches and random numbers are those of its next `steps` steps.
     pub fn new(
         subject: Subject,
-        mut session: Session,
+        session: &'s mut Session,
         data: Batches,
         steps: u64,
         tolerance: Option<f64>,
     ) -> Result<Self> {
         let plain = subject.rewrite(&Amp::new(DType::Fp32))?;
-        let reference = Trace::new(&mut session, &subject.model, &plain, Probes::All, &batch_of(&data, 0)?)?;
+        let reference = Trace::new(session, &subject.model, &plain, Probes::All, &batch_of(&data, 0)?)?;
+        let steps = (session.step..session.step.saturating_add(steps)).collect();
         Ok(Self {
             subject,
             first_scale: None,
@@ -89,10 +91,6 @@ impl Auditor {
 
     pub(super) fn batch(&self, step: u64) -> Result<Batch> {
         batch_of(&self.data, step)
-    }
-
-    fn step_numbers(&self) -> std::ops::Range<u64> {
-        self.session.step..self.session.step.saturating_add(self.steps)
     }
 
     /// Measures results and gradients only, and stops at the first batch that uses more than `limit` of the tolerance.
@@ -126,7 +124,7 @@ impl Auditor {
         let (mut measurement, mut scaler) = (self.empty_measurement(&rewrite), self.scaler(amp, &rewrite));
         let (mut readings, mut worst) = (Vec::<Option<Reading>>::new(), (0, Vec::new()));
         let scaled = self.with_trace(&rewrite, Probes::Computed, |this, trace| {
-            for number in this.step_numbers() {
+            for number in this.steps.clone() {
                 let step = this.run_step(trace, number, &mut scaler)?;
                 let latest = this.read(trace, &half_types, step.scale.unwrap_or(1.0));
                 if readings.is_empty() {
@@ -160,7 +158,7 @@ impl Auditor {
         work: impl FnOnce(&mut Self, &Trace) -> Result<T>,
     ) -> Result<T> {
         let batch = self.batch(self.session.step)?;
-        let trace = Trace::new(&mut self.session, &self.subject.model, rewrite, probes, &batch)?;
+        let trace = Trace::new(self.session, &self.subject.model, rewrite, probes, &batch)?;
         let outcome = work(self, &trace);
         self.session.unload_block(trace.plan);
         outcome
@@ -174,7 +172,7 @@ impl Auditor {
         limit: f64,
     ) -> Result<Measurement> {
         let mut measurement = self.empty_measurement(rewrite);
-        for number in self.step_numbers() {
+        for number in self.steps.clone() {
             measurement.steps.push(self.run_step(trace, number, &mut scaler)?);
             if measurement.tolerance_used() > limit {
                 break;
@@ -204,12 +202,12 @@ impl Auditor {
         let batch = self.batch(number)?;
         if self.reference_step != Some(number) {
             self.reference_step = None;
-            self.reference.run(&mut self.session, number, &batch, 1.0)?;
+            self.reference.run(self.session, number, &batch, 1.0)?;
             self.reference_step = Some(number);
         }
         let mut scale = scaler.scale;
         loop {
-            trace.run(&mut self.session, number, &batch, scale)?;
+            trace.run(self.session, number, &batch, scale)?;
             let step = self.compare(trace, number, scale);
             let gradient = step.gradient();
             let may_help = !gradient.reference_broken && !step.results.iter().any(|result| result.broken);
@@ -227,7 +225,7 @@ impl Auditor {
     }
 
     fn compare(&self, trace: &Trace, number: u64, scale: f64) -> Step {
-        let (model, session) = (&self.subject.model, &self.session);
+        let (model, session) = (&self.subject.model, &*self.session);
         let distance = |(index, &value): (usize, &usize)| {
             let factor = if trace.scaled[value] { scale } else { 1.0 };
             let (expected, found) =
@@ -250,7 +248,7 @@ impl Auditor {
     fn read(&self, trace: &Trace, half_types: &[Option<DType>], scale: f64) -> Vec<Option<Reading>> {
         let read = |(value, &half): (usize, &Option<DType>)| {
             let (reference, rewritten) =
-                (self.reference.probed(&self.session, value)?, trace.probed(&self.session, value));
+                (self.reference.probed(self.session, value)?, trace.probed(self.session, value));
             Some(Reading::new(
                 &reference,
                 rewritten.as_ref(),

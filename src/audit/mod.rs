@@ -9,7 +9,7 @@ mod cure;
 mod diagnose;
 mod drawing;
 mod findings;
-mod headroom;
+mod gaps;
 mod html;
 mod json;
 mod listing;
@@ -102,7 +102,8 @@ pub fn audit(
         observer.note(format!("only the forward pass is audited: {}", reason.message))?;
     }
     let cure = options.cure;
-    let (mut auditor, steps) = open(subject, data, options, &mut observer)?;
+    let mut session = Session::new(&subject.reference, options.session.clone())?;
+    let (mut auditor, steps) = open(subject, &mut session, data, options, &mut observer)?;
 
     let (total, mut done, mut trials) = (steps.saturating_mul(amps.len() as u64), 0, 0);
     let mut on_batch = || {
@@ -116,38 +117,40 @@ pub fn audit(
     };
     let search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
     let title = path.map_or("a program".to_owned(), |path| path.display().to_string());
-    Ok(AuditReport::new(title, auditor.subject.model, reports, search, observer.spelling))
+    Ok(AuditReport::new(title, auditor.subject.model, reports, search, None, observer.spelling))
 }
 
 impl AuditOptions {
     fn check(&self) -> Result<()> {
-        require(self.steps != Some(0), "steps", 0, "1 or more")?;
+        let steps = self.steps.unwrap_or(STEPS);
+        require(steps > 0, "steps", steps, "1 or more")?;
+        require(steps <= 1_000_000, "steps", steps, "at most 1000000")?;
         let check = |it: f64| require(it.is_finite() && it > 0.0, "tolerance", it, "a finite number above 0");
         self.tolerance.map_or(Ok(()), check)
     }
 }
 
 /// Also returns the number of batches.
-fn open(
+fn open<'s>(
     subject: Subject,
+    session: &'s mut Session,
     data: Data,
     options: AuditOptions,
     observer: &mut Observer,
-) -> Result<(Auditor, u64)> {
-    let AuditOptions { session, steps, tolerance, weights, resume, .. } = options;
-    let mut session = Session::new(&subject.reference, session)?;
+) -> Result<(Auditor<'s>, u64)> {
+    let AuditOptions { steps, tolerance, weights, resume, .. } = options;
     observer.note_fallback(session.fell_back)?;
     if let Some(weights) = weights {
         observer
             .note(session.load(&weights).map_err(|error| error.context(setting("weights")))?.to_string())?;
     }
     let first_scale = resume.as_ref().and_then(Checkpoint::loss_scale);
-    resume.map(|checkpoint| checkpoint.restore(&mut session, !subject.has_optimizer)).transpose()?;
+    resume.map(|checkpoint| checkpoint.restore(session, !subject.has_optimizer)).transpose()?;
 
     let inputs = session.inputs.clone();
     let judged: Vec<String> =
         subject.model.results.iter().map(|&it| subject.model.values[it].name.clone()).collect();
-    let feed = data.open(&mut session, &inputs, 1, None, |session, types| {
+    let feed = data.open(session, &inputs, 1, None, |session, types| {
         session.compile_block(&subject.reference.main, &types, &judged).map(|plan| session.unload_block(plan))
     })?;
     feed.notes().iter().try_for_each(|note| observer.note(note))?;

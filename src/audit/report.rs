@@ -2,17 +2,19 @@
 
 use super::diagnose::Case;
 use super::findings::{Finding, span};
-use super::headroom::HEADROOM;
 use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
 use super::model::Model;
 use super::reading::Reading;
 use crate::error::Result;
-use crate::ir::{DType, FloatFormat, Role};
+use crate::ir::{DType, FloatFormat, Op, Role};
 use crate::passes::{Amp, Level};
 use crate::setting::{Spelling, setting, spell};
 
 /// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
 const MOST_LOST: f64 = std::f64::consts::FRAC_1_SQRT_2;
+
+/// A value that overflows once it grows by this factor is close to the limit.
+pub(super) const HEADROOM: f64 = 4.0;
 
 pub(crate) struct Report {
     pub amp: Amp,
@@ -33,14 +35,14 @@ pub(crate) struct Row<'a> {
     pub name: &'a str,
     /// The type of the op that writes it, or `data`, `param` or `state`.
     pub source: &'a str,
-    pub node: Option<&'a str>,
+    pub op: Option<&'a Op>,
     pub role: Role,
     /// The half type that it is written or read in; else it stays wide.
     pub half: Option<DType>,
     pub reading: &'a Reading,
 }
 
-impl Auditor {
+impl Auditor<'_> {
     /// Measures one rewrite on every batch, and diagnoses it if it fails.
     pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut() -> Result<()>) -> Result<Report> {
         let exam = self.examine(amp, on_batch)?;
@@ -161,7 +163,7 @@ impl Report {
                 value: id,
                 name: &value.name,
                 source: writer.map_or(value.kind.name(), |op| &op.kind),
-                node: writer.and_then(|op| op.node.as_deref()),
+                op: writer,
                 role: writer.map_or(Role::Forward, |op| op.role),
                 half: self.exam.half_types[id],
                 reading: self.exam.readings[id].as_ref()?,

@@ -23,12 +23,12 @@ pub(super) struct LostUpdates {
     pub step: f64,
 }
 
-impl Auditor {
+impl Auditor<'_> {
     /// `None` if the first step changes no half weight.
     pub(super) fn lost_updates(&mut self, rewrite: &Rewrite) -> Result<Option<LostUpdates>> {
         let (half, weights) = (rewrite.report.dtype, &rewrite.report.masters);
         let plain = self.subject.rewrite(&Amp::new(DType::Fp32))?;
-        let mut stage = Stage::new(&self.session, &plain);
+        let mut stage = Stage::new(self.session, &plain);
         let mut fetch: Vec<String> =
             weights.iter().flat_map(|(name, _)| stage.probe(name, SAMPLE_SIZE)).collect();
         plain.program.main.ops.iter().for_each(|op| stage.push(op));
@@ -37,7 +37,7 @@ impl Auditor {
         let batch = self.batch(number)?;
         let plan = self.session.compile_block(&block, &batch.types(), &fetch)?;
         let ran = self.session.run_block(plan, number, &batch);
-        let probe = |index: usize| fetch_probe(&self.session, plan, 2 * index);
+        let probe = |index: usize| fetch_probe(self.session, plan, 2 * index);
         let probes: Vec<_> =
             (0..weights.len()).map(|index| (probe(index), probe(weights.len() + index))).collect();
         self.session.unload_block(plan);

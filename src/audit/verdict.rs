@@ -6,14 +6,16 @@ use std::path::{Path, PathBuf};
 use serde::{Serialize, Serializer};
 
 use super::cure::Search;
+use super::gaps::Unmeasured;
 use super::measure::Measurement;
 use super::model::Model;
-use super::report::Report;
+use super::report::{Report, percent};
 use super::{html, json, listing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::write_atomic;
+use crate::ir::Op;
 use crate::passes::Policy;
-use crate::setting::{Spelling, setting};
+use crate::setting::{Spelling, setting, spell};
 
 /// What an audit found. It displays as the command's report, and serialises as the list of its JSON lines.
 #[non_exhaustive]
@@ -26,10 +28,17 @@ pub struct AuditReport {
     pub cause: Option<&'static str>,
     /// The first op at fault in that mode.
     pub first_bad_op: Option<String>,
+    /// The module or layer that made that op, if the program's file says.
+    pub module: Option<String>,
+    /// Likewise its file, line and code.
+    pub source: Option<String>,
     /// The cure, if one was searched for and found.
     pub policy: Option<Policy>,
     /// Each mode, without that policy.
     pub modes: Vec<ModeReport>,
+    /// The share of the ops, from 0 to 1, that could not be run. Above 0, the audit does not pass.
+    pub unmeasured: f64,
+    pub(super) gap: Option<Unmeasured>,
     pub(super) model: Model,
     /// At least one.
     pub(super) reports: Vec<Report>,
@@ -64,12 +73,14 @@ impl AuditReport {
         model: Model,
         mut reports: Vec<Report>,
         search: Option<Search>,
+        mut gap: Option<Unmeasured>,
         spelling: Spelling,
     ) -> Self {
         reports.iter_mut().for_each(|report| report.spell(spelling));
+        gap.iter_mut().for_each(|gap| gap.message = spell(&gap.message, spelling));
         let mode = |report: &Report| ModeReport {
             mode: report.mode(),
-            passed: report.passes(),
+            passed: report.passes() && gap.is_none(),
             error: report.error(),
             gradient_error: report.measurement().gradient_error(),
             finding: report.finding.as_ref().map(ToString::to_string),
@@ -77,13 +88,18 @@ impl AuditReport {
         };
         let policy = if let Some(Search::Found(cure)) = &search { Some(cure.policy.clone()) } else { None };
         let worst = worst(&reports);
+        let op = worst.finding.as_ref().and_then(|finding| finding.op).map(|op| &model.nodes[op].op);
         Self {
-            passed: policy.is_some() || (worst.passes() && search.is_none()),
+            passed: gap.is_none() && (policy.is_some() || (worst.passes() && search.is_none())),
             error: cured(search.as_ref()).map_or(worst.error(), Measurement::error),
             cause: worst.finding.as_ref().map(|finding| finding.cause.key()),
             first_bad_op: worst.finding.as_ref().map(|finding| finding.first_bad_op.clone()),
+            module: op.and_then(Op::module).map(str::to_owned),
+            source: op.and_then(Op::source).map(str::to_owned),
             policy,
             modes: reports.iter().map(mode).collect(),
+            unmeasured: gap.as_ref().map_or(0.0, |gap| gap.share),
+            gap,
             model,
             reports,
             search,
@@ -100,7 +116,10 @@ impl AuditReport {
     pub fn check(&self) -> Result<()> {
         let message = match (&self.search, self.reports.iter().find(|report| !report.passes())) {
             (Some(Search::NotFound(reason)), _) => format!("no policy works: {reason}"),
-            (Some(Search::Found(_)), _) | (None, None) => return Ok(()),
+            (Some(Search::Found(_)), _) | (None, None) => match &self.gap {
+                Some(gap) => format!("{} of the ops could not be measured", percent(gap.share)),
+                None => return Ok(()),
+            },
             (None, Some(report)) => {
                 let fault = report.finding.as_ref().map(|it| format!(" ({}: {})", it.cause, it.first_bad_op));
                 format!("{} is outside the tolerance{}", report.mode(), fault.unwrap_or_default())
@@ -127,6 +146,48 @@ impl AuditReport {
         write_atomic(path.as_ref(), self.policy.as_ref().ok_or_else(none)?.to_json())?;
         self.policy_file = Some(path.as_ref().to_owned());
         Ok(())
+    }
+
+    /// The line that opens a mode's verdict.
+    pub(super) fn heading(&self, report: &Report) -> String {
+        let verdict = match (report.passes(), &self.gap) {
+            (false, _) => "FAILS",
+            (true, Some(_)) => "INCOMPLETE",
+            (true, None) => "all clear",
+        };
+        let batches = match report.measurement().steps.len() {
+            1 => "1 batch".to_owned(),
+            count => format!("{count} batches"),
+        };
+        format!("{}: {verdict} on {batches}", report.mode())
+    }
+
+    /// The labelled lines of a mode's verdict, in which backticks mark names.
+    pub(super) fn fields(&self, report: &Report) -> Vec<(&'static str, String)> {
+        let mut fields = vec![("measured", report.measurement().summary())];
+        fields.extend(self.gap.iter().map(|gap| ("left out", gap.message.clone())));
+        if let Some(finding) = &report.finding {
+            fields.push(("cause", finding.cause.to_string()));
+            fields.push(("first op", finding.first_bad_op.clone()));
+            let op = finding.op.map(|op| &self.model.nodes[op].op);
+            fields.extend(op.and_then(Op::module).map(|module| ("module", module.to_owned())));
+            fields.extend(op.and_then(Op::source).map(|source| ("source", source.to_owned())));
+            fields.push(("what", finding.detail.clone()));
+            fields.push(("fix", finding.remedy.clone()));
+            let others = report.alternative.iter();
+            fields.extend(others.map(|other| ("or", format!("{} passes: {}", other.dtype, other.summary()))));
+            let may_be_cured =
+                op.is_some() && finding.scales.is_none() && !finding.cause.is_beyond_precision();
+            if may_be_cured && self.search.is_none() {
+                let search = (self.spelling)("cure", None);
+                fields.push((
+                    "or",
+                    format!("{search} searches for the ops to keep in fp32, and measures the result"),
+                ));
+            }
+        }
+        fields.extend(report.notes.iter().map(|note| ("note", note.clone())));
+        fields
     }
 
     pub(super) fn worst(&self) -> &Report {

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
-use super::{Attr, Attrs, Block, EMPTY, Opaque};
+use super::{Attr, Attrs, Block, EMPTY, Opaque, Place};
 
 /// The part of a training step that an op belongs to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -146,6 +147,7 @@ pub struct Op {
     pub node: Option<String>,
     /// The type of that node, such as `Gemm`.
     pub node_type: Option<String>,
+    pub(crate) place: Option<Arc<Place>>,
     pub(crate) origin: Origin,
     pub(crate) paddle: Opaque,
 }
@@ -162,6 +164,7 @@ impl Op {
             blocks: Vec::new(),
             node: None,
             node_type: None,
+            place: None,
             origin: Origin::default(),
             paddle: None,
         }
@@ -195,6 +198,16 @@ impl Op {
         self
     }
 
+    /// The path of the module or layer that made the op, if its file says.
+    pub fn module(&self) -> Option<&str> {
+        self.place.as_ref()?.module.as_deref()
+    }
+
+    /// The file, line and code that made the op, if its file says.
+    pub fn source(&self) -> Option<&str> {
+        self.place.as_ref()?.source.as_deref()
+    }
+
     pub(crate) fn is_from(&self, dialect: Dialect) -> bool {
         self.origin.dialect == dialect
     }
@@ -202,6 +215,7 @@ impl Op {
     /// Takes the origin and the labels of the op that this one is derived from.
     pub(crate) fn inherit_origin(&mut self, from: &Op) {
         (self.origin, self.node, self.node_type) = (from.origin, from.node.clone(), from.node_type.clone());
+        self.place.clone_from(&from.place);
     }
 
     /// Replaces each variable that has an alias, in sub-blocks too.

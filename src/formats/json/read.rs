@@ -222,6 +222,7 @@ impl Reader {
             blocks: blocks.collect::<Result<_, _>>()?,
             node: given.node,
             node_type: given.node_type,
+            place: None,
             origin: Origin::default(),
             paddle: self.extras(given.paddle)?,
         };

@@ -4,11 +4,14 @@
 //! batches will have larger ones. If those are not enough, the search starts from everything in fp32 and
 //! releases ops by bisection, matmuls first and the suspects of the diagnosis last.
 
+mod headroom;
+mod words;
+
 use std::collections::{BTreeSet, HashSet};
 
 use indexmap::IndexMap;
 
-use super::headroom::{Risks, is_matmul_or_conv};
+use self::headroom::{Risks, is_matmul_or_conv};
 use super::measure::{Auditor, Measurement};
 use super::model::Subject;
 use super::report::Report;
@@ -52,7 +55,7 @@ struct Candidate {
     feeder: Option<usize>,
 }
 
-impl Auditor {
+impl Auditor<'_> {
     /// Finds one policy under which all the reports' modes pass, for their targets and for ours.
     /// `on_trial` is called after each measurement.
     pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut() -> Result<()>) -> Result<Search> {
@@ -145,8 +148,8 @@ fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
     candidates.into_values().collect()
 }
 
-struct Searcher<'a> {
-    auditor: &'a mut Auditor,
+struct Searcher<'a, 's> {
+    auditor: &'a mut Auditor<'s>,
     amp: Amp,
     candidates: Vec<Candidate>,
     /// The share of the tolerance that a set may use.
@@ -156,7 +159,7 @@ struct Searcher<'a> {
     on_trial: &'a mut dyn FnMut() -> Result<()>,
 }
 
-impl Searcher<'_> {
+impl Searcher<'_, '_> {
     fn search(&mut self) -> Result<Option<Vec<String>>> {
         let mut kept: BTreeSet<usize> = self.those(|candidate| candidate.is_hot).into_iter().collect();
         if kept.is_empty() || self.tolerance_used(&kept, self.target)? > self.target {

@@ -7,13 +7,12 @@
 
 use petgraph::unionfind::UnionFind;
 
-use super::measure::Examination;
-use super::model::{Model, Node};
+use crate::audit::measure::Examination;
+use crate::audit::model::{Model, Node};
+use crate::audit::report::HEADROOM;
 use crate::ir::Role;
 use crate::ops::{self, Form};
 
-/// Values must be able to grow by this factor before a half op overflows.
-pub(super) const HEADROOM: f64 = 4.0;
 /// The same for the matmuls that feed a running sum which is near the limit.
 const FEEDER_HEADROOM: f64 = 256.0;
 
