@@ -49,10 +49,10 @@ pub use load::{LoadOptions, ProgramFile};
 pub use onnx::OnnxModel;
 pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
-    AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, LearningRate, Level, LossKind,
-    LossScale, Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Pipeline, Policy, Reason,
-    Schedule, Target, UpdateRule, append_backward, append_cast_op, append_optimizer, copy_to_master_param,
-    create_master_params_grads, master_param_to_train_param,
+    AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, LearningRate, Level, Like,
+    LossKind, LossScale, Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Pipeline, Policy,
+    Reason, Schedule, Target, UpdateRule, append_backward, append_cast_op, append_optimizer,
+    copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use setting::Spelling;
 pub use text::escape_controls;

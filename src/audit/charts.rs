@@ -1,6 +1,6 @@
 //! The plots of the HTML report.
 
-use super::measure::Step;
+use super::measurement::Step;
 use super::model::Model;
 use super::report::{Report, Row, figure, percent};
 use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, RULE, WIDE, colour, tail};

@@ -1,11 +1,14 @@
 //! Follows the damage in the worst batch back from the results to the op where it starts.
 
-use super::measure::{Examination, Step};
+use super::distance::Distance;
+use super::judged::Measure;
+use super::measure::Examination;
+use super::measurement::{Grade, Step};
 use super::model::Model;
-use super::reading::{Distance, Reading};
+use super::reading::Reading;
 use crate::ir::graph::{OpId, Use, ValueId};
-use crate::ir::{DType, Role};
-use crate::ops::{self, Call};
+use crate::ir::{DType, Role, VarKind};
+use crate::ops::{self, Call, Form};
 
 /// An op makes an error its own by multiplying it by this much.
 const JUMP: f64 = 4.0;
@@ -25,6 +28,8 @@ pub(super) enum Origin {
     Constant { op: usize, constant: f64 },
     /// The op's result is rounded, and `shows` is the op whose result that spoils.
     Rounding { op: usize, value: usize, shows: usize },
+    /// The op works in half precision on the way from state's old value to its new one, which is `value`.
+    State { op: usize, value: usize },
     /// Errors grow past the tolerance at this op, with no jump.
     Accumulation { op: usize, value: usize },
 }
@@ -33,21 +38,25 @@ pub(super) struct Case<'a> {
     pub model: &'a Model,
     pub exam: &'a Examination,
     pub step: &'a Step,
+    /// What is to be explained, worst first.
+    pub failures: Vec<Grade>,
     readings: &'a [Option<Reading>],
 }
 
 impl<'a> Case<'a> {
     pub fn new(model: &'a Model, exam: &'a Examination) -> Self {
-        Self { model, exam, step: &exam.measurement.steps[exam.worst.0], readings: &exam.worst.1 }
+        let (step, failures) = (&exam.measurement.steps[exam.worst.0], exam.measurement.failures());
+        let readings = if failures.is_empty() { &exam.readings } else { &exam.worst.1 };
+        Self { model, exam, step, failures, readings }
     }
 
     pub fn reading(&self, value: usize) -> Option<&'a Reading> {
         self.readings[value].as_ref()
     }
 
-    /// Whether an output or the loss fails, and not only the gradient.
+    /// Whether more than the gradient fails.
     pub fn fails_forward(&self) -> bool {
-        self.step.result_error() > self.exam.measurement.tolerance
+        self.failures.iter().any(|it| it.measure != Measure::Gradient)
     }
 
     pub fn origin(&self) -> Option<Origin> {
@@ -62,8 +71,14 @@ impl<'a> Case<'a> {
         let harmful =
             |alone| breaks.iter().copied().find(|&op| self.does_harm(op, &failing, &behind, limit, alone));
         let Some(op) = harmful(true).or_else(|| harmful(false)) else {
-            let entry = self.entry(*failing.first()?, limit)?;
-            return Some(self.loss_of_precision(entry, limit));
+            let state = self.failures.iter().filter(|it| it.measure == Measure::State);
+            let frozen = state.filter_map(|it| it.value(&self.model.judged)).find_map(|value| {
+                let path = self.half_update(value);
+                let add = path.iter().find(|&&op| self.model.form(op) == Form::Add);
+                Some(Origin::State { op: *add.or(path.first())?, value })
+            });
+            return frozen
+                .or_else(|| Some(self.loss_of_precision(self.entry(*failing.first()?, limit)?, limit)));
         };
         Some(match self.overflowing(op) {
             Some(value) => match self.unfit_constant(op) {
@@ -78,6 +93,18 @@ impl<'a> Case<'a> {
         })
     }
 
+    /// The half ops that lead from state's old value to `value`, its new one.
+    pub fn half_update(&self, value: usize) -> Vec<usize> {
+        let (graph, values) = (&self.model.graph, &self.model.values);
+        let old = values.iter().position(|it| it.name == values[value].name).filter(|&old| old != value);
+        let after = graph.walk_forward(old.map(ValueId), |_| true, |_| true);
+        let between = graph.walk_back([ValueId(value)], |write| after.has(write.op), |_| true);
+        let mut ops =
+            Vec::from_iter(between.ops.iter().map(|op| op.0).filter(|&op| self.half_precision(op).is_some()));
+        ops.sort_unstable();
+        ops
+    }
+
     /// Every op at which a value overflows, harmful or not, with that value.
     pub fn overflows(&self) -> impl Iterator<Item = (usize, usize)> {
         (0..self.model.nodes.len())
@@ -85,27 +112,23 @@ impl<'a> Case<'a> {
             .filter_map(|op| Some((op, self.overflowing(op)?)))
     }
 
-    /// The results outside the tolerance, else the gradients, worst first; and the error that they may have.
+    /// The values that fail, worst first, and the error that they may have.
     fn failing(&self) -> (Vec<usize>, f64) {
-        let measurement = &self.exam.measurement;
-        let (mut ranked, limit): (Vec<(usize, f64)>, _) = if self.fails_forward() {
-            let errors =
-                self.model.results.iter().copied().zip(self.step.results.iter().map(|it| it.error()));
-            (errors.filter(|(_, error)| *error > measurement.tolerance).collect(), measurement.tolerance)
-        } else {
-            let is_broken = |it: &Distance| it.broken || it.reference_broken;
-            let any_broken = is_broken(&self.step.gradient());
-            let gradients = self.model.gradients.iter().zip(&self.step.gradients);
-            let blamed = gradients.filter(|(_, it)| is_broken(it) == any_broken);
-            (blamed.map(|(&value, it)| (value, it.difference)).collect(), measurement.gradient_tolerance())
-        };
-        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        (ranked.into_iter().map(|(value, _)| value).collect(), limit)
+        if self.fails_forward() {
+            let values = self.failures.iter().filter_map(|it| it.value(&self.model.judged));
+            return (values.collect(), self.exam.measurement.tolerance);
+        }
+        let is_finite = self.step.gradient().is_finite();
+        let gradients = self.model.gradients.iter().copied().zip(&self.step.gradients);
+        let mut blamed: Vec<(usize, &Distance)> =
+            gradients.filter(|(_, it)| it.is_finite() == is_finite).collect();
+        blamed.sort_by(|a, b| b.1.difference.total_cmp(&a.1.difference));
+        (blamed.into_iter().map(|(value, _)| value).collect(), self.exam.measurement.gradient_tolerance())
     }
 
     /// The start of an unbroken chain of values that are not finite in fp32 and end in a failing one.
     fn in_reference(&self, failing: &[usize]) -> Option<Origin> {
-        if !self.step.results.iter().chain(&self.step.gradients).any(|it| it.reference_broken) {
+        if !self.step.parts.iter().any(|(_, it)| it.reference_broken) {
             return None;
         }
         let is_bad = |value: &usize| self.reading(*value).is_some_and(|it| it.reference_non_finite > 0.0);
@@ -118,8 +141,10 @@ impl<'a> Case<'a> {
             let reading = self.reading(value);
             self.model.sources(value).is_empty() && reading.is_some_and(|it| !it.distance.reference_broken)
         };
-        let value =
-            starts.min_by_key(|&value| (is_mask(value), self.model.writer(value).is_some(), value))?;
+        let is_data = |value: usize| self.model.values[value].kind == VarKind::Data;
+        let value = starts.min_by_key(|&value| {
+            (is_mask(value), self.model.writer(value).is_some(), !is_data(value), value)
+        })?;
         Some(match self.model.writer(value) {
             Some(op) => Origin::Reference { op, value },
             None => Origin::Given { op: *self.model.readers(value).first()?, value },
@@ -127,7 +152,7 @@ impl<'a> Case<'a> {
     }
 
     fn half_precision(&self, op: usize) -> Option<DType> {
-        self.exam.rewrite.report.decisions[op].precision.filter(|dtype| dtype.is_half())
+        self.exam.rewrite.half_precision(op)
     }
 
     fn is_broken(&self, value: usize) -> bool {
@@ -139,10 +164,13 @@ impl<'a> Case<'a> {
         shows(value) || passes_on && self.model.sources(value).into_iter().any(shows)
     }
 
-    fn error(&self, value: usize) -> f64 {
+    /// Relative; for integers, the share that differs.
+    pub fn error(&self, value: usize) -> f64 {
         // What is not finite in fp32 too, such as a mask, is no damage.
         let counts = |it: &&Reading| !it.distance.reference_broken;
-        self.reading(value).filter(counts).map_or(0.0, Reading::error)
+        let error =
+            |it: &Reading| if self.model.values[value].is_float { it.error() } else { it.distance.share() };
+        self.reading(value).filter(counts).map_or(0.0, error)
     }
 
     /// Whether the op is the first on its path to see or make an infinity or a NaN that fp32 does not have.
@@ -205,14 +233,18 @@ impl<'a> Case<'a> {
         let reads = self.model.reads(shows);
         let writers = reads.iter().filter_map(|&read| self.model.writer(read));
         let (rounder, rounded) = self.rounding_behind(shows).unwrap_or((shows, value));
-        for op in writers.chain([rounder, shows]) {
+        // An epsilon that has become zero may pass through other ops before anything is divided by it.
+        let is_flushed = |read: Use| self.reading(read.value.0).is_some_and(|it| it.is_partly_flushed);
+        let flushed = self.model.graph.walk_back([OpId(shows)], |_| true, is_flushed).ops;
+        let flushed = flushed.iter().map(|op| op.0).filter(|_| self.is_broken(value));
+        for op in writers.chain([rounder, shows]).chain(flushed) {
             if let Some(constant) = self.unfit_constant(op).filter(|constant| constant.abs() < 1.0) {
                 return Origin::Constant { op, constant };
             }
         }
         let underflows = |candidate: &usize| {
             self.reading(*candidate).is_some_and(|it| {
-                it.underflow_error() > limit / JUMP || it.is_partly_flushed() && self.is_broken(value)
+                it.underflow_error() > limit / JUMP || it.is_partly_flushed && self.is_broken(value)
             })
         };
         if let Some(value) = reads.iter().copied().chain([value]).find(underflows) {
@@ -266,8 +298,26 @@ impl Origin {
             | Self::Underflow { op, .. }
             | Self::Constant { op, .. }
             | Self::Rounding { op, .. }
+            | Self::State { op, .. }
             | Self::Accumulation { op, .. } => op,
         }
+    }
+
+    /// The same, of another op and value.
+    pub fn moved(mut self, to_op: impl Fn(usize) -> usize, to_value: impl Fn(usize) -> usize) -> Self {
+        match &mut self {
+            Self::Given { op, value }
+            | Self::Reference { op, value }
+            | Self::Overflow { op, value }
+            | Self::Underflow { op, value }
+            | Self::State { op, value }
+            | Self::Accumulation { op, value } => (*op, *value) = (to_op(*op), to_value(*value)),
+            Self::Rounding { op, value, shows } => {
+                (*op, *value, *shows) = (to_op(*op), to_value(*value), to_op(*shows))
+            }
+            Self::Constant { op, .. } => *op = to_op(*op),
+        }
+        self
     }
 
     /// The value whose range tells the story.
@@ -278,6 +328,7 @@ impl Origin {
             | Self::Overflow { value, .. }
             | Self::Underflow { value, .. }
             | Self::Rounding { value, .. }
+            | Self::State { value, .. }
             | Self::Accumulation { value, .. } => Some(value),
             Self::Constant { .. } => None,
         }

@@ -2,17 +2,20 @@
 
 use std::fmt;
 
+use super::cause::Cause;
 use super::diagnose::{Case, Origin};
+use super::judged::Measure;
 use super::measure::{Auditor, Examination};
+use super::measurement::Measurement;
 use super::model::Model;
 use super::reading::Reading;
 use super::report::{figure, percent};
-use super::updates::LostUpdates;
+use super::torch;
 use crate::error::Result;
-use crate::ir::{DType, Role, VarKind, grad_name};
-use crate::passes::Amp;
+use crate::ir::{Role, VarKind};
+use crate::ops::Form;
+use crate::passes::{Amp, Like};
 use crate::setting::setting_at;
-use crate::train::cause::Cause;
 use crate::train::data::Batch;
 
 /// Scales are searched among the powers of two with these exponents.
@@ -28,6 +31,8 @@ pub(crate) struct Finding {
     pub first_bad_op: String,
     /// The op in the model.
     pub op: Option<usize>,
+    /// The type of the op, which may also be an optimizer.
+    pub kind: Option<String>,
     /// The value whose range tells the story.
     pub value: Option<usize>,
     pub detail: String,
@@ -43,6 +48,7 @@ impl Auditor<'_> {
     pub(super) fn explain(&mut self, amp: &Amp, exam: &Examination) -> Result<Option<Finding>> {
         let case = Case::new(&self.subject.model, exam);
         let Some(origin) = case.origin() else { return Ok(None) };
+        let origin = as_written(case.model, origin, self.subject.is_of_run());
         let is_backward = case.model.nodes[origin.op()].op.role == Role::Backward;
         let about_scale = match origin {
             Origin::Given { .. } | Origin::Reference { .. } => false,
@@ -55,7 +61,7 @@ impl Auditor<'_> {
         // A backward pass with no seed cannot be scaled, and then there is no range to give.
         let scales = if about_scale { self.working_scales(amp).unwrap_or_default() } else { None };
         let scales = scales.filter(|(lowest, highest)| !(*lowest..=*highest).contains(&used));
-        Ok(Some(word(&Case::new(&self.subject.model, exam), origin, scales, &batch)))
+        Ok(Some(word(&Case::new(&self.subject.model, exam), origin, scales, &batch, amp.like)))
     }
 
     /// Bisects for the highest scale with finite gradients, then for the lowest that meets the tolerance.
@@ -65,16 +71,32 @@ impl Auditor<'_> {
             let overflows = first_where(EXPONENTS, |exponent| {
                 Ok(at(exponent)?.steps.iter().any(|it| it.gradient().broken))
             })?;
+            let works =
+                |it: Measurement| it.grades().all(|it| it.measure != Measure::Gradient || it.used() <= 1.0);
             // An infinity may be hidden at the very top of the range, leaving a finite but wrong gradient.
             for highest in (overflows - 3..overflows).rev().filter(|exponent| *exponent >= EXPONENTS.0) {
-                if at(highest)?.passes() {
-                    let lowest = first_where((EXPONENTS.0, highest), |exponent| Ok(at(exponent)?.passes()))?;
+                if works(at(highest)?) {
+                    let lowest = first_where((EXPONENTS.0, highest), |exponent| Ok(works(at(exponent)?)))?;
                     return Ok(Some((2f64.powi(lowest), 2f64.powi(highest))));
                 }
             }
             Ok(None)
         })
     }
+}
+
+/// Moves the blame from an op that the author never wrote to the one that it serves: from a constant of an ONNX
+/// node, and in a program that is `rewritten` from a cast.
+fn as_written(model: &Model, origin: Origin, rewritten: bool) -> Origin {
+    let is_cast = |op: &usize| rewritten && model.form(*op) == Form::Cast;
+    let served = |op: usize| {
+        let reader = *model.readers(model.output(op)?).first()?;
+        let node = |op: usize| model.nodes[op].op.node.as_ref();
+        let is_part = model.form(op) == Form::Constant && node(op).is_some() && node(op) == node(reader);
+        (is_part || is_cast(&op)).then_some(reader)
+    };
+    let uncast = |value: usize| model.reads(model.writer(value).filter(is_cast)?).first().copied();
+    origin.moved(|op| served(op).unwrap_or(op), |value| uncast(value).unwrap_or(value))
 }
 
 /// The first number from `low` on for which `holds` is true, taking it to be true from there up and at `high`.
@@ -86,7 +108,7 @@ fn first_where((mut low, mut high): (i32, i32), mut holds: impl FnMut(i32) -> Re
     Ok(high)
 }
 
-fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) -> Finding {
+fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, like: Like) -> Finding {
     let (model, op) = (case.model, origin.op());
     let dtype = case.exam.measurement.dtype;
     let value = origin.value().or(model.output(op));
@@ -99,10 +121,10 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
         Origin::Given { .. } => Cause::BadWeights,
         Origin::Reference { .. } => Cause::NotFiniteInFp32,
         Origin::Overflow { .. } if !is_backward => Cause::ForwardOverflow,
-
         Origin::Overflow { .. } => Cause::BackwardOverflow,
         Origin::Underflow { value, .. } if is_backward && is_gradient(model, value) => Cause::GradientsLost,
         Origin::Constant { .. } => Cause::Constant,
+        Origin::State { .. } => Cause::StateLost,
         _ => Cause::PrecisionLost,
     };
     let mut detail = value.map_or_else(String::new, |value| describe(case, origin, value, batch));
@@ -114,12 +136,14 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch) 
         let advised = USUAL_SCALE.clamp(middle.min(lowest * 1024.0), middle.max(highest / 16.0));
         remedy = format!("Use {}", setting_at("loss_scale", advised));
     }
-    let first_bad_op = name_op(model, origin);
-    let mut suspects = vec![op];
-    if let Origin::Rounding { shows, .. } = origin {
-        suspects.extend(op + 1..=shows);
-    }
-    Finding { cause, first_bad_op, op: Some(op), value, detail, remedy, scales, suspects }
+    let remedy = torch::remedy(like, dtype, cause, origin, model.form(op)).unwrap_or(remedy);
+    let (first_bad_op, kind) = (name_op(model, origin), Some(model.nodes[op].op.kind.clone()));
+    let suspects = match origin {
+        Origin::Rounding { shows, .. } => (op..=shows.max(op)).collect(),
+        Origin::State { value, .. } => case.half_update(value),
+        _ => vec![op],
+    };
+    Finding { cause, first_bad_op, op: Some(op), kind, value, detail, remedy, scales, suspects }
 }
 
 /// The op, with the other op or the input that shares the blame.
@@ -127,6 +151,7 @@ fn name_op(model: &Model, origin: Origin) -> String {
     let op = model.describe(origin.op(), origin.value());
     let read = origin.value().filter(|value| !model.writes(origin.op()).contains(value));
     match (origin, read.map(|value| (value, model.writer(value)))) {
+        (Origin::State { value, .. }, _) => format!("{op}, which updates {}", model.values[value].name),
         (Origin::Rounding { shows, .. }, _) if shows != origin.op() => {
             format!("{op}, ahead of {}", model.describe(shows, None))
         }
@@ -151,6 +176,9 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
     let scaled =
         scale.map_or_else(String::new, |scale| format!(" before the loss scale of {}", power(scale)));
     let range = format!("`{name}` {} in fp32{scaled}", span(reading));
+    let digits = f64::from(dtype.format_or_fp32().mantissa_bits);
+    let spacing = figure((reading.peak.log2().floor() - digits).exp2());
+    let steps = format!("{range}, where {dtype} has steps of up to {spacing}");
     match origin {
         Origin::Given { .. } => bad_element(batch, name).unwrap_or_else(|| format!("`{name}` is not finite")),
         Origin::Reference { .. } => format!("`{name}` is not finite, although the op's inputs are"),
@@ -177,20 +205,33 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
             )
         }
         Origin::Rounding { shows, .. } => {
-            let digits = f64::from(dtype.format_or_fp32().mantissa_bits);
-            let spacing = figure((reading.peak.log2().floor() - digits).exp2());
-            let spoiled =
-                model.output(shows).and_then(|value| case.reading(value)).map_or(0.0, Reading::error);
-            let (shows, spoiled) = (model.describe(shows, None), figure(spoiled));
+            let result = model.output(shows);
+            let failure = case.failures.iter().find(|it| it.value(&model.judged) == result);
+            let effect = match failure.map(|it| (it.measure, it.error)) {
+                Some((Measure::Exact, share)) => {
+                    format!("another result in {} of its elements", percent(share))
+                }
+                Some((Measure::Logits { .. }, error)) => {
+                    format!("an error of {} once centred", figure(error))
+                }
+                _ => format!("an error of {}", figure(result.map_or(0.0, |value| case.error(value)))),
+            };
+            format!("{steps}. That gives {} {effect}", model.describe(shows, None))
+        }
+        Origin::State { .. } => {
+            let failure = case
+                .failures
+                .iter()
+                .find(|it| it.measure == Measure::State && it.value(&model.judged) == Some(value));
             format!(
-                "{range}, where {dtype} has steps of up to {spacing}. That gives {shows} an error of {spoiled}"
+                "{steps}. Its change in a step has an error of {}",
+                figure(failure.map_or(0.0, |it| it.error))
             )
         }
         Origin::Accumulation { .. } => {
-            format!(
-                "{range}. Its error of {} is the sum of many roundings, of which none stands out",
-                figure(reading.error())
-            )
+            let failure = case.failures.iter().find(|it| it.value(&model.judged) == Some(value));
+            let error = figure(failure.map_or(reading.error(), |it| it.error));
+            format!("{range}. Its error of {error} is the sum of many roundings, of which none stands out")
         }
     }
 }
@@ -217,29 +258,6 @@ fn bad_element(batch: &Batch, name: &str) -> Option<String> {
     let tensor = batch.tensors.get(name)?;
     let (position, value) = tensor.values().enumerate().find(|(_, value)| !value.is_finite())?;
     Some(format!("row {} of `{name}` holds {value}", batch.rows[position * batch.rows.len() / tensor.len()]))
-}
-
-impl Finding {
-    pub(super) fn of_updates(model: &Model, lost: &LostUpdates, dtype: DType) -> Self {
-        let LostUpdates { share, weight, magnitude, step, .. } = lost;
-        let value = model.values.iter().position(|value| value.name == *weight);
-        let detail = format!(
-            "{} of the updates change nothing in {dtype}. The elements of `{weight}` are about {}, and their updates about {}",
-            percent(*share),
-            figure(*magnitude),
-            figure(*step)
-        );
-        Self {
-            cause: Cause::UpdatesLost,
-            first_bad_op: format!("the update of {weight} from {}", grad_name(weight)),
-            op: None,
-            value,
-            detail,
-            remedy: Cause::UpdatesLost.remedy("", Some(dtype)),
-            scales: None,
-            suspects: Vec::new(),
-        }
-    }
 }
 
 impl fmt::Display for Finding {

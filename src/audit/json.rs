@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::AuditReport;
 use super::cure::Search;
 use super::findings::Finding;
-use super::measure::Measurement;
+use super::measurement::Measurement;
 use super::model::Model;
 use super::report::{Report, Row};
 use crate::ir::Op;
@@ -34,6 +34,9 @@ pub(super) fn lines(audit: &AuditReport) -> Vec<Value> {
         verdict["passed"] = (report.passes() && audit.gap.is_none()).into();
         verdict["finding"] = report.finding.as_ref().map(|it| finding(model, report, it)).into();
         verdict["alternative"] = report.alternative.as_ref().map(figures).into();
+        verdict["like"] = report.amp.like.to_string().into();
+        verdict["logits"] = logits(model, report);
+        verdict["protected"] = protected(model, report);
         verdict["notes"] = report.notes.clone().into();
         lines.push(json!({"mode": mode, "verdict": verdict}));
     }
@@ -67,10 +70,33 @@ fn figures(measurement: &Measurement) -> Value {
         "dtype": measurement.dtype.name(),
         "error": JsonNumber(measurement.error()),
         "gradient_error": measurement.gradient_error().map(JsonNumber),
+        "state_error": measurement.state_error().map(JsonNumber),
         "tolerance": measurement.tolerance,
         "half_flops": measurement.half_flops,
         "loss_scale": measurement.scale(),
     })
+}
+
+fn logits(model: &Model, report: &Report) -> Value {
+    let each = report.agreements(model).into_iter().map(|it| {
+        json!({
+            "tensor": it.name,
+            "error": JsonNumber(it.error),
+            "top1_agreement": it.share(),
+            "rows": it.rows as u64,
+            "differing": it.differing as u64,
+            "kl_divergence": JsonNumber(it.divergence),
+        })
+    });
+    each.collect()
+}
+
+fn protected(model: &Model, report: &Report) -> Value {
+    let each = report
+        .protections()
+        .into_iter()
+        .map(|it| json!({"what": it.what, "ops": it.count, "first_op": model.describe(it.first, None)}));
+    each.collect()
 }
 
 fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
@@ -78,7 +104,7 @@ fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
     let row = report.rows(model).find(|row| Some(row.value) == finding.value);
     json!({
         "cause": finding.cause.key(),
-        "op": op.map(|op| &op.kind),
+        "op": finding.kind,
         "node": op.and_then(|op| op.node.as_ref()),
         "module": op.and_then(Op::module),
         "source": op.and_then(Op::source),
@@ -96,6 +122,8 @@ fn summary(audit: &AuditReport) -> Value {
     summary["first_bad_op"] = audit.first_bad_op.as_deref().into();
     summary["module"] = audit.module.as_deref().into();
     summary["source"] = audit.source.as_deref().into();
+    summary["like"] = worst.amp.like.to_string().into();
+    summary["logits"] = logits(&audit.model, worst);
     summary["cause"] = audit.cause.into();
     summary["passed"] = audit.passed.into();
     summary["unmeasured"] = audit.unmeasured.into();

@@ -1,22 +1,26 @@
 //! Runs fp32 and a rewrite batch by batch, and compares them.
 
+use std::collections::HashMap;
+
+use super::distance::{Distance, Raw};
+use super::judged::{Judged, Measure};
+use super::measurement::{Measurement, Step, error_of};
 use super::model::{Rewrite, Subject};
-use super::reading::{Distance, Reading};
-use super::trace::{Probes, Trace, half_types};
+use super::reading::Reading;
+use super::trace::{Probes, Trace, half_types, rounded_inputs};
 use crate::error::Result;
-use crate::ir::DType;
+use crate::ir::{DType, Tensor};
 use crate::passes::{Amp, DynamicScale, LossScale};
 use crate::train::data::Batch;
 use crate::train::{Batches, Session};
-
-/// The gradient's tolerance is this many times that of an output.
-pub(super) const GRADIENT_ALLOWANCE: f64 = 10.0;
 
 /// Holds the fp32 weights and the batches that every rewrite is measured on. The weights never change.
 pub(crate) struct Auditor<'s> {
     pub subject: Subject,
     /// Where a dynamic scale starts if the settings do not say: at a checkpoint's.
     pub first_scale: Option<f64>,
+    /// Whether the batches are random numbers.
+    pub is_synthetic: bool,
     pub(super) session: &'s mut Session,
     data: Batches,
     /// The steps whose batches and random numbers are measured.
@@ -25,26 +29,8 @@ pub(crate) struct Auditor<'s> {
     reference: Trace,
     /// The step whose fp32 results are at hand.
     reference_step: Option<u64>,
-}
-
-/// The errors of one batch.
-#[derive(Debug, Clone)]
-pub(crate) struct Step {
-    pub number: u64,
-    pub loss: Option<f64>,
-    pub reference_loss: Option<f64>,
-    pub scale: Option<f64>,
-    pub(super) results: Vec<Distance>,
-    pub(super) gradients: Vec<Distance>,
-}
-
-/// A rewrite's errors on all batches.
-#[derive(Debug, Clone)]
-pub(crate) struct Measurement {
-    pub dtype: DType,
-    pub tolerance: f64,
-    pub half_flops: f64,
-    pub steps: Vec<Step>,
+    /// What each judged value of the state holds before a step.
+    before: HashMap<usize, Tensor>,
 }
 
 /// A measurement with a reading of every tensor.
@@ -53,10 +39,18 @@ pub(super) struct Examination {
     pub measurement: Measurement,
     /// For each value, over all batches.
     pub readings: Vec<Option<Reading>>,
-    /// The index of the worst step, and the readings of that step alone.
+    /// If it fails: the index of the worst step, and the readings of that step alone.
     pub worst: (usize, Vec<Option<Reading>>),
     pub half_types: Vec<Option<DType>>,
     pub scaled: Vec<bool>,
+}
+
+/// A rewrite that is ready to run.
+struct Trial<'a> {
+    rewrite: &'a Rewrite,
+    trace: Trace,
+    /// fp32 on the weights and inputs as the rewrite rounds them, compiled when first needed.
+    rounded: Option<Trace>,
 }
 
 /// The loss scale of a run of batches. A dynamic one halves until the gradients are finite.
@@ -75,7 +69,11 @@ impl<'s> Auditor<'s> {
         tolerance: Option<f64>,
     ) -> Result<Self> {
         let plain = subject.rewrite(&Amp::new(DType::Fp32))?;
-        let reference = Trace::new(session, &subject.model, &plain, Probes::All, &batch_of(&data, 0)?)?;
+        let reference =
+            Trace::new(session, &subject.model, (&plain, HashMap::new()), Probes::All, &batch_of(&data, 0)?)?;
+        let state = subject.model.judged.iter().filter(|it| it.measure == Measure::State);
+        let old = |it: &Judged| Some((it.value, session.get(&subject.model.values[it.value].name).ok()?));
+        let before = state.filter_map(old).collect();
         let steps = (session.step..session.step.saturating_add(steps)).collect();
         Ok(Self {
             subject,
@@ -86,18 +84,26 @@ impl<'s> Auditor<'s> {
             tolerance,
             reference,
             reference_step: None,
+            before,
+            is_synthetic: false,
         })
+    }
+
+    /// Leaves the session as it was.
+    pub fn close(self) -> Subject {
+        self.session.unload_block(self.reference.plan);
+        self.subject
     }
 
     pub(super) fn batch(&self, step: u64) -> Result<Batch> {
         batch_of(&self.data, step)
     }
 
-    /// Measures results and gradients only, and stops at the first batch that uses more than `limit` of the tolerance.
+    /// Measures only what is judged, and stops at the first batch that uses more than `limit` of the tolerance.
     pub(super) fn measure(&mut self, amp: &Amp, limit: f64) -> Result<Measurement> {
         let rewrite = self.subject.rewrite(amp)?;
-        self.with_trace(&rewrite, Probes::None, |this, trace| {
-            this.measure_trace(&rewrite, trace, this.scaler(amp, &rewrite), limit)
+        self.with_trial(&rewrite, Probes::None, |this, trial| {
+            this.measure_trial(trial, this.scaler(amp, &rewrite), limit)
         })
     }
 
@@ -109,8 +115,8 @@ impl<'s> Auditor<'s> {
     ) -> Result<T> {
         let rewrite =
             self.subject.rewrite(&Amp { loss_scale: Some(LossScale::Static(1.0)), ..amp.clone() })?;
-        self.with_trace(&rewrite, Probes::None, |this, trace| {
-            search(&mut |scale| this.measure_trace(&rewrite, trace, Scaler { scale, floor: scale }, f64::MAX))
+        self.with_trial(&rewrite, Probes::None, |this, trial| {
+            search(&mut |scale| this.measure_trial(trial, Scaler { scale, floor: scale }, f64::MAX))
         })
     }
 
@@ -123,57 +129,56 @@ impl<'s> Auditor<'s> {
         let half_types = half_types(&self.subject.model, &rewrite);
         let (mut measurement, mut scaler) = (self.empty_measurement(&rewrite), self.scaler(amp, &rewrite));
         let (mut readings, mut worst) = (Vec::<Option<Reading>>::new(), (0, Vec::new()));
-        let scaled = self.with_trace(&rewrite, Probes::Computed, |this, trace| {
+        let scaled = self.with_trial(&rewrite, Probes::Computed, |this, trial| {
             for number in this.steps.clone() {
-                let step = this.run_step(trace, number, &mut scaler)?;
-                let latest = this.read(trace, &half_types, step.scale.unwrap_or(1.0));
+                let step = this.run_step(trial, number, &mut scaler, measurement.tolerance)?;
+                let latest = this.read(&trial.trace, &half_types, step.scale.unwrap_or(1.0));
                 if readings.is_empty() {
                     readings.clone_from(&latest);
                 } else {
-                    readings
-                        .iter_mut()
-                        .flatten()
-                        .zip(latest.iter().flatten())
-                        .for_each(|(all, one)| all.merge(one));
+                    let pairs = readings.iter_mut().flatten().zip(latest.iter().flatten());
+                    pairs.for_each(|(all, one)| all.merge(one));
                 }
-                if measurement
-                    .steps
-                    .get(worst.0)
-                    .is_none_or(|other| step.least_tolerance() > other.least_tolerance())
-                {
-                    worst = (measurement.steps.len(), latest);
-                }
+                worst = (measurement.steps.len(), latest);
                 measurement.steps.push(step);
                 on_batch()?;
             }
-            Ok(trace.scaled.clone())
+            // Which batch is the worst depends on what fails, and that on all of them.
+            let index = measurement.worst_step();
+            if !measurement.passes() && index != worst.0 {
+                let Step { number, scale, .. } = measurement.steps[index];
+                let scale = scale.unwrap_or(1.0);
+                this.run_step(trial, number, &mut Scaler { scale, floor: scale }, f64::INFINITY)?;
+                worst = (index, this.read(&trial.trace, &half_types, scale));
+            }
+            Ok(trial.trace.scaled.clone())
         })?;
         Ok(Examination { rewrite, measurement, readings, worst, half_types, scaled })
     }
 
-    fn with_trace<T>(
+    fn with_trial<T>(
         &mut self,
         rewrite: &Rewrite,
         probes: Probes,
-        work: impl FnOnce(&mut Self, &Trace) -> Result<T>,
+        work: impl FnOnce(&mut Self, &mut Trial) -> Result<T>,
     ) -> Result<T> {
         let batch = self.batch(self.session.step)?;
-        let trace = Trace::new(self.session, &self.subject.model, rewrite, probes, &batch)?;
-        let outcome = work(self, &trace);
-        self.session.unload_block(trace.plan);
+        let trace = Trace::new(self.session, &self.subject.model, (rewrite, HashMap::new()), probes, &batch)?;
+        let mut trial = Trial { rewrite, trace, rounded: None };
+        let outcome = work(self, &mut trial);
+        trial
+            .rounded
+            .into_iter()
+            .chain([trial.trace])
+            .for_each(|trace| self.session.unload_block(trace.plan));
         outcome
     }
 
-    fn measure_trace(
-        &mut self,
-        rewrite: &Rewrite,
-        trace: &Trace,
-        mut scaler: Scaler,
-        limit: f64,
-    ) -> Result<Measurement> {
-        let mut measurement = self.empty_measurement(rewrite);
+    fn measure_trial(&mut self, trial: &mut Trial, mut scaler: Scaler, limit: f64) -> Result<Measurement> {
+        let mut measurement = self.empty_measurement(trial.rewrite);
         for number in self.steps.clone() {
-            measurement.steps.push(self.run_step(trace, number, &mut scaler)?);
+            let tolerance = measurement.tolerance * limit.min(1.0);
+            measurement.steps.push(self.run_step(trial, number, &mut scaler, tolerance)?);
             if measurement.tolerance_used() > limit {
                 break;
             }
@@ -182,9 +187,9 @@ impl<'s> Auditor<'s> {
     }
 
     fn empty_measurement(&self, rewrite: &Rewrite) -> Measurement {
-        let dtype = rewrite.report.dtype;
+        let (dtype, half_flops) = (rewrite.report.dtype, rewrite.report.half_flops);
         let tolerance = self.tolerance.unwrap_or(if dtype == DType::Bf16 { 5e-2 } else { 1e-2 });
-        Measurement { dtype, tolerance, half_flops: rewrite.report.half_flops, steps: Vec::new() }
+        Measurement { dtype, tolerance, half_flops, steps: Vec::new(), planned: self.steps.len() }
     }
 
     fn scaler(&self, amp: &Amp, rewrite: &Rewrite) -> Scaler {
@@ -198,19 +203,44 @@ impl<'s> Auditor<'s> {
         Scaler { scale, floor }
     }
 
-    fn run_step(&mut self, trace: &Trace, number: u64, scaler: &mut Scaler) -> Result<Step> {
+    /// Also measures the model's own sensitivity, if that might excuse an error above `tolerance`.
+    fn run_step(
+        &mut self,
+        trial: &mut Trial,
+        number: u64,
+        scaler: &mut Scaler,
+        tolerance: f64,
+    ) -> Result<Step> {
         let batch = self.batch(number)?;
         if self.reference_step != Some(number) {
             self.reference_step = None;
             self.reference.run(self.session, number, &batch, 1.0)?;
             self.reference_step = Some(number);
         }
+        let mut step = self.run_scaled(&trial.trace, number, &batch, scaler)?;
+        if step.may_be_excused(tolerance) {
+            let rounded = match &mut trial.rounded {
+                Some(trace) => trace,
+                none => {
+                    let (model, plain) = (&self.subject.model, self.subject.rewrite(&Amp::new(DType::Fp32))?);
+                    let inputs = rounded_inputs(model, trial.rewrite);
+                    none.insert(Trace::new(self.session, model, (&plain, inputs), Probes::None, &batch)?)
+                }
+            };
+            rounded.run(self.session, number, &batch, 1.0)?;
+            step.sensitivities = self.compare(rounded, number, 1.0).parts.iter().map(error_of).collect();
+        }
+        Ok(step)
+    }
+
+    fn run_scaled(&mut self, trace: &Trace, number: u64, batch: &Batch, scaler: &mut Scaler) -> Result<Step> {
         let mut scale = scaler.scale;
         loop {
-            trace.run(self.session, number, &batch, scale)?;
+            trace.run(self.session, number, batch, scale)?;
             let step = self.compare(trace, number, scale);
             let gradient = step.gradient();
-            let may_help = !gradient.reference_broken && !step.results.iter().any(|result| result.broken);
+            let is_broken = |(measure, it): &(Measure, Distance)| measure.is_result() && it.broken;
+            let may_help = !gradient.reference_broken && !step.parts.iter().any(is_broken);
             if !gradient.broken {
                 scaler.scale = scale;
             } else if may_help && scale > scaler.floor {
@@ -226,23 +256,44 @@ impl<'s> Auditor<'s> {
 
     fn compare(&self, trace: &Trace, number: u64, scale: f64) -> Step {
         let (model, session) = (&self.subject.model, &*self.session);
-        let distance = |(index, &value): (usize, &usize)| {
-            let factor = if trace.scaled[value] { scale } else { 1.0 };
-            let (expected, found) =
-                (session.fetched(self.reference.plan, index), session.fetched(trace.plan, index));
-            let mut distance = Distance::between(expected, found, factor);
-            // Only an output can hold a mask.
-            distance.reference_broken |=
-                distance.has_mask && (index >= model.results.len() || Some(value) == model.loss);
+        let sides = |value| (self.reference.whole(session, value), trace.whole(session, value));
+        let between = |value: usize| {
+            let (expected, found) = sides(value);
+            let mut distance =
+                Distance::between(expected, found, if trace.scaled[value] { scale } else { 1.0 });
+            // A loss or a gradient holds no mask.
+            let is_maskless = Some(value) == model.loss || model.gradients.binary_search(&value).is_ok();
+            distance.reference_broken |= distance.has_mask && is_maskless;
             distance
         };
-        let mut results: Vec<Distance> =
-            model.results.iter().chain(&model.gradients).enumerate().map(distance).collect();
-        let gradients = results.split_off(model.results.len());
-        let loss_index = model.results.iter().position(|&value| Some(value) == model.loss);
-        let loss = |trace: &Trace| loss_index.map(|index| mean(session.fetched(trace.plan, index)));
-        let scale = trace.has_scale().then_some(scale);
-        Step { number, loss: loss(trace), reference_loss: loss(&self.reference), scale, results, gradients }
+        let distance = |&Judged { value, measure }: &Judged| {
+            let (expected, found) = sides(value);
+            match measure {
+                Measure::Exact => Distance::of_exact(expected, found),
+                Measure::Logits { axis, .. } => {
+                    let (classes, stride) = class_axis(&self.reference.shape(session, value), axis);
+                    Distance::of_logits(expected, found, classes, stride)
+                }
+                _ => between(value),
+            }
+        };
+        let mut parts = Vec::from_iter(model.judged.iter().map(|it| (it.measure, distance(it))));
+        // What one op writes is one change: a norm's mean may rest at zero while its variance moves.
+        let state = || model.judged.iter().enumerate().filter(|(_, it)| it.measure == Measure::State);
+        let mut changes: HashMap<Option<usize>, f64> = HashMap::new();
+        for (part, &Judged { value, .. }) in state() {
+            let change =
+                |old: &Tensor| Distance::between(sides(value).0, (old.dtype(), old.bytes()), 1.0).difference;
+            *changes.entry(model.writer(value)).or_default() +=
+                self.before.get(&value).map_or(parts[part].1.norm, change);
+        }
+        state().for_each(|(part, it)| parts[part].1.norm = changes[&model.writer(it.value)]);
+
+        let gradients = Vec::from_iter(model.gradients.iter().copied().map(between));
+        parts.extend((!gradients.is_empty()).then(|| (Measure::Gradient, Distance::total(&gradients))));
+        let (reference_loss, loss) = model.loss.map(sides).map(|(a, b)| (mean(a), mean(b))).unzip();
+        let scale = trace.has_scale.then_some(scale);
+        Step { number, loss, reference_loss, scale, parts, gradients, sensitivities: Vec::new() }
     }
 
     fn read(&self, trace: &Trace, half_types: &[Option<DType>], scale: f64) -> Vec<Option<Reading>> {
@@ -265,68 +316,15 @@ fn batch_of(data: &Batches, step: u64) -> Result<Batch> {
     data.get((step % data.count_full() as u64) as usize)
 }
 
-fn mean((dtype, bytes): (DType, &[u8])) -> f64 {
+/// The size and the stride of the class axis. Where no op names one, it is the last, or an image's channels.
+fn class_axis(shape: &[usize], axis: Option<i64>) -> (usize, usize) {
+    let rank = shape.len() as i64;
+    let axis = axis.unwrap_or(if rank > 3 { 1 } else { -1 }).rem_euclid(rank.max(1)) as usize;
+    shape.get(axis).map_or((0, 0), |&classes| (classes, shape[axis + 1..].iter().product()))
+}
+
+fn mean((dtype, bytes): Raw) -> f64 {
     let count = bytes.len() / dtype.size();
-    let tensor = crate::ir::Tensor::from_bytes(dtype, &[count], bytes.to_vec());
+    let tensor = Tensor::from_bytes(dtype, &[count], bytes.to_vec());
     tensor.iter().flat_map(|tensor| tensor.values()).sum::<f64>() / count as f64
-}
-
-impl Step {
-    /// The worst error of an output or the loss.
-    pub fn result_error(&self) -> f64 {
-        self.results.iter().map(Distance::error).fold(0.0, f64::max)
-    }
-
-    /// The error of all gradients, taken as one vector.
-    pub fn gradient_error(&self) -> Option<f64> {
-        (!self.gradients.is_empty()).then(|| self.gradient().error())
-    }
-
-    pub(super) fn gradient(&self) -> Distance {
-        let mut all = Distance::default();
-        self.gradients.iter().for_each(|one| all.merge(one));
-        all
-    }
-
-    /// The smallest tolerance that the step meets.
-    fn least_tolerance(&self) -> f64 {
-        self.result_error().max(self.gradient().error() / GRADIENT_ALLOWANCE)
-    }
-}
-
-impl Measurement {
-    /// How much of the tolerance the worst batch uses; above 1, the rewrite fails.
-    pub(super) fn tolerance_used(&self) -> f64 {
-        super::reading::ratio(
-            self.steps.iter().map(Step::least_tolerance).fold(0.0, f64::max),
-            self.tolerance,
-        )
-    }
-
-    pub fn passes(&self) -> bool {
-        self.tolerance_used() <= 1.0
-    }
-
-    pub fn result_error(&self) -> f64 {
-        self.steps.iter().map(Step::result_error).fold(0.0, f64::max)
-    }
-
-    pub fn gradient_error(&self) -> Option<f64> {
-        self.steps.iter().filter_map(Step::gradient_error).reduce(f64::max)
-    }
-
-    pub fn gradient_tolerance(&self) -> f64 {
-        self.tolerance * GRADIENT_ALLOWANCE
-    }
-
-    /// The worst error of a result, or of the gradient if that fails. So it is within the tolerance just if all is.
-    pub fn error(&self) -> f64 {
-        let gradient = self.gradient_error().filter(|&error| error > self.gradient_tolerance());
-        self.result_error().max(gradient.unwrap_or(0.0))
-    }
-
-    /// The lowest loss scale that any batch ran with.
-    pub fn scale(&self) -> Option<f64> {
-        self.steps.iter().filter_map(|step| step.scale).reduce(f64::min)
-    }
 }

@@ -4,21 +4,28 @@
 //! see the same weights and share one arena. A `probe` after each op reduces its result to a few numbers and
 //! a sample on the device. Only outputs, the loss and the weights' gradients reach the host whole.
 
+mod cause;
 mod charts;
 mod cure;
 mod diagnose;
+mod distance;
 mod drawing;
 mod findings;
 mod gaps;
 mod html;
 mod json;
+mod judged;
 mod listing;
 mod measure;
+mod measurement;
 mod model;
+mod notes;
 mod probe;
 mod reading;
 mod report;
+mod run;
 mod svg;
+mod torch;
 mod trace;
 mod updates;
 mod verdict;
@@ -27,12 +34,13 @@ use std::collections::BTreeMap;
 
 use self::measure::Auditor;
 use self::model::Subject;
+pub(crate) use self::run::explain_step;
 pub use self::verdict::{AuditReport, ModeReport};
 use crate::error::Result;
 use crate::formats::onnx::Dims;
 use crate::ir::Tensor;
 use crate::load::ProgramFile;
-use crate::passes::{Amp, Pipeline, Target, require};
+use crate::passes::{Amp, Like, Pipeline, Target, require};
 use crate::setting::setting;
 use crate::train::{Batches, Checkpoint, Data, Event, Observer, Session, SessionOptions};
 
@@ -47,6 +55,8 @@ pub struct AuditOptions {
     pub pipeline: Pipeline,
     /// The rewrites to compare with fp32; by default that of the pipeline, or else [`Amp::default`].
     pub modes: Vec<Amp>,
+    /// Whose half precision is judged: by default our own rewrite's. PyTorch's overrides a mode's level and target.
+    pub like: Like,
     /// Where to run, and with which seed.
     pub session: SessionOptions,
     /// Batches to measure; by default 8, or all if there are fewer.
@@ -93,7 +103,8 @@ pub fn audit(
     if options.modes.is_empty() {
         options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
     }
-    let amps: Vec<Amp> = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program)).collect();
+    let aimed = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program));
+    let amps = Vec::from_iter(aimed.map(|amp| amp.imitating(options.like)));
     let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
     let shipped =
         onnx.map(|model| model.translate(&Dims { stand_ins: true, ..Dims::default() })).transpose()?;
@@ -147,7 +158,7 @@ fn open<'s>(
     let first_scale = resume.as_ref().and_then(Checkpoint::loss_scale);
     resume.map(|checkpoint| checkpoint.restore(session, !subject.has_optimizer)).transpose()?;
 
-    let inputs = session.inputs.clone();
+    let (inputs, is_synthetic) = (session.inputs.clone(), data.is_synthetic());
     let judged: Vec<String> =
         subject.model.results.iter().map(|&it| subject.model.values[it].name.clone()).collect();
     let feed = data.open(session, &inputs, 1, None, |session, types| {
@@ -168,6 +179,6 @@ fn open<'s>(
     let full = batches.count_full() as u64;
     let steps = if matches!(batches, Batches::List(_)) { full } else { steps.unwrap_or(full.min(STEPS)) };
     let mut auditor = Auditor::new(subject, session, batches, steps, tolerance)?;
-    auditor.first_scale = first_scale;
+    (auditor.first_scale, auditor.is_synthetic) = (first_scale, is_synthetic);
     Ok((auditor, steps))
 }

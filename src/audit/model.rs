@@ -2,13 +2,16 @@
 
 use std::collections::HashSet;
 
+use super::judged::Judged;
 use crate::error::{Error, Result};
 use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, Op, Program, Role, Var, VarKind, grad_name};
 use crate::ops::{self, Holds};
-use crate::passes::{Amp, AmpReport, Minimize, Opened, Optimizer, OptimizerKind, Pass, Target, forward_only};
+use crate::passes::{
+    Amp, AmpReport, Minimize, Opened, Optimizer, OptimizerKind, Pass, Target, forward_only, widen,
+};
 use crate::plan::Needed;
-use crate::train;
+use crate::train::{self, Session, Stage};
 use crate::verify::declare_temporaries;
 
 /// A program made ready for an audit.
@@ -26,6 +29,8 @@ pub(crate) struct Subject {
     source: Program,
     /// The same of the translation from which an ONNX model is written.
     shipped: Option<Program>,
+    /// For the audit of a run's step: the program that it ran, which stands for every rewrite to a half type.
+    ran: Option<(Program, AmpReport)>,
 }
 
 /// A rewrite, with the position in it of each op of the model.
@@ -46,6 +51,8 @@ pub(crate) struct Model {
     /// The outputs and the loss.
     pub results: Vec<usize>,
     pub loss: Option<usize>,
+    /// Those again, with logits and state.
+    pub judged: Vec<Judged>,
     /// What the optimizer reads.
     pub gradients: Vec<usize>,
 }
@@ -109,26 +116,74 @@ impl Subject {
             ));
         }
         std::iter::once(&mut source).chain(&mut shipped).for_each(drop_plain_weights);
-        Ok(Self { reference, model, has_optimizer, no_backward, own_outputs, source, shipped })
+        Ok(Self { reference, model, has_optimizer, no_backward, own_outputs, source, shipped, ran: None })
+    }
+
+    /// The program of a session, whose fp32 side is the same ops on masters. Also returns its half type, or fp32.
+    pub fn of_run(session: &Session) -> (Self, DType) {
+        let mut ran = session.program.clone();
+        let (count, mut ids) = (session.model_ops().len(), 0..);
+        ran.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut |op| op.origin.id = ids.next()));
+        let mut source = ran.clone();
+        widen(&mut source.main);
+        ran.main.ops.truncate(count);
+        let report = AmpReport::of_run(&ran, &session.training);
+        let (rewrite, order) = Rewrite::new(ran.clone(), report.clone());
+        let subject = Self {
+            reference: source.clone(),
+            model: Model::new(&source, &order),
+            has_optimizer: true,
+            no_backward: None,
+            own_outputs: HashSet::new(),
+            source,
+            shipped: None,
+            ran: Some((ran, report)),
+        };
+        (subject, rewrite.report.dtype)
+    }
+
+    pub fn is_of_run(&self) -> bool {
+        self.ran.is_some()
     }
 
     pub(super) fn rewrite(&self, amp: &Amp) -> Result<Rewrite> {
-        rewrite(&self.source, self.shipped.as_ref(), amp).map(|(rewrite, _)| rewrite)
+        let Some((ran, report)) = &self.ran else {
+            return rewrite(&self.source, self.shipped.as_ref(), amp).map(|(rewrite, _)| rewrite);
+        };
+        let program = if amp.dtype == Some(DType::Fp32) { &self.source } else { ran };
+        Ok(Rewrite::new(program.clone(), report.clone()).0)
     }
 }
 
-/// Also returns the id of each op of the model.
+impl Rewrite {
+    /// Also returns the id of each op of the model.
+    fn new(mut program: Program, report: AmpReport) -> (Self, Vec<usize>) {
+        let (opened, _) = Opened::open(&mut program, usize::MAX);
+        let numbered = |(position, op): (usize, &Op)| Some((position, op.origin.id?));
+        let (positions, order) =
+            program.main.ops.iter().enumerate().filter_map(numbered).take(report.decisions.len()).unzip();
+        (Self { program, opened, report, positions }, order)
+    }
+
+    /// An empty stage for its ops.
+    pub fn stage<'a>(&'a self, session: &'a Session) -> Stage<'a> {
+        let AmpReport { masters, loss_scale, .. } = &self.report;
+        Stage::new(session, (&self.program, &self.opened), masters, loss_scale.as_deref())
+    }
+
+    /// What an op of the model computes in, if that is a half type.
+    pub fn half_precision(&self, op: usize) -> Option<DType> {
+        self.report.decisions[op].precision.filter(|dtype| dtype.is_half())
+    }
+}
+
 fn rewrite(source: &Program, shipped: Option<&Program>, amp: &Amp) -> Result<(Rewrite, Vec<usize>)> {
     let mut program = source.clone();
     let shipped = shipped.filter(|_| amp.target == Target::Onnx);
     let placement = shipped.map(|shipped| amp.place_nodes(&mut shipped.clone())).transpose()?;
     let report = amp.apply_following(&mut program, placement.as_ref())?;
     declare_temporaries(&mut program)?;
-    let (opened, _) = Opened::open(&mut program, usize::MAX);
-    let numbered = |(position, op): (usize, &Op)| Some((position, op.origin.id?));
-    let (positions, order) =
-        program.main.ops.iter().enumerate().filter_map(numbered).take(report.decisions.len()).unzip();
-    Ok((Rewrite { program, opened, report, positions }, order))
+    Ok(Rewrite::new(program, report))
 }
 
 /// A rewrite converts every weight that the program holds, but looks only at constants of extreme magnitude.
@@ -145,6 +200,7 @@ fn drop_plain_weights(source: &mut Program) {
 
 impl Model {
     fn new(source: &Program, order: &[usize]) -> Self {
+        let outside = source.main.ops.iter().filter_map(|op| op.origin.id);
         let mut source = source.clone();
         let by_id = Vec::from_iter(source.main.nested_ops());
         let ops = order.iter().map(|&id| by_id[id].clone()).collect();
@@ -222,7 +278,25 @@ impl Model {
         }
         gradients.sort_unstable();
         gradients.dedup();
-        Self { graph: graph.without_names(), nodes, values, results, loss, gradients }
+        let outside: HashSet<usize> = outside.collect();
+        let mut model = Self {
+            graph: graph.without_names(),
+            nodes,
+            values,
+            results,
+            loss,
+            judged: Vec::new(),
+            gradients,
+        };
+        model.judged = model.find_judged(|op| outside.contains(&order[op]));
+        model
+    }
+
+    /// Whether the op is the author's own cast to a half type.
+    pub fn casts_to_half(&self, node: usize) -> bool {
+        let op = &self.nodes[node].op;
+        op.kind == "cast"
+            && op.attrs.get("out_dtype").and_then(|it| it.as_dtype()).is_some_and(DType::is_half)
     }
 
     /// The op's main result.

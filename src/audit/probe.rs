@@ -6,6 +6,8 @@ use crate::ir::{DType, Op, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
 use crate::kernel::{Expr, Reduce, Ty, View};
 use crate::ops::{self, Holds, Lower, OpDef, OpResult, Slot};
+use crate::train::engine::PlanId;
+use crate::train::{Session, Stage};
 
 const KIND: &str = "audit_probe";
 
@@ -21,22 +23,24 @@ pub(super) struct Probed {
     pub sample: Vec<f32>,
 }
 
-/// Reads `tensor` and writes the two variables that [`Probed::decode`] takes.
+/// Probes what a variable holds now, and returns the two names to fetch.
 ///
-/// It finds only zeros unless every condition in its slot `When` holds, since a branch that is not taken computes anything.
-pub(super) fn probe(tensor: &str, [totals, sample]: &[String; 2], sample_size: usize) -> Op {
+/// It finds only zeros in a branch that is not taken, since that computes anything.
+pub(super) fn probe(stage: &mut Stage, tensor: &str, sample_size: usize) -> [String; 2] {
     static REGISTERED: Once = Once::new();
     // If the name is taken, planning says that the op does not fit its definition.
     REGISTERED.call_once(|| drop(ops::register(definition())));
-    Op::new(KIND)
-        .input("X", tensor)
-        .output("Totals", totals)
-        .output("Sample", sample)
-        .attr("size", sample_size as i64)
+    let [totals, sample] = ["totals", "sample"].map(|stem| stage.fresh(stem));
+    let mut op = Op::new(KIND).input("X", tensor).output("Totals", &totals).output("Sample", &sample);
+    op.inputs.set("When", stage.conditions());
+    stage.push(&op.attr("size", sample_size as i64));
+    [totals, sample]
 }
 
 impl Probed {
-    pub fn decode(totals: &[u8], sample: &[u8]) -> Self {
+    /// The probe whose two variables are fetched from `first` on.
+    pub fn fetched(session: &Session, plan: PlanId, first: usize) -> Self {
+        let (totals, sample) = (session.fetched(plan, first).1, session.fetched(plan, first + 1).1);
         let floats =
             |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
         // A body that the plan leaves out has no totals.

@@ -1,119 +1,12 @@
-//! What is known of one tensor after both runs, and the distance between two whole tensors.
+//! What is known of one tensor after both runs.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
+use super::distance::{Distance, ratio};
 use super::probe::Probed;
-use crate::ir::{DType, Tensor, non_float};
+use crate::ir::DType;
 
 /// The exponent of fp32's smallest subnormal, which the first bin of a histogram counts.
 pub(crate) const LOWEST_EXPONENT: i32 = -149;
 const BINS: usize = 277;
-
-/// Sums of squares for a relative L2 error.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Distance {
-    pub difference: f64,
-    pub norm: f64,
-    /// The rewrite has an infinity or a NaN where fp32 has none.
-    pub broken: bool,
-    /// fp32 has a NaN or +inf. A -inf may be a mask.
-    pub reference_broken: bool,
-    pub has_mask: bool,
-}
-
-impl Distance {
-    /// Compares the bytes of two tensors, of which `rewritten` was multiplied by `scale`.
-    pub fn between(reference: (DType, &[u8]), rewritten: (DType, &[u8]), scale: f64) -> Self {
-        const BLOCK: usize = 4096;
-        const LANES: usize = 8;
-        let (mut total, unscale) = (Self::default(), scale.recip());
-        let (mut wide, mut narrow) = (Vec::with_capacity(BLOCK), Vec::with_capacity(BLOCK));
-        let blocks = reference
-            .1
-            .chunks(BLOCK * reference.0.size())
-            .zip(rewritten.1.chunks(BLOCK * rewritten.0.size()));
-        for (expected, found) in blocks {
-            decode(reference.0, expected, &mut wide);
-            decode(rewritten.0, found, &mut narrow);
-            [&mut wide, &mut narrow]
-                .into_iter()
-                .for_each(|block| block.resize(block.len().next_multiple_of(LANES), 0.0));
-            let (mut differences, mut norms) = ([0.0; LANES], [0.0; LANES]);
-            for (a, b) in wide.as_chunks::<LANES>().0.iter().zip(narrow.as_chunks::<LANES>().0) {
-                for lane in 0..LANES {
-                    let (a, b) = (f64::from(a[lane]), f64::from(b[lane]) * unscale);
-                    differences[lane] += (a - b) * (a - b);
-                    norms[lane] += a * a;
-                }
-            }
-            let difference: f64 = differences.iter().sum();
-            if difference.is_finite() {
-                total.difference += difference;
-                total.norm += norms.iter().sum::<f64>();
-            } else {
-                wide.iter().zip(&narrow).for_each(|(&a, &b)| total.add(a.into(), f64::from(b) * unscale));
-            }
-        }
-        total
-    }
-
-    fn add(&mut self, expected: f64, found: f64) {
-        if !expected.is_finite() {
-            self.reference_broken |= expected != f64::NEG_INFINITY;
-            self.has_mask |= expected == f64::NEG_INFINITY;
-            self.broken |= expected == f64::NEG_INFINITY && found != expected;
-            return;
-        }
-        self.norm += expected * expected;
-        if found.is_finite() {
-            self.difference += (expected - found) * (expected - found);
-        } else {
-            self.broken = true;
-        }
-    }
-
-    pub fn merge(&mut self, other: &Self) {
-        self.difference += other.difference;
-        self.norm += other.norm;
-        self.broken |= other.broken;
-        self.reference_broken |= other.reference_broken;
-        self.has_mask |= other.has_mask;
-    }
-
-    /// Infinite if either side is broken.
-    pub fn error(&self) -> f64 {
-        if self.broken || self.reference_broken {
-            f64::INFINITY
-        } else {
-            ratio(self.difference, self.norm).sqrt()
-        }
-    }
-}
-
-fn decode(dtype: DType, bytes: &[u8], into: &mut Vec<f32>) {
-    into.clear();
-    match dtype {
-        DType::Fp32 => into.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)),
-        DType::Bf16 => {
-            into.extend(bytes.as_chunks().0.iter().map(|&[low, high]| f32::from_le_bytes([0, 0, low, high])))
-        }
-        DType::Fp16 => {
-            let halves = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(f16::from_le_bytes));
-            into.resize(halves.len(), 0.0);
-            halves.convert_to_f32_slice(into);
-        }
-        DType::Fp64 | non_float!() => {
-            let tensor = Tensor::from_bytes(dtype, &[bytes.len() / dtype.size()], bytes.to_vec());
-            into.extend(tensor.iter().flat_map(Tensor::values).map(|value| value as f32));
-        }
-    }
-}
-
-/// A share in which nothing out of nothing is 0.
-pub(super) fn ratio(part: f64, whole: f64) -> f64 {
-    if part == 0.0 { 0.0 } else { part / whole }
-}
 
 /// One tensor in both runs. Ranges and non-finite counts are exact; the rest comes from the sample.
 #[derive(Debug, Clone)]
@@ -134,6 +27,8 @@ pub(crate) struct Reading {
     elements: f64,
     /// Elements that are finite until they are cast to half precision.
     overflows_in_cast: f64,
+    /// Some element is too small for half precision, in the sample or not.
+    pub(super) is_partly_flushed: bool,
     sampled: f64,
     nonzero: f64,
     subnormal: f64,
@@ -166,6 +61,8 @@ impl Reading {
             new_non_finite: (stored.non_finite - reference.non_finite).max(0.0),
             elements: reference.elements,
             overflows_in_cast: 0.0,
+            is_partly_flushed: half
+                .is_some_and(|half| reference.least > 0.0 && half.round(reference.least * scale) == 0.0),
             sampled: reference.sample.len() as f64,
             nonzero: 0.0,
             subnormal: 0.0,
@@ -217,6 +114,7 @@ impl Reading {
         self.new_non_finite += other.new_non_finite;
         self.elements += other.elements;
         self.overflows_in_cast += other.overflows_in_cast;
+        self.is_partly_flushed |= other.is_partly_flushed;
         self.sampled += other.sampled;
         self.nonzero += other.nonzero;
         self.subnormal += other.subnormal;
@@ -252,10 +150,6 @@ impl Reading {
     /// The share of nonzero elements that become zero.
     pub fn zero(&self) -> f64 {
         ratio(self.zeroed.max(self.flushed), self.nonzero)
-    }
-
-    pub(super) fn is_partly_flushed(&self) -> bool {
-        self.flushed > 0.0
     }
 
     /// The relative error that underflow alone accounts for.

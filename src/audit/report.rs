@@ -1,13 +1,15 @@
 //! The audit of one mode, as data. The terminal, the JSON and the HTML page are views of it.
 
-use super::diagnose::Case;
-use super::findings::{Finding, span};
-use super::measure::{Auditor, Examination, GRADIENT_ALLOWANCE, Measurement};
+use super::findings::Finding;
+use super::judged::ALLOWANCE;
+use super::measure::{Auditor, Examination};
+use super::measurement::Measurement;
 use super::model::Model;
 use super::reading::Reading;
+use super::{notes, torch};
 use crate::error::Result;
-use crate::ir::{DType, FloatFormat, Op, Role};
-use crate::passes::{Amp, Level};
+use crate::ir::{DType, Op, Role};
+use crate::passes::{Amp, Level, Like};
 use crate::setting::{Spelling, setting, spell};
 
 /// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
@@ -24,7 +26,9 @@ pub(crate) struct Report {
     pub notes: Vec<String>,
     /// The other half type, if this one fails and that one was measured to pass.
     pub alternative: Option<Measurement>,
-    /// At o3, the relative error of the update, if it is too large.
+    /// If an imitation of PyTorch fails: a more careful way that was measured to pass.
+    pub instead: Option<(Like, Measurement)>,
+    /// The relative error of the update, if that fails.
     update_error: Option<f64>,
     pub(super) exam: Examination,
 }
@@ -46,87 +50,75 @@ impl Auditor<'_> {
     /// Measures one rewrite on every batch, and diagnoses it if it fails.
     pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut() -> Result<()>) -> Result<Report> {
         let exam = self.examine(amp, on_batch)?;
-        let mut report = Report {
-            amp: amp.clone(),
-            finding: None,
-            notes: Vec::new(),
-            alternative: None,
-            update_error: None,
-            exam,
-        };
-        if !report.measurement().passes() {
+        let (finding, notes, alternative, instead, update_error) = Default::default();
+        let mut report =
+            Report { amp: amp.clone(), finding, notes, alternative, instead, update_error, exam };
+        if report.measurement().passes() {
+            report.notes = report.remarks(&self.subject.model);
+            self.check_update(&mut report)?;
+        } else {
             report.finding = self.explain(amp, &report.exam)?;
-            report.alternative = self.try_other_dtype(&report);
-            return Ok(report);
+            self.try_others(&mut report);
         }
-        let model = &self.subject.model;
-        let notes = [harmless_overflows(model, &report.exam), close_call(model, &report)];
-        report.notes.extend(notes.into_iter().flatten());
-        if amp.level == Level::O3 && !self.subject.model.gradients.is_empty() {
-            self.check_updates(&mut report)?;
-        }
+        report.notes.extend(self.is_synthetic.then(notes::synthetic));
         Ok(report)
     }
 
-    fn try_other_dtype(&mut self, report: &Report) -> Option<Measurement> {
+    /// It is only advice, so a failure to measure it costs nothing but the advice.
+    fn try_others(&mut self, report: &mut Report) {
         if report.finding.as_ref().is_some_and(|it| it.cause.is_beyond_precision() || it.scales.is_some()) {
-            return None;
+            return;
         }
-        let other = if report.measurement().dtype == DType::Fp16 { DType::Bf16 } else { DType::Fp16 };
-        // It is only advice, so a failure to measure it costs nothing but the advice.
-        self.measure(&Amp::new(other), 1.0).ok().filter(Measurement::passes)
+        let (dtype, like) = (report.measurement().dtype, report.amp.like);
+        let mut passing = |dtype, like| {
+            self.measure(&Amp::new(dtype).imitating(like), 1.0).ok().filter(Measurement::passes)
+        };
+        report.alternative = passing(if dtype == DType::Fp16 { DType::Bf16 } else { DType::Fp16 }, like);
+        let safer: &[Like] = match like {
+            Like::Halfpass => &[],
+            Like::Autocast => &[Like::Halfpass],
+            Like::Half => &[Like::Autocast, Like::Halfpass],
+        };
+        report.instead = safer.iter().find_map(|&like| Some((like, passing(dtype, like)?)));
+        let model = &self.subject.model;
+        if like == Like::Half && !(0..model.nodes.len()).any(|op| model.casts_to_half(op)) {
+            report.notes.push(torch::UPCASTS.to_owned());
+        }
     }
 
-    fn check_updates(&mut self, report: &mut Report) -> Result<()> {
-        if !self.subject.has_optimizer {
-            report.notes.push(format!(
-                "to see whether o3 loses updates, give the {} and {} of your run",
-                setting("optimizer"),
-                setting("lr")
-            ));
+    fn check_update(&mut self, report: &mut Report) -> Result<()> {
+        let (amp, tolerance) = (&report.amp, report.measurement().tolerance);
+        let has_no_masters = amp.level == Level::O3 && report.measurement().dtype.is_half();
+        if self.subject.model.gradients.is_empty() {
             return Ok(());
         }
-        let Some(lost) = self.lost_updates(&report.exam.rewrite)? else { return Ok(()) };
-        let Measurement { dtype, tolerance, .. } = *report.measurement();
-        let finding = Finding::of_updates(&self.subject.model, &lost, dtype);
-        if lost.error > MOST_LOST.max(tolerance * GRADIENT_ALLOWANCE) {
-            (report.finding, report.update_error) = (Some(finding), Some(lost.error));
-        } else if lost.error > tolerance {
-            report.notes.push(format!("{}. {}", finding.detail, finding.remedy));
+        if !self.subject.has_optimizer {
+            let what = if amp.like == Like::Half { "a half optimizer works" } else { "o3 loses updates" };
+            let [optimizer, lr] = ["optimizer", "lr"].map(setting);
+            report.notes.extend(
+                has_no_masters
+                    .then(|| format!("to see whether {what}, give the {optimizer} and {lr} of your run")),
+            );
+            return Ok(());
+        }
+        match self.bad_update(amp, &report.exam) {
+            Ok(Some(finding)) => (report.finding, report.update_error) = (Some(finding), Some(f64::INFINITY)),
+            Ok(None) if has_no_masters => match self.lost_updates(amp, &report.exam.rewrite)? {
+                Some((error, finding)) if error > MOST_LOST.max(tolerance * ALLOWANCE) => {
+                    (report.finding, report.update_error) = (Some(finding), Some(error));
+                }
+                Some((error, finding)) if error > tolerance => {
+                    report.notes.push(format!("{}. {}", finding.detail, finding.remedy));
+                }
+                _ => {}
+            },
+            Ok(None) => {}
+            Err(error) if has_no_masters => return Err(error),
+            // With masters it is the fp32 update, and the gradients have been judged.
+            Err(error) => report.notes.push(format!("no update could be tried: {}", error.message)),
         }
         Ok(())
     }
-}
-
-fn harmless_overflows(model: &Model, exam: &Examination) -> Option<String> {
-    let case = Case::new(model, exam);
-    let mut overflows = case.overflows();
-    let (op, value) = overflows.next()?;
-    let others = match overflows.count() {
-        0 => String::new(),
-        count => format!(" and {count} more"),
-    };
-    let (name, range) = (&model.values[value].name, span(case.reading(value)?));
-    Some(format!(
-        "an overflow does no harm here, at {}{others}: `{name}` {range}",
-        model.describe(op, Some(value))
-    ))
-}
-
-/// The forward value that comes nearest to overflowing, if that leaves little room for other batches.
-fn close_call(model: &Model, report: &Report) -> Option<String> {
-    let limit = FloatFormat::FP16.largest();
-    let is_close = |row: &Row| {
-        let is_computed = row.role == Role::Forward && !model.values[row.value].is_constant;
-        is_computed && row.half == Some(DType::Fp16) && (limit / HEADROOM..=limit).contains(&row.reading.peak)
-    };
-    let row = report.rows(model).filter(is_close).max_by(|a, b| a.reading.peak.total_cmp(&b.reading.peak))?;
-    let peak = figure(row.reading.peak);
-    Some(format!(
-        "`{}` reaches {peak} of fp16's {limit}, so other batches may overflow; {} makes room",
-        row.name,
-        setting("cure")
-    ))
 }
 
 impl Report {
@@ -222,6 +214,7 @@ impl Measurement {
         let mut parts = vec![format!("error {} (tolerance {})", figure(self.result_error()), self.tolerance)];
         let limit = figure(self.gradient_tolerance());
         parts.extend(self.gradient_error().map(|error| format!("gradient {} ({limit})", figure(error))));
+        parts.extend(self.state_error().map(|error| format!("state {} ({limit})", figure(error))));
         parts.extend(self.scale().map(|scale| format!("loss scale {}", figure(scale))));
         parts.push(format!("half FLOPs {}", percent(self.half_flops)));
         parts.join(", ")

@@ -7,15 +7,18 @@ use serde::{Serialize, Serializer};
 
 use super::cure::Search;
 use super::gaps::Unmeasured;
-use super::measure::Measurement;
+use super::measurement::Measurement;
 use super::model::Model;
 use super::report::{Report, percent};
 use super::{html, json, listing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::write_atomic;
 use crate::ir::Op;
-use crate::passes::Policy;
+use crate::passes::{Like, Policy};
 use crate::setting::{Spelling, setting, spell};
+
+/// JSON has the agreement of every tensor of logits, and a verdict that of so many.
+const MOST_LOGITS: usize = 3;
 
 /// What an audit found. It displays as the command's report, and serialises as the list of its JSON lines.
 #[non_exhaustive]
@@ -159,12 +162,14 @@ impl AuditReport {
             1 => "1 batch".to_owned(),
             count => format!("{count} batches"),
         };
-        format!("{}: {verdict} on {batches}", report.mode())
+        format!("{}: {verdict} on {batches}, {}", report.mode(), imitated(report.amp.like))
     }
 
     /// The labelled lines of a mode's verdict, in which backticks mark names.
     pub(super) fn fields(&self, report: &Report) -> Vec<(&'static str, String)> {
         let mut fields = vec![("measured", report.measurement().summary())];
+        let agreements = report.agreements(&self.model);
+        fields.extend(agreements.iter().take(MOST_LOGITS).map(|it| ("logits", it.words())));
         fields.extend(self.gap.iter().map(|gap| ("left out", gap.message.clone())));
         if let Some(finding) = &report.finding {
             fields.push(("cause", finding.cause.to_string()));
@@ -176,6 +181,12 @@ impl AuditReport {
             fields.push(("fix", finding.remedy.clone()));
             let others = report.alternative.iter();
             fields.extend(others.map(|other| ("or", format!("{} passes: {}", other.dtype, other.summary()))));
+            let others = report.instead.iter();
+            fields.extend(
+                others.map(|(like, other)| {
+                    ("or", format!("it passes {}: {}", imitated(*like), other.summary()))
+                }),
+            );
             let may_be_cured =
                 op.is_some() && finding.scales.is_none() && !finding.cause.is_beyond_precision();
             if may_be_cured && self.search.is_none() {
@@ -186,6 +197,11 @@ impl AuditReport {
                 ));
             }
         }
+        let protections = Vec::from_iter(report.protections().iter().map(|it| {
+            let more = if it.count > 1 { format!(" and {} more", it.count - 1) } else { String::new() };
+            format!("{} ({}{more})", it.what, self.model.describe(it.first, None))
+        }));
+        fields.extend((!protections.is_empty()).then(|| ("protected", protections.join("; "))));
         fields.extend(report.notes.iter().map(|note| ("note", note.clone())));
         fields
     }
@@ -196,6 +212,14 @@ impl AuditReport {
 
     pub(super) fn cured(&self) -> Option<&Measurement> {
         cured(self.search.as_ref())
+    }
+}
+
+fn imitated(like: Like) -> &'static str {
+    match like {
+        Like::Halfpass => "as halfpass rewrites it",
+        Like::Autocast => "like torch.autocast",
+        Like::Half => "like model.half()",
     }
 }
 

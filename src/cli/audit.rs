@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use halfpass::{
-    Amp, AuditOptions, Checkpoint, DType, ErrorKind, Level, Program, ProgramFile, Result, Var, World, audit,
-    check_outputs, read_tensors,
+    Amp, AuditOptions, Checkpoint, DType, ErrorKind, Level, Like, Program, ProgramFile, Result, Var, World,
+    audit, check_outputs, read_tensors,
 };
 
 use super::console::Console;
 use super::flags::{AmpTuning, DataFlags, DeviceFlags, Mode, PipelineFlags, ProgramFlags, TargetFlag};
-use super::flags::{at_least_one, float_dtype, paths};
+use super::flags::{at_least_one, float_dtype, paths, refuse};
 
 /// Say which op breaks in half precision, and find a cure
 #[derive(Debug, Args)]
@@ -20,6 +20,7 @@ use super::flags::{at_least_one, float_dtype, paths};
 Examples:
   halfpass audit net.json --data train.safetensors --html audit.html
   halfpass audit model.onnx --data feed.safetensors --policy-out policy.json
+  halfpass audit model.onnx --data feed.safetensors --like autocast
   halfpass audit net.json --optimizer adam --resume run.ckpt --data train.npz --modes fp16-o2,bf16-o3
 
 Exit status: 0 within the tolerance, or if --policy-out found a policy that is; else 1."
@@ -36,6 +37,9 @@ pub(super) struct Audit {
     /// The level of a single mode [default: o2]
     #[arg(long, conflicts_with = "modes")]
     level: Option<Level>,
+    /// Whose half precision to judge: halfpass (our rewrite), autocast (torch.autocast) or half (model.half())
+    #[arg(long, value_name = "NAME", default_value_t)]
+    like: Like,
     /// Batches to measure [default: 8, or all if there are fewer]
     #[arg(long, value_name = "N", value_parser = at_least_one::<u64>)]
     steps: Option<u64>,
@@ -110,6 +114,10 @@ impl Audit {
     }
 
     fn audit(&self, file: ProgramFile, mut options: AuditOptions, console: &mut Console) -> Result<()> {
+        if self.like != Like::Halfpass {
+            let own = [("--level", self.level.is_some()), ("--target", self.target.target.is_some())];
+            refuse(&own, &format!("does nothing with --like {}", self.like))?;
+        }
         options.modes = self.amps(&file.program)?;
         options.pipeline.source_target = self.target.target;
         options.modes.iter_mut().for_each(|amp| amp.target = self.target.target.unwrap_or_default());
@@ -121,6 +129,7 @@ impl Audit {
         options.weights = self.weights.as_ref().map(read_tensors).transpose()?;
         options.resume = self.resume.as_ref().map(Checkpoint::read).transpose()?;
         options.session = self.device.options(World::default(), options.resume.as_ref());
+        options.like = self.like;
         options.steps = self.steps;
         options.tolerance = self.tolerance;
         options.cure = self.policy_out.is_some();

@@ -23,13 +23,15 @@ mod sparse;
 mod update;
 
 pub use amp::{
-    Amp, AmpReport, Decision, DynamicScale, Level, LossScale, Policy, Reason, Target, append_cast_op,
+    Amp, AmpReport, Decision, DynamicScale, Level, Like, LossScale, Policy, Reason, Target, append_cast_op,
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
 #[cfg(feature = "run")]
 pub(crate) use blocks::{Marker, Opened};
 #[cfg(feature = "run")]
+#[cfg(feature = "run")]
+pub(crate) use edit::widen;
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;

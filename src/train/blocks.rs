@@ -1,11 +1,12 @@
 //! Runs blocks other than the program's own over a session's state.
 
-use super::Session;
 use super::data::{Batch, FeedTypes};
 use super::engine::PlanId;
-use super::session::Plan;
+use super::session::{Plan, Purpose};
+use super::{Session, Stage, StepReport};
 use crate::error::Result;
-use crate::ir::{Block, DType};
+use crate::ir::{Block, DType, Op, Role};
+use crate::passes::Opened;
 
 impl Session {
     /// The dtype in which a variable is stored or fed.
@@ -34,7 +35,62 @@ impl Session {
         (ty.dtype, bytes)
     }
 
+    pub(crate) fn fetched_shape(&self, id: PlanId, index: usize) -> Vec<usize> {
+        self.engine.fetched(id, index).0.dims().unwrap_or_default()
+    }
+
     pub(crate) fn unload_block(&mut self, id: PlanId) {
         self.engine.unload(id);
+    }
+
+    /// The ops of a step up to its last gradient.
+    pub(crate) fn model_ops(&self) -> &[Op] {
+        let ops = &self.program.main.ops;
+        let check = ops.iter().position(|op| op.kind == "check_finite_and_unscale");
+        let last_gradient = || ops.iter().rposition(|op| matches!(op.role, Role::Forward | Role::Backward));
+        &ops[..check.or_else(|| Some(last_gradient()? + 1)).unwrap_or(0)]
+    }
+
+    /// The gradients that are not finite in the step that gave `report`, which was skipped.
+    pub(super) fn bad_gradients(&mut self, batch: &Batch, report: &StepReport) -> Result<Vec<String>> {
+        let (checked, known_as): (Vec<_>, Vec<_>) = self.training.gradients.iter().cloned().unzip();
+        let finite = self.are_finite(checked, batch, report.step, report.scale_used)?;
+        Ok(known_as
+            .into_iter()
+            .zip(finite)
+            .filter(|(_, is_finite)| !is_finite)
+            .map(|(name, _)| name)
+            .collect())
+    }
+
+    /// Whether `step` would have a finite loss on `batch`, with the state as it is now.
+    pub(super) fn has_finite_loss(&mut self, batch: &Batch, step: u64) -> Result<bool> {
+        let loss = Vec::from_iter(self.program.loss.clone());
+        Ok(!self.are_finite(loss, batch, step, None)?.contains(&false))
+    }
+
+    fn are_finite(
+        &mut self,
+        names: Vec<String>,
+        batch: &Batch,
+        step: u64,
+        scale: Option<f64>,
+    ) -> Result<Vec<bool>> {
+        let batch = batch.with_scale(self.training.loss_scale.as_ref().map(|_| scale.unwrap_or(1.0)))?;
+        let plan = self.plan(Purpose::Inspect, batch.types(), names)?;
+        Ok(self.run(&plan, step, &batch)?.iter().map(|flag| flag.values().all(|it| it != 0.0)).collect())
+    }
+
+    /// The block of [`Purpose::Inspect`], and a flag to fetch for each name.
+    pub(super) fn inspection(&self, names: &[String]) -> (Block, Vec<String>) {
+        let closed = Opened::default();
+        let mut stage = Stage::new(self, (&self.program, &closed), &[], self.training.loss_scale.as_deref());
+        self.model_ops().iter().for_each(|op| stage.push(op));
+        let flag = |name: &String| {
+            let each = stage.apply(Op::new("isfinite_v2"), name);
+            stage.apply(Op::new("reduce_all").attr("reduce_all", true), &each)
+        };
+        let flags = names.iter().map(flag).collect();
+        (stage.finish(), flags)
     }
 }

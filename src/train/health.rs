@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::data::Batch;
-use super::diagnose::Diagnosis;
 use super::{Session, StepReport};
+use crate::audit::explain_step;
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::Tensors;
 use crate::ir::graph::DefUse;
@@ -122,7 +122,7 @@ impl Health {
             return Ok(self.began_diverged.then_some(Divergence::Loss));
         };
         // A state is not condemned for want of the memory to test it.
-        let is_finite = session.replay_loss(batch, *step).ok().flatten().is_none_or(f64::is_finite);
+        let is_finite = session.has_finite_loss(batch, *step).unwrap_or(true);
         // A rank whose slice has nothing to count may have 0 / 0 for a loss.
         Ok((!session.world().any(is_finite)?).then_some(Divergence::Loss))
     }
@@ -139,12 +139,9 @@ impl Health {
             1 => "the only step was skipped".to_owned(),
             _ => format!("all {skipped} steps were skipped"),
         };
-        let own = match session.diagnose(batch, report) {
-            Ok(diagnosis) => diagnosis.map(|diagnosis| diagnosis.to_string()),
-            Err(error) => {
-                Some(format!("the step could not be replayed to find the cause: {}", error.message))
-            }
-        };
+        let own = explain_step(session, batch, report).unwrap_or_else(|error| {
+            Some(format!("the step could not be audited to find the cause: {}", error.message))
+        });
         let otherwise = || match session.world().size {
             1 => "the gradients are finite until they are divided by the loss scale; raise it".to_owned(),
             _ => format!(
@@ -159,9 +156,9 @@ impl Health {
 
     /// Why the loss of the last step was not finite, as far as that shows after its update.
     pub fn explain_loss(&self, session: &mut Session) -> Result<Option<String>> {
-        let found = self.suspect.as_ref().and_then(|(batch, report)| session.diagnose(batch, report).ok()?);
-        let sure = found.filter(|it| matches!(it, Diagnosis::BadData { .. } | Diagnosis::ForwardOverflow(_)));
-        first_finding(session, sure.map(|diagnosis| diagnosis.to_string()))
+        let found =
+            self.suspect.as_ref().and_then(|(batch, report)| explain_step(session, batch, report).ok()?);
+        first_finding(session, found)
     }
 }
 

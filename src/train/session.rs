@@ -6,12 +6,10 @@ use std::fmt;
 use indexmap::IndexSet;
 
 use super::data::{Batch, Dataset, FeedTypes, Input};
-use super::diagnose::{Diagnoser, Diagnosis};
 use super::domain::domains;
 use super::engine::{Engine, EngineOptions, PlanId};
 use super::evaluate::Metrics;
 use super::ranks::require_same_program;
-use super::replay::Replay;
 use super::{DeviceChoice, StepReport, Stream, World};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId};
@@ -43,7 +41,7 @@ use crate::verify::declare_temporaries;
 pub struct Session {
     /// Has its temporaries declared, and no weights.
     pub(crate) program: Program,
-    pub(super) training: Training,
+    pub(crate) training: Training,
     pub(super) engine: Engine,
     pub(super) options: SessionOptions,
     /// The data variables that the main program reads.
@@ -73,7 +71,6 @@ pub struct Session {
     clips: Option<String>,
     plans: HashMap<(Purpose, FeedTypes, Vec<String>), Plan>,
     forward: Option<Forward>,
-    diagnoser: Option<(FeedTypes, Diagnoser)>,
 }
 
 impl fmt::Debug for Session {
@@ -124,8 +121,8 @@ impl Default for SessionOptions {
 pub(crate) enum Purpose {
     Step,
     Evaluate,
-    /// The forward pass as a step runs it, with no change of state.
-    Loss,
+    /// Whether each of some values of a step is finite, with no change of state.
+    Inspect,
 }
 
 /// A block that is compiled for one batch shape.
@@ -193,7 +190,6 @@ impl Session {
             clips,
             plans: HashMap::new(),
             forward: None,
-            diagnoser: None,
             program,
             training,
             options,
@@ -266,27 +262,12 @@ impl Session {
     pub(crate) fn train_on(&mut self, batch: &Batch) -> Result<StepReport> {
         let mut report = self.advance(batch)?;
         if report.skipped {
-            let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
-            // The replay needs memory of its own; a run that cannot spare it only goes without the names.
-            let names =
-                self.replay(batch, |diagnoser, this| diagnoser.bad_gradients(this, batch, step, scale));
+            // That needs memory of its own; a run that cannot spare it only goes without the names.
+            let names = self.bad_gradients(batch, &report);
             let names = self.world().gather(&names.unwrap_or_default())?.into_iter().flatten();
             report.non_finite = names.collect::<IndexSet<_>>().into_iter().collect();
         }
         Ok(report)
-    }
-
-    /// Why the step that gave `report` was not finite. State must not have changed since that step began.
-    pub(crate) fn diagnose(&mut self, batch: &Batch, report: &StepReport) -> Result<Option<Diagnosis>> {
-        let (step, scale) = (report.step, report.scale_used.unwrap_or(1.0));
-        self.replay(batch, |diagnoser, this| diagnoser.diagnose(this, batch, step, scale))
-    }
-
-    /// The loss that `step` would have on `batch` with the state as it is now, which stays so.
-    pub(super) fn replay_loss(&mut self, batch: &Batch, step: u64) -> Result<Option<f64>> {
-        let Some(loss) = &self.program.loss else { return Ok(None) };
-        let plan = self.plan(Purpose::Loss, batch.types(), vec![loss.clone()])?;
-        Ok(self.run(&plan, step, batch)?.first().map(mean))
     }
 
     /// One step and nothing else.
@@ -340,10 +321,9 @@ impl Session {
                 let block = self.forward().behind(fetch);
                 self.engine.compile(&block, feeds, fetch)?
             }
-            Purpose::Loss => {
-                let replay = Replay::of(&self.program, None);
-                let fetch = Vec::from_iter(fetch.iter().map(|name| replay.alias(name).to_owned()));
-                self.engine.compile(&replay.block(Vec::new()), feeds, &fetch)?
+            Purpose::Inspect => {
+                let (block, flags) = self.inspection(fetch);
+                self.engine.compile(&block, feeds, &flags)?
             }
         };
         let plan = Plan { id, fetches: fetch.len() };
@@ -368,21 +348,6 @@ impl Session {
             let metrics = Metrics::of(&mut block, self.program.loss.as_deref(), &self.training.reduction);
             Forward { block, metrics }
         })
-    }
-
-    fn replay<T>(
-        &mut self,
-        batch: &Batch,
-        ask: impl FnOnce(&Diagnoser, &mut Self) -> Result<T>,
-    ) -> Result<T> {
-        let types = batch.types();
-        let diagnoser = match self.diagnoser.take() {
-            Some((known, diagnoser)) if known == types => diagnoser,
-            _ => Diagnoser::new(self, batch)?,
-        };
-        let answer = ask(&diagnoser, self);
-        self.diagnoser = Some((types, diagnoser));
-        answer
     }
 
     fn run_startup(&mut self) -> Result<()> {

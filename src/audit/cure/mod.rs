@@ -12,7 +12,9 @@ use std::collections::{BTreeSet, HashSet};
 use indexmap::IndexMap;
 
 use self::headroom::{Risks, is_matmul_or_conv};
-use super::measure::{Auditor, Measurement};
+use super::cause::Cause;
+use super::measure::Auditor;
+use super::measurement::Measurement;
 use super::model::Subject;
 use super::report::Report;
 use crate::error::Result;
@@ -20,7 +22,6 @@ use crate::ir::{DType, Role};
 use crate::setting::setting;
 
 use crate::passes::{Amp, Policy, Reason, Target};
-use crate::train::cause::Cause;
 
 /// Mere caution keeps matmuls in fp32 only while this share of the FLOPs stays in half precision.
 const CAUTIOUS_HALF_FLOPS: f64 = 0.8;

@@ -8,6 +8,7 @@
 mod casts;
 mod cut;
 mod flow;
+mod like;
 mod lineage;
 mod options;
 mod placement;
@@ -22,6 +23,7 @@ mod target;
 mod update;
 mod uses;
 
+pub use like::Like;
 pub use options::{Amp, DynamicScale, Level, LossScale};
 use placement::{NodePlacement, Placement};
 pub use policy::Policy;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use wildmatch::WildMatch;
 
-use super::{Policy, Target};
+use super::{Like, Policy, Target};
 use crate::collections::HashSet;
 use crate::error::{Error, Result, suggest};
 use crate::ir::{DType, Program, Var};
@@ -32,6 +32,8 @@ pub struct Amp {
     pub target: Target,
     /// Patterns of the inputs and outputs that become half too, such as a key cache; `*` and `?` are wildcards.
     pub half_io: Vec<String>,
+    /// Only an audit asks for other precisions than ours.
+    pub(crate) like: Like,
 }
 
 /// How weights are kept.
@@ -144,6 +146,7 @@ impl Default for Amp {
             keep,
             target,
             half_io,
+            like: Like::Halfpass,
         }
     }
 }
@@ -169,7 +172,23 @@ impl Amp {
     /// The name of this rewrite to `dtype`, such as `fp16-o2`.
     #[cfg(feature = "run")]
     pub(crate) fn mode(&self, dtype: DType) -> String {
-        if dtype.is_half() { format!("{dtype}-{}", self.level) } else { dtype.to_string() }
+        match self.like {
+            _ if !dtype.is_half() => dtype.to_string(),
+            Like::Halfpass => format!("{dtype}-{}", self.level),
+            like => format!("{dtype}-{like}"),
+        }
+    }
+
+    /// This rewrite's dtype and choices, with the weights and the loss scale of what `like` imitates.
+    #[cfg(feature = "run")]
+    pub(crate) fn imitating(&self, like: Like) -> Self {
+        let (level, loss_scale) = match like {
+            _ if self.dtype == Some(DType::Fp32) => return self.clone(),
+            Like::Halfpass => return Self { like, ..self.clone() },
+            Like::Autocast => (Level::O1, self.loss_scale),
+            Like::Half => (Level::O3, self.loss_scale.or(Some(LossScale::None))),
+        };
+        Self { like, level, loss_scale, target: Target::Halfpass, ..self.clone() }
     }
 
     pub(super) fn settle(&self, program: &Program) -> Result<Settings> {

@@ -147,6 +147,27 @@ pub enum Reason {
     DataIntoNorm,
 }
 
+#[cfg(feature = "run")]
+impl Reason {
+    /// What the rewrite has saved by it, if that is more than any list of op types would.
+    pub(crate) fn protects(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Constant { .. } | Self::AfterConstant { .. } => {
+                "a constant that half precision cannot hold"
+            }
+            Self::Angle => "an angle",
+            Self::StateUpdate { .. } => "small updates of state",
+            Self::Probability => "a probability ahead of a logarithm",
+            Self::Exact => "an index, length or choice",
+            Self::FromIntegers => "positions or counts",
+            Self::Square => "a summed square",
+            Self::OwnCast => "the model's own cast to fp32",
+            Self::DataIntoNorm => "data on its way into a norm",
+            _ => return None,
+        })
+    }
+}
+
 impl Display for Reason {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
@@ -271,6 +292,45 @@ impl AmpReport {
             half_flops: if all_flops > 0.0 { half_flops / all_flops } else { 0.0 },
             state_bytes_before: state_bytes,
             state_bytes_after: state_bytes,
+            decisions,
+        }
+    }
+
+    /// What an audit needs to know of ops that are rewritten already, or never were.
+    #[cfg(feature = "run")]
+    pub(crate) fn of_run(program: &Program, training: &Training) -> Self {
+        let mut program = program.clone();
+        crate::passes::Opened::open(&mut program, usize::MAX);
+        let decide = |op: &crate::ir::Op| {
+            let read = op.inputs.names().filter(|_| op.kind != "cast");
+            let mut dtypes =
+                op.outputs.names().chain(read).filter_map(|name| program.main.var(name)?.dtype());
+            let (precision, reason) = (dtypes.find(|dtype| dtype.is_half()), Reason::Untouched);
+            Decision {
+                op: op.kind.clone(),
+                output: String::new(),
+                node: None,
+                role: op.role,
+                precision,
+                reason,
+            }
+        };
+        let decisions =
+            Vec::from_iter(program.main.ops.iter().filter(|op| Marker::of(op).is_none()).map(decide));
+        Self {
+            dtype: decisions.iter().find_map(|decision| decision.precision).unwrap_or(DType::Fp32),
+            level: Level::default(),
+            target: Target::Halfpass,
+            loss: program.loss.clone(),
+            learning_rate: training.learning_rate.clone(),
+            loss_scale: training.loss_scale.clone(),
+            masters: training.masters.clone(),
+            casts: 0,
+            cast_bytes: 0,
+            half_flops: 0.0,
+            unknown_weight_bytes: 0,
+            state_bytes_before: 0,
+            state_bytes_after: 0,
             decisions,
         }
     }

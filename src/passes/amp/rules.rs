@@ -3,7 +3,7 @@
 use super::flow::{Flow, Site};
 use super::lineage::Lineage;
 use super::options::Settings;
-use super::{Amp, Reason, policy, uses};
+use super::{Amp, Like, Reason, like, policy, uses};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{OpId, Use, ValueId};
@@ -49,6 +49,10 @@ pub(super) fn verdicts<'a>(flow: &Flow<'a>, amp: &Amp, settings: &Settings) -> R
     }
     if let Some(seed) = flow.phases.seed {
         verdicts[seed] = Verdict { class: Precision::Fp32, reason: Reason::LossPath };
+    }
+    if amp.like != Like::Halfpass {
+        like::impose(amp.like, flow, settings.dtype, &mut verdicts);
+        return Ok(Verdicts { ops: verdicts, running: HashSet::default(), unfit: HashSet::default() });
     }
     let classes: Vec<Precision> = flow.sites.iter().map(|site| verdicts[site.leader].class).collect();
     let mut rules = Rules { flow, classes, verdicts };

@@ -6,7 +6,7 @@ use super::storage::Storage;
 use super::{LossScale, scaler};
 use crate::collections::HashSet;
 use crate::ir::{DType, Op, Rewritten, Role, Training, Var, VarKind};
-use crate::passes::edit::{Editor, cast, retype, retype_attrs, unary};
+use crate::passes::edit::{Editor, cast, retype_attrs, unary, widen};
 use crate::passes::guard::{defer_state_writes, make_conditional};
 use crate::passes::phases::Phases;
 
@@ -31,7 +31,9 @@ pub(super) fn assemble(
     vars.into_iter().for_each(|var| editor.program.main.declare(var));
     for op in &mut update {
         op.rename_all(&aliases);
-        op.visit_mut(&mut widen);
+        // Nothing in the update stays half.
+        retype_attrs(op, DType::is_half, DType::Fp32);
+        op.blocks.iter_mut().for_each(widen);
     }
     for output in &late_outputs {
         let narrow = cast(&aliases[output], DType::Fp32, output, editor.ty(output).dtype);
@@ -78,19 +80,6 @@ pub(super) fn assemble(
     training.found_infinite = Some(found);
     let originals = phases.gradients.iter().map(|gradient| gradient.name.clone());
     training.gradients = gradients.into_iter().map(|gradient| gradient.name).zip(originals).collect();
-}
-
-/// Nothing in the update stays half.
-fn widen(op: &mut Op) {
-    retype_attrs(op, DType::is_half, DType::Fp32);
-    for block in &mut op.blocks {
-        let half: Vec<String> = block
-            .vars()
-            .filter(|var| var.dtype().is_some_and(DType::is_half))
-            .map(|var| var.name.clone())
-            .collect();
-        half.iter().for_each(|name| retype(block, name, DType::Fp32));
-    }
 }
 
 fn append_on_masters(editor: &mut Editor, mut update: Vec<Op>, storage: &Storage) {

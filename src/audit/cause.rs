@@ -1,4 +1,4 @@
-//! Why half precision fails. A dead run and an audit name the same causes in the same words.
+//! Why half precision fails, and what to do about it.
 
 use std::fmt;
 
@@ -17,6 +17,8 @@ pub(crate) enum Cause {
     Constant,
     PrecisionLost,
     UpdatesLost,
+    StateLost,
+    UpdateNotFinite,
     /// The program fails without any rewrite.
     NotFiniteInFp32,
 }
@@ -34,6 +36,8 @@ impl Cause {
             Self::Constant => "constant",
             Self::PrecisionLost => "precision_lost",
             Self::UpdatesLost => "updates_lost",
+            Self::StateLost => "state_lost",
+            Self::UpdateNotFinite => "update_not_finite",
             Self::NotFiniteInFp32 => "not_finite_in_fp32",
         }
     }
@@ -65,6 +69,8 @@ impl Cause {
             Self::PrecisionLost => {
                 format!("Keep the op in fp32 ({keep}), with those that need its digits")
             }
+            Self::StateLost => format!("Keep the ops that update it in fp32 ({keep})"),
+            Self::UpdateNotFinite => "Use bf16, or a lower learning rate".to_owned(),
             Self::UpdatesLost => {
                 format!("Use {}, whose fp32 masters keep small updates", setting_at("level", "o2"))
             }
@@ -89,6 +95,8 @@ impl fmt::Display for Cause {
             Self::Constant => "a constant that half precision cannot hold",
             Self::PrecisionLost => "precision lost",
             Self::UpdatesLost => "updates too small for o3",
+            Self::StateLost => "state does not change as in fp32",
+            Self::UpdateNotFinite => "the update is not finite",
             Self::NotFiniteInFp32 => "not finite even in fp32",
         })
     }

@@ -1,0 +1,35 @@
+//! A step of a run that is not finite, as an audit of its batch.
+
+use super::cause::Cause;
+use super::measure::Auditor;
+use super::model::Subject;
+use crate::error::Result;
+use crate::ir::Role;
+use crate::passes::{Amp, LossScale};
+use crate::train::data::Batch;
+use crate::train::{Batches, Session, StepReport};
+
+/// Why the step that gave `report` was skipped, or else had a loss that is not finite. `None` if all is finite now.
+pub(crate) fn explain_step(
+    session: &mut Session,
+    batch: &Batch,
+    report: &StepReport,
+) -> Result<Option<String>> {
+    let (subject, dtype) = Subject::of_run(session);
+    let amp = Amp { loss_scale: report.scale_used.map(LossScale::Static), ..Amp::new(dtype) };
+    let mut auditor = Auditor::new(subject, session, Batches::List(vec![batch.clone()]), 1, None)?;
+    auditor.steps = vec![report.step];
+    let finding = auditor.examine(&amp, &mut || Ok(())).and_then(|exam| {
+        match exam.measurement.grades().all(|grade| grade.total.is_finite()) {
+            true => Ok(None),
+            false => auditor.explain(&amp, &exam),
+        }
+    });
+    let model = auditor.close().model;
+    // A step that was not skipped has changed the weights since, so only a fault of the forward pass is sure to be its own.
+    let is_sure = |cause, op: Option<usize>| {
+        report.skipped
+            || cause != Cause::BadWeights && op.is_some_and(|op| model.nodes[op].op.role != Role::Backward)
+    };
+    Ok(finding?.filter(|finding| is_sure(finding.cause, finding.op)).map(|finding| finding.to_string()))
+}
