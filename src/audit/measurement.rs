@@ -182,9 +182,12 @@ impl Measurement {
         self.tolerance * ALLOWANCE
     }
 
-    /// The worst error of a result, or of whatever else fails. So it is within the tolerance just if all is.
+    /// The worst error of a result, or of whatever fails in its stead. So it is within the tolerance just if all is.
     pub fn error(&self) -> f64 {
-        let counts = |grade: &Grade| grade.measure.is_result() || grade.used() > 1.0;
+        let results_pass = self.result_error() <= self.tolerance;
+        let counts = |it: &Grade| {
+            it.measure.is_result() || it.used() > 1.0 && (results_pass || it.measure == Measure::Gradient)
+        };
         self.grades().filter(counts).map(|grade| grade.error).fold(0.0, f64::max)
     }
 

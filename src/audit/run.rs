@@ -26,10 +26,12 @@ pub(crate) fn explain_step(
         }
     });
     let model = auditor.close().model;
+    let Some(finding) = finding? else { return Ok(None) };
+    let op = finding.op.map(|op| &model.nodes[op].op);
     // A step that was not skipped has changed the weights since, so only a fault of the forward pass is sure to be its own.
-    let is_sure = |cause, op: Option<usize>| {
-        report.skipped
-            || cause != Cause::BadWeights && op.is_some_and(|op| model.nodes[op].op.role != Role::Backward)
-    };
-    Ok(finding?.filter(|finding| is_sure(finding.cause, finding.op)).map(|finding| finding.to_string()))
+    let is_forward = finding.cause != Cause::BadWeights && op.is_some_and(|op| op.role != Role::Backward);
+    let place =
+        Vec::from_iter(op.iter().flat_map(|op| op.module().into_iter().chain(op.source()))).join(", ");
+    let place = if place.is_empty() { place } else { format!(". The op comes from {place}") };
+    Ok((report.skipped || is_forward).then(|| format!("{finding}{place}")))
 }

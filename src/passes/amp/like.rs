@@ -8,7 +8,7 @@ use super::flow::Flow;
 use super::rules::Verdict;
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
-use crate::ir::graph::{OpId, ValueId};
+use crate::ir::graph::{OpId, Use, ValueId};
 use crate::ir::{DType, Op, VarKind};
 use crate::ops::{Form, Makes, Precision};
 
@@ -121,11 +121,15 @@ fn is_bias(flow: &Flow, value: ValueId) -> bool {
 fn is_number(flow: &Flow, value: ValueId) -> bool {
     let value = unmoved(flow, value);
     let is_single = flow.ty(value).is_some_and(|ty| ty.shape.iter().all(|&size| size == 1));
-    is_single
-        && match flow.graph.writer(value) {
-            Some(write) => flow.form(write.op) == Form::Constant,
-            None => flow.var(value).is_some_and(|var| var.kind != VarKind::Data && !var.is_trainable()),
-        }
+    let Some(write) = flow.graph.writer(value) else {
+        return is_single
+            && flow.var(value).is_some_and(|var| var.kind != VarKind::Data && !var.is_trainable());
+    };
+    // The translation of an ONNX node may spread a number over the shape of its other inputs.
+    let op = |op: OpId| &flow.program.main.ops[op.0];
+    let is_own = |read: &Use| op(read.op).node.is_some() && op(read.op).node == op(write.op).node;
+    let is_spread = op(write.op).kind == "fill_any_like" && flow.graph.readers(value).iter().all(is_own);
+    flow.form(write.op) == Form::Constant && (is_single || is_spread)
 }
 
 /// The ops that spell out what one of PyTorch's kernels computes in fp32, rounding only its result.

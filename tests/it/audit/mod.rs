@@ -1,6 +1,8 @@
 //! `halfpass audit`, and the drawings that it shares with `show`.
 
 mod causes;
+mod judged;
+mod like;
 mod page;
 mod planted;
 mod programs;

@@ -29,10 +29,10 @@ fn each_cause_is_diagnosed(device: &str) {
     };
     let dead = run("square.json", 300.0, "--dtype fp16");
     let dead =
-        dead.exits(1, &["all 3 steps were skipped", "forward overflow", "cannot help", "(matmul_v2)", "`y`"]);
+        dead.exits(1, &["all 3 steps were skipped", "forward overflow", "cannot help", "matmul_v2 -> y"]);
     assert_eq!(dead.summary()["applied"], 0);
     run("one.json", 4.0, "--dtype fp16 --loss-scale 32768")
-        .exits(1, &["scale too high", "(matmul_v2_grad)", "`w@GRAD`", "at 8192 all gradients are finite"]);
+        .exits(1, &["scale too high", "matmul_v2_grad -> w@GRAD", "to 8192 work"]);
     for dtype in ["fp16", "bf16"] {
         run("one.json", f32::NAN, &format!("--dtype {dtype}"))
             .exits(1, &["bad data", "row 0 of `x` holds NaN"]);
@@ -43,9 +43,10 @@ fn each_cause_is_diagnosed(device: &str) {
         "root.json",
         String::from_utf8(sandbox.read("square.json")).unwrap().replace("square", "sqrt"),
     );
-    run("root.json", 0.0, "--dtype fp16").exits(1, &["whatever the loss scale", "(sqrt_grad)"]);
+    run("root.json", 0.0, "--dtype fp16").exits(1, &["not finite even in fp32", "sqrt_grad"]);
     sandbox.write_tensors("w.safetensors", [("w", crate::support::floats(&[1, 1], &[1e6]))]);
-    run("square.json", 1.0, "--dtype fp16 --weights w.safetensors").exits(1, &["bad weights", "`w`"]);
+    run("square.json", 1.0, "--dtype fp16 --weights w.safetensors")
+        .exits(1, &["forward overflow", "matmul_v2 -> y, on w"]);
 }
 
 #[test]
@@ -78,5 +79,5 @@ fn an_infinite_loss_with_finite_gradients_is_explained() {
     write_x(&sandbox, "rows.safetensors", &[300.0]);
     sandbox.write_tensors("w.safetensors", [("w", crate::support::floats(&[1, 1], &[300.0]))]);
     let run = format!("{ONE} --dtype fp16 --loss-scale 1 --data rows.safetensors --weights w.safetensors");
-    sandbox.run(&run).exits(0, &["the loss is inf in step 0", "forward overflow", "(matmul_v2)"]);
+    sandbox.run(&run).exits(0, &["the loss is inf in step 0", "forward overflow", "matmul_v2 -> y"]);
 }
