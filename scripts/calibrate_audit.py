@@ -284,7 +284,7 @@ def main() -> None:
 
         def held_out_loss(flags: str, steps: int = STEPS) -> float:
             command = f"run {flags} --steps {steps} --eval test.npz"
-            return float(summary(arguments.halfpass, folder, command).get("eval_loss", math.nan))
+            return float(summary(arguments.halfpass, folder, command).get("eval", {}).get("loss", math.nan))
 
         for name, case in (HEALTHY | PLANTED).items():
             if arguments.only and name not in arguments.only:

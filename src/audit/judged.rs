@@ -17,8 +17,10 @@ pub(crate) struct Judged {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Measure {
-    /// A floating output or the loss, by its relative error.
+    /// A floating output, by its relative error.
     Output,
+    /// The same.
+    Loss,
     /// An integer or boolean output, by the share that differs.
     Exact,
     /// By the relative error once each row is centred, since an offset changes no probability.
@@ -41,7 +43,11 @@ pub(crate) enum Logits {
 impl Measure {
     /// Whether its error is of the kind that the tolerance speaks of, and counts in a report's `error` even if it passes.
     pub fn is_result(self) -> bool {
-        matches!(self, Self::Output | Self::Exact | Self::Logits { kind: Logits::Output, .. })
+        matches!(self, Self::Output | Self::Loss | Self::Exact | Self::Logits { kind: Logits::Output, .. })
+    }
+
+    pub fn is_inner_logits(self) -> bool {
+        matches!(self, Self::Logits { kind: Logits::Inner, .. })
     }
 
     /// The multiple of the tolerance that it may have.
@@ -60,8 +66,8 @@ impl Model {
         let mut judged = Vec::new();
         let mut add = |value, measure| judged.push(Judged { value, measure });
         for &value in &self.results {
-            let is_float = self.values[value].is_float;
-            add(value, if is_float { Measure::Output } else { Measure::Exact });
+            let float = if Some(value) == self.loss { Measure::Loss } else { Measure::Output };
+            add(value, if self.values[value].is_float { float } else { Measure::Exact });
         }
         for value in (0..self.values.len()).filter(|&value| self.values[value].is_float) {
             let Some(writer) = self.writer(value).filter(|_| Some(value) != self.loss) else { continue };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::distance::{Distance, Raw};
 use super::judged::{Judged, Measure};
-use super::measurement::{Measurement, Step, error_of};
+use super::measurement::{Grade, Measurement, Step, error_of};
 use super::model::{Rewrite, Subject};
 use super::reading::Reading;
 use super::trace::{Probes, Trace, half_types, rounded_inputs};
@@ -49,8 +49,8 @@ pub(super) struct Examination {
 struct Trial<'a> {
     rewrite: &'a Rewrite,
     trace: Trace,
-    /// fp32 on the weights and inputs as the rewrite rounds them, compiled when first needed.
-    rounded: Option<Trace>,
+    /// fp32 on the weights as the rewrite rounds them, and on the inputs too; each compiled when first needed.
+    rounded: [Option<Trace>; 2],
 }
 
 /// The loss scale of a run of batches. A dynamic one halves until the gradients are finite.
@@ -143,6 +143,7 @@ impl<'s> Auditor<'s> {
                 measurement.steps.push(step);
                 on_batch()?;
             }
+            this.weigh_sensitivity(trial, &mut measurement)?;
             // Which batch is the worst depends on what fails, and that on all of them.
             let index = measurement.worst_step();
             if !measurement.passes() && index != worst.0 {
@@ -164,11 +165,12 @@ impl<'s> Auditor<'s> {
     ) -> Result<T> {
         let batch = self.batch(self.session.step)?;
         let trace = Trace::new(self.session, &self.subject.model, (rewrite, HashMap::new()), probes, &batch)?;
-        let mut trial = Trial { rewrite, trace, rounded: None };
+        let mut trial = Trial { rewrite, trace, rounded: [None, None] };
         let outcome = work(self, &mut trial);
         trial
             .rounded
             .into_iter()
+            .flatten()
             .chain([trial.trace])
             .for_each(|trace| self.session.unload_block(trace.plan));
         outcome
@@ -180,9 +182,10 @@ impl<'s> Auditor<'s> {
             let tolerance = measurement.tolerance * limit.min(1.0);
             measurement.steps.push(self.run_step(trial, number, &mut scaler, tolerance)?);
             if measurement.tolerance_used() > limit {
-                break;
+                return Ok(measurement);
             }
         }
+        self.weigh_sensitivity(trial, &mut measurement)?;
         Ok(measurement)
     }
 
@@ -211,26 +214,61 @@ impl<'s> Auditor<'s> {
         scaler: &mut Scaler,
         tolerance: f64,
     ) -> Result<Step> {
+        let batch = self.run_reference(number)?;
+        let mut step = self.run_scaled(&trial.trace, number, &batch, scaler)?;
+        if step.may_be_excused(tolerance) {
+            step.sensitivities = self.sensitivities(trial, number, false)?;
+        }
+        Ok(step)
+    }
+
+    fn run_reference(&mut self, number: u64) -> Result<Batch> {
         let batch = self.batch(number)?;
         if self.reference_step != Some(number) {
             self.reference_step = None;
             self.reference.run(self.session, number, &batch, 1.0)?;
             self.reference_step = Some(number);
         }
-        let mut step = self.run_scaled(&trial.trace, number, &batch, scaler)?;
-        if step.may_be_excused(tolerance) {
-            let rounded = match &mut trial.rounded {
-                Some(trace) => trace,
-                none => {
-                    let (model, plain) = (&self.subject.model, self.subject.rewrite(&Amp::new(DType::Fp32))?);
-                    let inputs = rounded_inputs(model, trial.rewrite);
-                    none.insert(Trace::new(self.session, model, (&plain, inputs), Probes::None, &batch)?)
+        Ok(batch)
+    }
+
+    /// Looks further for what would excuse the failures: in every batch, since a ReLU that flips is a rare event, and
+    /// then with rounded inputs. Those excuse only the gradient, since data that half precision ruins can be cured.
+    fn weigh_sensitivity(&mut self, trial: &mut Trial, measurement: &mut Measurement) -> Result<()> {
+        for with_inputs in [false, true] {
+            for index in 0..measurement.steps.len() {
+                let failures = measurement.failures();
+                let may_help =
+                    |it: &Grade| it.is_excusable() && (!with_inputs || it.measure == Measure::Gradient);
+                if failures.is_empty() || !failures.iter().all(may_help) {
+                    break;
                 }
-            };
-            rounded.run(self.session, number, &batch, 1.0)?;
-            step.sensitivities = self.compare(rounded, number, 1.0).parts.iter().map(error_of).collect();
+                let step = &mut measurement.steps[index];
+                if step.sensitivities.is_empty() {
+                    step.sensitivities = self.sensitivities(trial, step.number, false)?;
+                }
+                if with_inputs && let Some(own) = step.sensitivities.last_mut() {
+                    *own = own.max(self.sensitivities(trial, step.number, true)?.pop().unwrap_or(0.0));
+                }
+            }
         }
-        Ok(step)
+        Ok(())
+    }
+
+    /// The error of each part in fp32, once what the rewrite rounds of its weights, and perhaps inputs, is rounded.
+    fn sensitivities(&mut self, trial: &mut Trial, number: u64, with_inputs: bool) -> Result<Vec<f64>> {
+        let batch = self.run_reference(number)?;
+        let rounded = match &mut trial.rounded[usize::from(with_inputs)] {
+            Some(trace) => trace,
+            none => {
+                let (model, plain) = (&self.subject.model, self.subject.rewrite(&Amp::new(DType::Fp32))?);
+                let mut rounded = rounded_inputs(model, trial.rewrite);
+                rounded.retain(|name, _| with_inputs || !batch.tensors.contains_key(*name));
+                none.insert(Trace::new(self.session, model, (&plain, rounded), Probes::None, &batch)?)
+            }
+        };
+        rounded.run(self.session, number, &batch, 1.0)?;
+        Ok(self.compare(rounded, number, 1.0).parts.iter().map(error_of).collect())
     }
 
     fn run_scaled(&mut self, trace: &Trace, number: u64, batch: &Batch, scaler: &mut Scaler) -> Result<Step> {

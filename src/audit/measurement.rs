@@ -1,11 +1,13 @@
 //! A rewrite's errors on all batches, and whether they are within the tolerance.
 
 use super::distance::{Distance, ratio};
-use super::judged::{ALLOWANCE, Judged, Logits, Measure};
+use super::judged::{ALLOWANCE, Judged, Measure};
 use crate::ir::DType;
 
-/// An error within this many times that of fp32 on rounded weights and inputs is the model's own sensitivity.
-pub(super) const SENSITIVITY: f64 = 3.0;
+/// A gradient's error within this many times that of fp32 on rounded weights and inputs is the model's own sensitivity.
+const GRADIENT_SENSITIVITY: f64 = 3.0;
+/// The same in the forward pass, where errors add up and each layer rounds several results beside its weight.
+const FORWARD_SENSITIVITY: f64 = 6.0;
 
 /// The errors of one batch.
 #[derive(Debug, Clone)]
@@ -18,7 +20,8 @@ pub(crate) struct Step {
     pub(super) parts: Vec<(Measure, Distance)>,
     /// One for each weight.
     pub(super) gradients: Vec<Distance>,
-    /// For each part, the error of fp32 on rounded weights and inputs. Empty unless an error called for it.
+    /// For each part, the error of fp32 on rounded weights; the gradient's may be with rounded inputs too.
+    /// Empty unless an error called for it.
     pub(super) sensitivities: Vec<f64>,
 }
 
@@ -43,6 +46,8 @@ pub(super) struct Grade {
     /// What the tolerance allows.
     pub limit: f64,
     pub sensitivity: f64,
+    /// The limit, or what the model's own sensitivity accounts for.
+    allowed: f64,
 }
 
 /// The error of a part in one batch.
@@ -50,7 +55,7 @@ pub(super) fn error_of((measure, distance): &(Measure, Distance)) -> f64 {
     match measure {
         Measure::Exact => distance.share(),
         // Only their probabilities are used, and an error that is small beside 1 changes those as little.
-        Measure::Logits { kind: Logits::Inner, .. } => {
+        _ if measure.is_inner_logits() => {
             Distance { norm: distance.norm.max(distance.open), ..*distance }.error()
         }
         _ => distance.error(),
@@ -81,26 +86,32 @@ impl Step {
 }
 
 impl Grade {
-    /// The limit, or what the model's own sensitivity accounts for.
-    fn allowed(&self) -> f64 {
-        // A sensitive model turns its gradient. One of another length has been flushed or blown up.
-        let keeps_length = (0.25..=4.0).contains(&ratio(self.total.found_norm, self.total.norm));
-        match self.measure {
-            _ if self.measure.is_result()
-                || !self.sensitivity.is_finite() && self.measure != Measure::State =>
-            {
-                self.limit
+    /// Whether an error of its kind may be the model's own sensitivity.
+    pub fn is_excusable(&self) -> bool {
+        self.total.is_finite()
+            && match self.measure {
+                // A sensitive model turns its gradient. One of another length has been flushed or blown up.
+                Measure::Gradient => (0.25..=4.0).contains(&ratio(self.total.found_norm, self.total.norm)),
+                Measure::State => true,
+                measure => measure.is_inner_logits() && self.error <= ALLOWANCE * self.limit,
             }
-            Measure::Gradient if !keeps_length => self.limit,
+    }
+
+    fn excused(self) -> Self {
+        let accounted = match self.measure {
+            _ if !self.is_excusable() => 0.0,
             // The change is noise in fp32 too, as that of an average which has settled.
             Measure::State if self.sensitivity > self.limit => f64::MAX,
-            _ => self.limit.max(SENSITIVITY * self.sensitivity),
-        }
+            _ if !self.sensitivity.is_finite() => 0.0,
+            Measure::Gradient => GRADIENT_SENSITIVITY * self.sensitivity,
+            _ => FORWARD_SENSITIVITY * self.sensitivity,
+        };
+        Self { allowed: self.limit.max(accounted), ..self }
     }
 
     /// Above 1, it fails.
     pub fn used(&self) -> f64 {
-        if self.limit.is_finite() { ratio(self.error, self.allowed()) } else { 0.0 }
+        if self.limit.is_finite() { ratio(self.error, self.allowed) } else { 0.0 }
     }
 
     pub fn is_excused(&self) -> bool {
@@ -115,7 +126,7 @@ impl Grade {
 impl Measurement {
     pub(super) fn grades(&self) -> impl Iterator<Item = Grade> {
         let parts = self.steps.first().into_iter().flat_map(|step| &step.parts);
-        parts.enumerate().map(|(part, &(measure, _))| {
+        let mut grades = Vec::from_iter(parts.enumerate().map(|(part, &(measure, _))| {
             let total = Distance::total(self.steps.iter().map(|step| &step.parts[part].1));
             let sensitivities = self.steps.iter().filter_map(|step| step.sensitivities.get(part).copied());
             Grade {
@@ -129,8 +140,16 @@ impl Measurement {
                 total,
                 limit: self.tolerance * measure.allowance(),
                 sensitivity: sensitivities.fold(0.0, f64::max),
+                allowed: 0.0,
             }
-        })
+            .excused()
+        }));
+        // A loss is one number, whose own sensitivity may be small by chance. It inherits that of its logits.
+        let excused = grades.iter().filter(|it| it.measure.is_inner_logits() && it.is_excused());
+        let inherited = excused.map(|it| it.error).fold(0.0, f64::max);
+        let losses = grades.iter_mut().filter(|it| it.measure == Measure::Loss);
+        losses.for_each(|loss| loss.allowed = loss.allowed.max(inherited));
+        grades.into_iter()
     }
 
     /// The failures to explain, worst first: those of the forward pass, or else the gradient's.
@@ -182,9 +201,9 @@ impl Measurement {
         self.tolerance * ALLOWANCE
     }
 
-    /// The worst error of a result, or of whatever fails in its stead. So it is within the tolerance just if all is.
+    /// The worst error of a result, or of whatever fails in its stead.
     pub fn error(&self) -> f64 {
-        let results_pass = self.result_error() <= self.tolerance;
+        let results_pass = self.grades().all(|it| !it.measure.is_result() || it.used() <= 1.0);
         let counts = |it: &Grade| {
             it.measure.is_result() || it.used() > 1.0 && (results_pass || it.measure == Measure::Gradient)
         };

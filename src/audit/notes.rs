@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use super::diagnose::Case;
 use super::findings::span;
 use super::judged::{Logits, Measure};
-use super::measurement::{Grade, SENSITIVITY};
+use super::measurement::Grade;
 use super::model::Model;
 use super::report::{HEADROOM, Report, Row, figure, percent};
 use crate::ir::{DType, FloatFormat, Role};
@@ -80,10 +80,10 @@ impl Report {
 
     /// What is worth knowing of a mode that passes.
     pub(super) fn remarks(&self, model: &Model) -> Vec<String> {
-        let grades = self.measurement().grades();
-        let of_grades =
-            grades.filter_map(|it| sensitivity(model, &it).or_else(|| self.if_logits(model, &it)));
-        of_grades.chain(self.harmless_overflows(model)).chain(self.close_call(model)).collect()
+        let grades = Vec::from_iter(self.measurement().grades());
+        let if_logits = grades.iter().filter_map(|grade| self.if_logits(model, grade));
+        let of_ranges = self.harmless_overflows(model).into_iter().chain(self.close_call(model));
+        sensitivity(model, &grades).into_iter().chain(if_logits).chain(of_ranges).collect()
     }
 
     fn if_logits(&self, model: &Model, grade: &Grade) -> Option<String> {
@@ -127,19 +127,23 @@ impl Report {
     }
 }
 
-fn sensitivity(model: &Model, grade: &Grade) -> Option<String> {
-    let what = match grade.value(&model.judged) {
-        // A norm's statistics move with everything else, and there are many.
-        _ if !grade.is_excused() || grade.measure == Measure::State => return None,
-        Some(value) => format!("the error of `{}`", model.values[value].name),
-        None => "the gradient's error".to_owned(),
-    };
-    Some(format!(
-        "{what} is the model's own sensitivity: fp32 shows {} once its weights and inputs are rounded, and {} is \
-         within {SENSITIVITY} times that",
-        figure(grade.sensitivity),
-        figure(grade.error)
-    ))
+/// A norm's statistics move with everything else, and there are many, so state goes unmentioned.
+fn sensitivity(model: &Model, grades: &[Grade]) -> Option<String> {
+    let excused = grades.iter().filter(|it| it.is_excused() && it.measure != Measure::State);
+    let each = Vec::from_iter(excused.rev().map(|grade| {
+        let (error, own) = (figure(grade.error), figure(grade.sensitivity));
+        match grade.value(&model.judged) {
+            _ if grade.measure == Measure::Loss => format!("the loss's {error} follows from that"),
+            Some(value) => format!("`{}` has {error} where fp32 has {own}", model.values[value].name),
+            None => format!("the gradient has {error} where fp32 has {own}"),
+        }
+    }));
+    (!each.is_empty()).then(|| {
+        format!(
+            "the model's own sensitivity gives fp32 such errors too, once only what goes in is rounded: {}",
+            each.join("; ")
+        )
+    })
 }
 
 pub(super) fn synthetic() -> String {

@@ -159,7 +159,25 @@ fn a_sensitive_model_does_not_hide_gradients_that_are_flushed() {
     sandbox.write("deep.json", net.finish().unwrap().to_json());
     let audit = "audit deep.json --synthetic --device cpu --json";
     assert!(verdicts(&sandbox.run(audit).ok())[0]["notes"].to_string().contains("own sensitivity"));
-    assert_eq!(sandbox.run(&format!("{audit} --loss-scale 1e-7")).exits(1, &[]).summary()["cause"], "gradients_lost");
+    assert_eq!(
+        sandbox.run(&format!("{audit} --loss-scale 1e-7")).exits(1, &[]).summary()["cause"],
+        "gradients_lost"
+    );
+}
+
+#[test]
+fn data_that_half_precision_ruins_is_not_the_models_own_sensitivity() {
+    let (sandbox, net) = (Sandbox::new(), Builder::new());
+    let logits = net.data("x", DType::Fp32, &[-1, 32]).layer_norm("norm").linear("head", 4);
+    net.loss(logits.cross_entropy(net.data("label", DType::Int64, &[-1]), None));
+    sandbox.write("net.json", net.finish().unwrap().to_json());
+    let mut rng = Rng::new(2);
+    let x = Vec::from_iter((0..256 * 32).map(|_| 1000.0 + rng.below(1000) as f32 / 250.0));
+    let label = halfpass::Tensor::from_i64(&[256], &Vec::from_iter((0..256).map(|row| row % 4))).unwrap();
+    sandbox.write_tensors("x.safetensors", [("x", floats(&[256, 32], &x)), ("label", label)]);
+    let audit = "audit net.json --data x.safetensors --batch-size 256 --device cpu --json";
+    sandbox.run(audit).ok();
+    sandbox.run(&format!("{audit} --keep-half layer_norm")).exits(1, &["precision lost", "layer_norm"]);
 }
 
 #[test]
