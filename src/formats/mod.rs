@@ -17,6 +17,7 @@ mod output;
 pub(crate) mod paddle;
 mod pir;
 mod safetensors;
+mod stack;
 #[cfg(feature = "run")]
 pub(crate) mod tensorboard;
 #[cfg(test)]

@@ -22,7 +22,7 @@ pub(crate) use float::{FloatFormat, non_float};
 pub(crate) use limits::{GraphLimits, NodeLimits};
 pub(crate) use op::{Dialect, Origin};
 pub use op::{Op, Role, Slots};
-pub(crate) use place::Place;
+pub(crate) use place::{Place, common_module, enclosing};
 pub(crate) use program::Names;
 pub use program::Program;
 pub use tensor::Tensor;

@@ -87,6 +87,7 @@ impl Dissolver<'_> {
     /// Adds an op that does part of the work of `whole`.
     fn derive(&mut self, mut op: Op, whole: &Op, guard: Option<&str>) {
         (op.node, op.node_type) = (whole.node.clone(), whole.node_type.clone());
+        op.place.clone_from(&whole.place);
         self.keep(op, guard);
     }
 

@@ -13,7 +13,7 @@ use super::read::{DIALECTS, KINDS, ROLES};
 use crate::ir::{self, Dialect, Training};
 
 pub(super) const FORMAT: &str = "halfpass";
-/// The newest version. It adds the keys `training`, `checksum` and `origin` to version 1.
+/// The newest version. It adds the keys `training`, `checksum`, `origin` and those of an op's place to version 1.
 pub(super) const VERSION: u32 = 2;
 
 /// In [`File::paddle`], the key of the whole program's extras.
@@ -30,7 +30,7 @@ pub(super) struct File {
     #[serde(rename = "format")]
     #[cfg_attr(test, schemars(with = "String", extend("const" = FORMAT)))]
     _format: IgnoredAny,
-    /// 2 if the file has `training`, `checksum` or an op's `origin`.
+    /// 2 if the file has `training`, `checksum` or an op's `origin`, `module`, `source` or `aten`.
     #[cfg_attr(test, schemars(extend("enum" = Vec::from_iter(1..=VERSION))))]
     pub version: f64,
     /// The variable to minimise.
@@ -119,6 +119,15 @@ pub(super) struct Op {
     /// The type of that node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_type: Option<String>,
+    /// The path of the module or layer that made the op, such as `encoder.block.0.attention`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub module: Option<String>,
+    /// The file, line and code that made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// The PyTorch operator that its node was exported from, such as `layer_norm`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub aten: Option<String>,
     /// The format whose conventions the op keeps.
     #[cfg_attr(test, schemars(extend("enum" = DIALECTS.map(Dialect::name))))]
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -13,8 +13,8 @@ use crate::collections::HashMap;
 use crate::error::suggest;
 use crate::formats::limits::{self, Census, excerpt};
 use crate::ir::{
-    Attr, Attrs, Block, DType, Dialect, Op, Opaque, Origin, Program, Record, Role, Slots, TensorType, Var,
-    VarKind,
+    Attr, Attrs, Block, DType, Dialect, Op, Opaque, Origin, Place, Program, Record, Role, Slots, TensorType,
+    Var, VarKind,
 };
 use crate::ops;
 
@@ -211,7 +211,14 @@ impl Reader {
         let blocks = given.blocks.into_iter().enumerate().map(|(index, block)| {
             self.block(block, depth + 1).map_err(|problem| problem.in_item("blocks", index))
         });
-        self.needs_version_2("origin", given.origin.is_some())?;
+        for (key, value) in [
+            ("origin", &given.origin),
+            ("module", &given.module),
+            ("source", &given.source),
+            ("aten", &given.aten),
+        ] {
+            self.needs_version_2(key, value.is_some())?;
+        }
         let stated = named("origin", given.origin, DIALECTS, Dialect::name)?;
         let mut op = Op {
             kind: given.kind,
@@ -222,7 +229,7 @@ impl Reader {
             blocks: blocks.collect::<Result<_, _>>()?,
             node: given.node,
             node_type: given.node_type,
-            place: None,
+            place: Place { module: given.module, source: given.source, aten: given.aten }.shared(),
             origin: Origin::default(),
             paddle: self.extras(given.paddle)?,
         };

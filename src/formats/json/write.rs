@@ -18,8 +18,9 @@ use crate::ops;
 /// `weights` is the name of the file that holds the program's weights.
 pub(in crate::formats) fn print(program: &Program, weights: Option<&str>) -> String {
     let record = program.recorded();
-    let fits_version_1 =
-        |block: &Block| block.ops.iter().all(|op| op.is_from(layout::implied_dialect(op, block, 1)));
+    let fits_version_1 = |block: &Block| {
+        block.ops.iter().all(|op| op.place.is_none() && op.is_from(layout::implied_dialect(op, block, 1)))
+    };
     let mut blocks = program.main.nested_blocks().chain(program.startup.nested_blocks());
     // Earlier releases can read a file that needs nothing new.
     let version = if record.is_none() && blocks.all(fits_version_1) { 1 } else { layout::VERSION };
@@ -114,6 +115,9 @@ impl Printer {
             role: (op.role != Role::Forward).then(|| op.role.name().to_owned()),
             node: op.node.clone(),
             node_type: op.node_type.clone(),
+            module: op.module().map(str::to_owned),
+            source: op.source().map(str::to_owned),
+            aten: op.place.as_ref().and_then(|place| place.aten.clone()),
             origin: (!is_implied).then(|| op.origin.dialect.name().to_owned()),
             paddle: self.key(&op.paddle),
             blocks: Vec::new(),

@@ -1,6 +1,7 @@
 //! Replaces the calls of a model's own functions by their nodes.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use super::Model;
 use super::wire::{AttributeProto, FunctionProto, GraphProto, NodeProto, is_standard_domain};
@@ -29,9 +30,11 @@ impl Model {
             values: self.graph.all_values().collect(),
             nodes: self.nodes().map(NodeProto::name).collect(),
             made: 0,
+            callers: Vec::new(),
         };
         let mut model = self.clone();
         inliner.inline(&mut model.graph, 0).map_err(|message| Error::file(&self.path, message))?;
+        model.callers.extend(inliner.callers);
         model.file_names.make_unique(&mut model.graph);
         let domain = |name: &str| if is_standard_domain(name) { String::new() } else { name.to_owned() };
         let mut imported: HashSet<String> =
@@ -51,6 +54,8 @@ struct Inliner<'a> {
     values: Names,
     nodes: Names,
     made: usize,
+    /// Inner calls come before the calls around them.
+    callers: Vec<(String, Arc<NodeProto>)>,
 }
 
 impl Inliner<'_> {
@@ -67,6 +72,8 @@ impl Inliner<'_> {
                 let mut body = self.instance(function, &node);
                 self.made += 1 + body.all_nodes().count();
                 self.inline(&mut body, depth + 1)?;
+                let call = Arc::new(node);
+                self.callers.extend(body.all_nodes().map(|it| (it.name().to_owned(), Arc::clone(&call))));
                 graph.node.append(&mut body.node);
             } else {
                 node.subgraphs_mut().try_for_each(|body| self.inline(body, depth + 1))?;

@@ -4,6 +4,7 @@ mod dtypes;
 mod functions;
 mod import;
 mod model;
+mod places;
 mod scopes;
 mod signature;
 mod tensor;

@@ -28,6 +28,8 @@ pub(crate) struct Model {
     /// The version of the standard ops.
     pub(super) opset: i64,
     pub(super) file_names: FileNames,
+    /// For each node that came out of a function, by its name: the outermost call.
+    pub(super) callers: HashMap<String, Arc<NodeProto>>,
     /// The external files that have been opened, by their `location`.
     files: Arc<Mutex<HashMap<String, Bytes>>>,
 }
@@ -57,7 +59,15 @@ impl Model {
         let (opset, mut file_names) =
             (opset.ok_or_else(|| damaged("it names no opset"))?, FileNames::default());
         file_names.make_unique(&mut graph);
-        Ok(Self { path: path.to_owned(), header, graph, opset, file_names, files: Arc::default() })
+        Ok(Self {
+            path: path.to_owned(),
+            header,
+            graph,
+            opset,
+            file_names,
+            callers: HashMap::new(),
+            files: Arc::default(),
+        })
     }
 
     /// The nodes of the main graph in the file's order, then those of their bodies.

@@ -1,16 +1,19 @@
 //! Precisions that the user chooses for single ops. `schema/policy.schema.json` is derived from [`Stored`].
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::ir::Op;
+use crate::error::{Error, ErrorKind, Result, suggest};
+use crate::ir::{Op, enclosing};
 
 const VERSION: u32 = 1;
 
 /// Patterns of ops to keep in one precision. `*` and `?` are wildcards.
 ///
 /// A pattern is matched against an op's type, its outputs' names and its ONNX node's name and type.
+/// If no op has such a label, or after `module:`, it is matched against the op's module and those around it.
 /// An op's gradient follows the op, and fp32 beats half.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -24,6 +27,7 @@ pub struct Policy {
 /// Precisions chosen for single ops. An op's gradient follows the op, and fp32 beats half.
 ///
 /// A pattern is an op's type, the name of one of its outputs, or its ONNX node's name or type.
+/// If no op has such a label, or after `module:`, it is the path of a module, and means all ops inside.
 /// `*` and `?` are wildcards. It must match some op.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "halfpass policy, version 1"))]
@@ -78,15 +82,47 @@ impl Policy {
     }
 }
 
-/// What a pattern can match in an op.
-pub(super) fn labels(op: &Op) -> impl Iterator<Item = &str> {
+fn labels(op: &Op) -> impl Iterator<Item = &str> {
     let node = op.node.iter().chain(&op.node_type).map(String::as_str);
     std::iter::once(op.kind.as_str()).chain(op.outputs.names()).chain(node)
 }
 
-pub(super) fn matcher(pattern: &str) -> impl Fn(&Op) -> bool {
-    let glob = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
-    move |op| labels(op).any(|label| glob.as_ref().map_or(label == pattern, |glob| glob.matches(label)))
+fn modules(op: &Op) -> impl Iterator<Item = &str> {
+    op.module().into_iter().flat_map(enclosing)
+}
+
+impl Policy {
+    /// Before a pattern, it says that only modules are meant.
+    pub(crate) const MODULE: &str = "module:";
+
+    /// The positions of the ops that a pattern selects. `ops` must be all that it could mean, since it falls to
+    /// modules only if none of them has such a label.
+    pub(crate) fn select(pattern: &str, ops: &[&Op]) -> Vec<usize> {
+        let of_modules = pattern.strip_prefix(Self::MODULE);
+        let pattern = of_modules.unwrap_or(pattern);
+        let glob = pattern.contains(['*', '?']).then(|| WildMatch::new(pattern));
+        let matches = |name: &str| glob.as_ref().map_or(name == pattern, |glob| glob.matches(name));
+        let those = |test: &dyn Fn(&Op) -> bool| Vec::from_iter((0..ops.len()).filter(|&op| test(ops[op])));
+        let labelled = if of_modules.is_some() { Vec::new() } else { those(&|op| labels(op).any(matches)) };
+        if labelled.is_empty() { those(&|op| modules(op).any(matches)) } else { labelled }
+    }
+}
+
+/// The error for a pattern that selects none of `ops`.
+pub(super) fn unmatched(pattern: &str, ops: &[&Op]) -> Error {
+    let known = BTreeSet::from_iter(ops.iter().flat_map(|op| modules(op)));
+    let what = match pattern.strip_prefix(Policy::MODULE) {
+        Some(_) if known.is_empty() => {
+            "nothing, since the program's file names no modules; name ops by type or output".to_owned()
+        }
+        Some(path) => format!("the module of no forward or backward op{}", suggest(path, known)),
+        None => {
+            let module = if known.is_empty() { "" } else { ", the module" };
+            let hint = suggest(pattern, ops.iter().flat_map(|op| labels(op)).chain(known));
+            format!("the type{module} or an output of no forward or backward op (`show` lists them){hint}")
+        }
+    };
+    Error::program(format!("the pattern `{pattern}` matches {what}"))
 }
 
 #[cfg(test)]

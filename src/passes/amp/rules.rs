@@ -3,9 +3,9 @@
 use super::flow::{Flow, Site};
 use super::lineage::Lineage;
 use super::options::Settings;
-use super::{Amp, Reason, policy, uses};
+use super::{Amp, Policy, Reason, policy, uses};
 use crate::collections::{HashMap, HashSet};
-use crate::error::{Error, Result, suggest};
+use crate::error::{Error, Result};
 use crate::ir::graph::{OpId, Use, ValueId};
 use crate::ir::{DType, Role, Tensor};
 use crate::ops::{self, Call, Form, Makes, Precision};
@@ -97,13 +97,11 @@ fn by_class(flow: &Flow, op: OpId) -> Verdict {
 }
 
 fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<usize>> {
-    let matches = policy::matcher(pattern);
+    let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
     let matched: Vec<(usize, &Site)> =
-        flow.sites.iter().enumerate().filter(|(_, site)| matches(site.op)).collect();
+        Policy::select(pattern, &ops).into_iter().map(|op| (op, &flow.sites[op])).collect();
     if matched.is_empty() {
-        let hint = suggest(pattern, flow.sites.iter().flat_map(|site| policy::labels(site.op)));
-        let what = "the type or an output of no forward or backward op (`show` lists them)";
-        return Err(Error::program(format!("the pattern `{pattern}` matches {what}{hint}")));
+        return Err(policy::unmatched(pattern, &ops));
     }
     if class == Precision::Half && matched.iter().all(|(_, site)| site.precision.is_none()) {
         return Err(Error::program(format!(

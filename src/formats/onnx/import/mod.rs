@@ -88,9 +88,11 @@ impl Model {
 
     fn mark_ops(&self, program: &mut Program) {
         let types: HashMap<&str, &str> = self.nodes().map(|node| (node.name(), node.op_type())).collect();
+        let places = self.places();
         let mut mark = |op: &mut Op| {
             op.origin.dialect = Dialect::Onnx;
             op.node_type = op.node.as_deref().and_then(|name| types.get(name)).map(|&kind| kind.to_owned());
+            op.place = op.node.as_deref().and_then(|name| places.get(name)).cloned();
             op.unclamp();
         };
         program.main.ops.iter_mut().for_each(|op| op.visit_mut(&mut mark));
