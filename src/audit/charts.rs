@@ -1,10 +1,15 @@
 //! The plots of the HTML report.
 
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+
 use super::measure::Step;
 use super::model::Model;
+use super::modules::Group;
 use super::report::{Report, Row, figure, percent};
-use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, RULE, WIDE, colour, tail};
-use crate::ir::{FloatFormat, Role};
+use super::svg::{CAST, Canvas, FAINT, FAULT, FAULT_TINT, HALF, INK, RULE, WIDE, colour, place, tail};
+use crate::ir::{FloatFormat, Op, Role};
 
 const WIDTH: f64 = 1100.0;
 
@@ -29,7 +34,7 @@ impl Axis {
     }
 }
 
-/// A histogram of exponents for each row, over the ranges of the two half types.
+/// A histogram of exponents for each row, over the ranges of the two half types. A module's rows go together.
 pub(super) fn histograms(rows: &[Row]) -> String {
     const ROW: f64 = 26.0;
     const TOP: f64 = 56.0;
@@ -42,7 +47,19 @@ pub(super) fn histograms(rows: &[Row]) -> String {
         };
         Axis { values, pixels }.at(exponent)
     };
-    let (mut canvas, bottom) = (Canvas::default(), TOP + ROW * rows.len() as f64);
+    let mut modules: IndexMap<Option<&str>, Vec<&Row>> = IndexMap::new();
+    rows.iter().for_each(|row| modules.entry(row.op.and_then(Op::module)).or_default().push(row));
+    let (mut canvas, mut bottom, mut bases) = (Canvas::default(), TOP, Vec::new());
+    for (module, rows) in &modules {
+        if module.is_some() || modules.len() > 1 {
+            bottom += 20.0;
+            canvas.text((0.0, bottom - 2.0), "start", FAINT, &tail(module.unwrap_or("in no module"), 90));
+        }
+        for &row in rows {
+            bottom += ROW;
+            bases.push((row, bottom));
+        }
+    }
     let [fp16, bf16] = [FloatFormat::FP16, FloatFormat::BF16].map(exponents);
     for (name, [least, normal, most], y, fill) in [("bf16", bf16, 6.0, WIDE), ("fp16", fp16, 28.0, HALF)] {
         canvas.rect((x(least), y), (x(normal) - x(least), 18.0), fill, r#" fill-opacity="0.12""#);
@@ -57,14 +74,14 @@ pub(super) fn histograms(rows: &[Row]) -> String {
     for exponent in [-126, -40, -32, -24, -14, -8, 0, 8, 16, 24, 32, 128] {
         canvas.text((x(exponent.into()), bottom + 16.0), "middle", FAINT, &format!("2^{exponent}"));
     }
-    for (index, row) in rows.iter().enumerate() {
-        let base = TOP + ROW * (index + 1) as f64;
+    for (row, base) in bases {
         let (reading, dtype) = (row.reading, row.dtype());
         canvas.open(&format!(
-            "{} ({}, {dtype}): {} overflows",
+            "{} ({}, {dtype}): {} overflows{}",
             row.name,
             row.source,
-            percent(reading.overflow())
+            percent(reading.overflow()),
+            row.op.map(place).unwrap_or_default()
         ));
         canvas.text((200.0, base - 6.0), "end", INK, &tail(row.name, 30));
         canvas.text((208.0, base - 6.0), "start", colour(Some(dtype)), dtype.name());
@@ -91,9 +108,10 @@ pub(super) fn histograms(rows: &[Row]) -> String {
     canvas.finish(WIDTH, bottom + 24.0, "histograms of exponents")
 }
 
-/// The error of each op's result, in program order.
-pub(super) fn errors(model: &Model, report: &Report) -> String {
-    let x = Axis { values: (0.0, model.nodes.len() as f64 - 1.0), pixels: (70.0, WIDTH - 24.0) };
+/// The error of the result of each op of a group, in program order, over a strip of the group's modules.
+pub(super) fn errors(model: &Model, report: &Report, group: &Group) -> String {
+    let x = Axis { values: (-0.5, group.ops.len() as f64 - 0.5), pixels: (60.0, WIDTH - 16.0) };
+    let column = |op: usize| group.ops.binary_search(&op).ok().map(|rank| x.at(rank as f64));
     let y = Axis { values: (-6.0, 1.0), pixels: (200.0, 62.0) };
     let (mut canvas, broken) = (Canvas::default(), 42.0);
     canvas.legend((60.0, 14.0), &[(HALF, "half precision"), (WIDE, "fp32"), (FAULT, "not finite")]);
@@ -104,34 +122,90 @@ pub(super) fn errors(model: &Model, report: &Report) -> String {
         canvas.text((52.0, height + 4.0), "end", FAINT, &label);
     }
     let measurement = report.measurement();
-    let backward = model.nodes.iter().position(|node| node.op.role == Role::Backward);
+    let backward = group.ops.iter().position(|&op| model.nodes[op].op.role == Role::Backward);
     let split = backward.map_or(WIDTH - 16.0, |first| x.at(first as f64 - 0.5));
     let mut phases = vec![("forward", 60.0, split, measurement.tolerance)];
     phases.extend(backward.map(|_| ("backward", split, WIDTH - 16.0, measurement.gradient_tolerance())));
-    for (name, left, right, tolerance) in phases {
+    for (name, left, right, tolerance) in phases.into_iter().filter(|phase| phase.1 < phase.2) {
         let height = y.at(tolerance.log10());
         canvas.line(&[(left, height), (right, height)], INK, true);
         canvas.line(&[(left, broken), (left, 222.0)], RULE, false);
         canvas.text((left + 6.0, 220.0), "start", FAINT, &format!("{name}, with its tolerance dashed"));
     }
-    if let Some(op) = report.finding.as_ref().and_then(|finding| finding.op) {
-        let at = x.at(op as f64);
+    let fault = report.finding.as_ref().and_then(|finding| finding.op);
+    if let Some((op, at)) = fault.and_then(|op| Some((op, column(op)?))) {
         canvas.line(&[(at, 22.0), (at, 204.0)], FAULT, false);
         let (anchor, shift) = if at > WIDTH / 2.0 { ("end", -6.0) } else { ("start", 6.0) };
-        canvas.text((at + shift, 32.0), anchor, FAULT, &tail(&model.describe(op, None), 70));
+        let module =
+            model.nodes[op].op.module().map(|module| format!("{} in {module}", model.nodes[op].op.kind));
+        canvas.text(
+            (at + shift, 32.0),
+            anchor,
+            FAULT,
+            &tail(&module.unwrap_or(model.describe(op, None)), 70),
+        );
     }
-    let radius = if model.nodes.len() > 300 { 2.0 } else { 3.5 };
+    // Of the points of one colour that would cover each other's column, the worst stands for all.
+    let radius = if group.ops.len() > 300 { 2.0 } else { 3.5 };
+    let mut points = BTreeMap::new();
     for row in report.rows(model) {
-        let Some(op) = model.writer(row.value) else { continue };
+        let Some((op, at)) = model.writer(row.value).and_then(|op| Some((op, column(op)?))) else { continue };
         let (error, precision) = (row.reading.error(), report.exam.rewrite.report.decisions[op].precision);
-        canvas.open(&format!("{}: {}", model.describe(op, Some(row.value)), figure(error)));
-        match error.is_finite() {
-            true => canvas.dot((x.at(op as f64), y.at(error.log10())), radius, colour(precision)),
-            false => canvas.dot((x.at(op as f64), broken), radius, FAULT),
+        let fill = if error.is_finite() { colour(precision) } else { FAULT };
+        let point = (error, at, op, row.value);
+        let worst = points.entry(((at / 3.0) as usize, fill)).or_insert(point);
+        if error > worst.0 {
+            *worst = point;
         }
+    }
+    for ((_, fill), (error, at, op, value)) in points {
+        canvas.open(&format!(
+            "{}: {}{}",
+            model.describe(op, Some(value)),
+            figure(error),
+            place(&model.nodes[op].op)
+        ));
+        canvas.dot((at, if error.is_finite() { y.at(error.log10()) } else { broken }), radius, fill);
         canvas.close();
     }
-    canvas.finish(WIDTH, 230.0, "the error of each op's result")
+    let bottom = draw_modules(&mut canvas, group, x, fault, 230.0);
+    canvas.finish(WIDTH, bottom, "the error of each op's result")
+}
+
+/// A row of bars for each depth of modules, each bar under its ops. Returns where the rows end.
+fn draw_modules(canvas: &mut Canvas, group: &Group, x: Axis, fault: Option<usize>, mut top: f64) -> f64 {
+    const ROWS: usize = 4;
+    const NARROWEST: f64 = 10.0;
+    let mut modules = Vec::from_iter(group.modules());
+    for _ in 0..ROWS {
+        let mut is_empty = true;
+        for module in &modules {
+            let ranks = Vec::from_iter(module.ops.iter().filter_map(|op| group.ops.binary_search(op).ok()));
+            for run in ranks.chunk_by(|a, b| a + 1 == *b) {
+                let (left, right) = (x.at(run[0] as f64 - 0.5), x.at(run[run.len() - 1] as f64 + 0.5));
+                if right - left < NARROWEST {
+                    continue;
+                }
+                let (fill, ink) = if module.has(fault) { (FAULT_TINT, FAULT) } else { (RULE, INK) };
+                let fits = ((right - left) / 6.0) as usize;
+                canvas.open(module.path);
+                canvas.rect((left, top), (right - left - 1.0, 16.0), fill, r#" rx="2""#);
+                if fits >= module.name.chars().count().min(6) {
+                    canvas.text(
+                        ((left + right - 1.0) / 2.0, top + 12.0),
+                        "middle",
+                        ink,
+                        &tail(&module.name, fits),
+                    );
+                }
+                canvas.close();
+                is_empty = false;
+            }
+        }
+        top += if is_empty { 0.0 } else { 18.0 };
+        modules = modules.iter().flat_map(|module| module.modules()).collect();
+    }
+    top
 }
 
 type Series = (&'static str, &'static str, fn(&Step) -> Option<f64>);

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, OTHER, RULE, WIDE, colour, tail};
+use super::svg::{CAST, Canvas, FAINT, FAULT, HALF, INK, OTHER, RULE, WIDE, colour, place, tail};
 use crate::error::Result;
 use crate::formats::write_atomic;
 use crate::ir::{Block, DType, Op, Program, Role, TensorType};
@@ -27,42 +27,71 @@ impl Program {
     /// If the file cannot be written, which leaves it as it was.
     pub fn save_svg(&self, path: impl AsRef<Path>) -> Result<()> {
         let ops: Vec<&Op> = self.main.nested_ops().collect();
-        write_atomic(path.as_ref(), draw_ops(&self.main, &ops, None).0)
+        write_atomic(path.as_ref(), Drawing::of(&self.main).whole(&ops))
     }
 }
 
-/// `block` declares the variables of `ops`. `fault` is the position of an op to mark; how far down the
-/// picture that lies, from 0 to 1, is returned too.
-pub(super) fn draw_ops(block: &Block, ops: &[&Op], fault: Option<usize>) -> (String, Option<f64>) {
-    let vars = block.nested_blocks().flat_map(Block::vars);
-    let types: HashMap<&str, &TensorType> =
-        vars.filter_map(|var| Some((var.name.as_str(), var.ty.as_ref()?))).collect();
-    let mut canvas = Canvas::default();
-    let legend =
-        [(HALF, "half precision"), (WIDE, "fp32"), (CAST, "cast"), (OTHER, "no floats"), (FAULT, "at fault")];
-    canvas.legend((MARGIN, 20.0), &legend[..if fault.is_some() { 5 } else { 4 }]);
-    let (mut top, mut fault_top) = (34.0, None);
-    for role in [Role::Forward, Role::Backward, Role::Lr, Role::Optimize] {
-        let positions: Vec<usize> = (0..ops.len()).filter(|&position| ops[position].role == role).collect();
-        if positions.is_empty() {
-            continue;
-        }
-        canvas.text((MARGIN, top + 14.0), "start", INK, &format!("{}: {} ops", role.name(), positions.len()));
-        let section: Vec<&Op> = positions.iter().map(|&position| ops[position]).collect();
-        let layout = Layout::of(&section, top + 24.0);
-        layout.draw_edges(&mut canvas);
-        for ((op, position), corner) in section.iter().zip(positions).zip(&layout.corners) {
-            let is_at_fault = fault == Some(position);
-            fault_top = fault_top.or(is_at_fault.then_some(corner.1));
-            draw_op(&mut canvas, op, *corner, &types, is_at_fault);
-        }
-        top = layout.bottom;
+pub(super) const LEGEND: [(&str, &str); 5] =
+    [(HALF, "half precision"), (WIDE, "fp32"), (CAST, "cast"), (OTHER, "no floats"), (FAULT, "at fault")];
+
+/// Draws ops of one block.
+pub(super) struct Drawing<'a> {
+    types: HashMap<&'a str, &'a TensorType>,
+}
+
+impl<'a> Drawing<'a> {
+    pub fn of(block: &'a Block) -> Self {
+        let vars = block.nested_blocks().flat_map(Block::vars);
+        Self { types: vars.filter_map(|var| Some((var.name.as_str(), var.ty.as_ref()?))).collect() }
     }
-    let height = top + MARGIN;
-    (
-        canvas.finish(WIDTH, height, "the program's ops, coloured by precision"),
-        fault_top.map(|top| top / height),
-    )
+
+    fn whole(&self, ops: &[&Op]) -> String {
+        let mut canvas = Canvas::default();
+        canvas.legend((MARGIN, 20.0), &LEGEND[..4]);
+        self.draw(canvas, 34.0, ops, None, "").0
+    }
+
+    /// Ops of `module`, without a legend. `fault` is the position of an op to mark; how far down the picture that
+    /// lies, from 0 to 1, is returned too.
+    pub fn part(&self, ops: &[&Op], fault: Option<usize>, module: &str) -> (String, Option<f64>) {
+        self.draw(Canvas::default(), 0.0, ops, fault, module)
+    }
+
+    fn draw(
+        &self,
+        mut canvas: Canvas,
+        mut top: f64,
+        ops: &[&Op],
+        fault: Option<usize>,
+        module: &str,
+    ) -> (String, Option<f64>) {
+        let mut fault_top = None;
+        for role in [Role::Forward, Role::Backward, Role::Lr, Role::Optimize] {
+            let positions: Vec<usize> =
+                (0..ops.len()).filter(|&position| ops[position].role == role).collect();
+            if positions.is_empty() {
+                continue;
+            }
+            let of = if module.is_empty() { String::new() } else { format!(" of {}", tail(module, 120)) };
+            canvas.text(
+                (MARGIN, top + 14.0),
+                "start",
+                INK,
+                &format!("{}: {} ops{of}", role.name(), positions.len()),
+            );
+            let section: Vec<&Op> = positions.iter().map(|&position| ops[position]).collect();
+            let layout = Layout::of(&section, top + 24.0);
+            layout.draw_edges(&mut canvas);
+            for ((op, position), corner) in section.iter().zip(positions).zip(&layout.corners) {
+                let is_at_fault = fault == Some(position);
+                fault_top = fault_top.or(is_at_fault.then_some(corner.1));
+                draw_op(&mut canvas, op, *corner, &self.types, is_at_fault, module);
+            }
+            top = layout.bottom;
+        }
+        let height = top + MARGIN;
+        (canvas.finish(WIDTH, height, "ops, coloured by precision"), fault_top.map(|top| top / height))
+    }
 }
 
 struct Layout {
@@ -150,6 +179,7 @@ fn draw_op(
     (x, y): (f64, f64),
     types: &HashMap<&str, &TensorType>,
     is_at_fault: bool,
+    module: &str,
 ) {
     let is_main = |(slot, _): &(&str, &str)| {
         crate::ops::find(&op.kind).and_then(|def| def.output_slot(slot)).is_none_or(|slot| !slot.side)
@@ -161,7 +191,7 @@ fn draw_op(
     let listed = |names: Vec<&str>| names.into_iter().take(8).map(typed).collect::<Vec<_>>().join(", ");
     let node = op.node.as_ref().map_or_else(String::new, |node| format!(" (node {node})"));
     let (read, written) = (listed(op.inputs.names().collect()), listed(results().collect()));
-    canvas.open(&format!("{}{node}\nreads {read}\nwrites {written}", op.kind));
+    canvas.open(&format!("{}{node}\nreads {read}\nwrites {written}{}", op.kind, place(op)));
 
     let is_cast = op.kind == "cast";
     let hue = if is_cast { CAST } else { colour(precision) };
@@ -179,13 +209,13 @@ fn draw_op(
     let (strong, weak) = if is_at_fault { ("white", "white") } else { (INK, FAINT) };
     let middle = x + BOX.0 / 2.0;
     canvas.text((middle, y + 13.0), "middle", strong, &tail(&title, LABEL_LENGTH));
+    // A part's name says more than an exporter's name for its result.
+    let part = op.module().and_then(|own| {
+        if module.is_empty() { Some(own) } else { own.strip_prefix(module)?.strip_prefix('.') }
+    });
+    let label = part.or(results().next()).unwrap_or_default();
     canvas.markup(r#"<g font-size="9">"#);
-    canvas.text(
-        (middle, y + 25.0),
-        "middle",
-        weak,
-        &tail(results().next().unwrap_or_default(), LABEL_LENGTH + 2),
-    );
+    canvas.text((middle, y + 25.0), "middle", weak, &tail(label, LABEL_LENGTH + 2));
     canvas.markup("</g>");
     canvas.close();
 }

@@ -1,16 +1,21 @@
 //! The report as one page that needs no script, no other file and no network.
 
 use super::cure::Search;
-use super::drawing::draw_ops;
+use super::drawing::LEGEND;
+use super::model::Model;
+use super::modules::Group;
+use super::outline::outline;
 use super::report::{Report, Row};
 use super::svg::escape;
 use super::{AuditReport, charts};
-use crate::ir::Op;
-use crate::passes::Marker;
-use crate::setting::{Spelling, spell};
+use crate::setting::spell;
 
 const HISTOGRAMS: usize = 12;
 const TABLE_ROWS: usize = 200;
+/// About how many ops a page draws, over all its modes.
+const DRAWN_OPS: usize = 4000;
+/// A model of more ops gets a second chart of errors, for a module of at most so many around the op at fault.
+const CLOSE_UP: usize = 150;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -27,6 +32,7 @@ svg { max-width: 100%; height: auto; }
 section { margin-bottom: 40px; }
 .verdict { border-left: 5px solid #2a9d8f; background: #eef8f6; padding: 12px 16px; margin: 12px 0; border-radius: 4px; }
 .verdict.fails { border-color: #d62839; background: #fdf0f1; }
+.verdict.incomplete { border-color: #d99a1b; background: #fdf6e7; }
 dl { display: grid; grid-template-columns: 9em 1fr; gap: 2px 16px; margin: 0; }
 code { font-size: 14px; }
 dt { color: #66717e; }
@@ -37,23 +43,53 @@ th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #dfe3e8;
 th { position: sticky; top: 0; background: white; }
 tr > :nth-child(-n+3) { text-align: left; }
 td:first-child { white-space: normal; overflow-wrap: anywhere; }
+td small { display: block; color: #66717e; }
+.key { border-left: 10px solid; padding: 0 10px 0 4px; }
+.tree { max-height: 760px; font-size: 13px; font-variant-numeric: tabular-nums; }
+.tree p { margin: 6px 16px; }
+.row { display: grid; grid-template-columns: minmax(12em, 1fr) repeat(5, 6.5em) 11em; border-bottom: 1px solid #dfe3e8; }
+.row > * { padding: 2px 10px; text-align: right; font-style: normal; white-space: nowrap; }
+.row > :first-child { text-align: left; padding-left: calc(10px + var(--d, 0) * 16px); overflow: hidden; text-overflow: ellipsis; }
+.row > span::before { content: ""; display: inline-block; width: 14px; color: #66717e; }
+summary.row > span::before { content: "▸"; }
+[open] > summary.row > span::before { content: "▾"; }
+summary { cursor: pointer; }
+summary:hover { background: #f3f5f7; }
+.head { position: sticky; top: 0; z-index: 1; background: white; }
+.bad { background: #fdf0f1; color: #b01c2c; font-weight: 600; }
+.bar { background: linear-gradient(to right, #5b7fc740 var(--b), transparent 0); }
+.late { color: #66717e; font-weight: 400; }
+.graph { position: relative; border-bottom: 1px solid #dfe3e8; }
+.graph svg { display: block; }
 .mark { position: absolute; height: 1px; width: 1px; scroll-initial-target: nearest; }
 </style>
 "#;
 
 pub(super) fn page(audit: &AuditReport) -> String {
-    let AuditReport { title, model, reports, search, spelling, .. } = audit;
+    let AuditReport { title, model, reports, search, .. } = audit;
     let title = format!("Audit of {}", escape(title));
     let mut page = format!("{HEAD}<title>{title}</title>\n<h1>{title}</h1>\n");
+    let root = Group::of(model);
     for (index, report) in reports.iter().enumerate() {
         let fault_id = format!("fault-{index}");
         page += "<section>\n";
-        page += &card(audit.modes[index].passed, &audit.heading(report), &audit.fields(report));
-        page += &search.as_ref().map_or_else(String::new, |search| policy(search, index, report, *spelling));
+        let fault = report.finding.as_ref().and_then(|finding| finding.op);
+        page += &card(verdict(audit, report.passes()), &audit.heading(report), &audit.fields(report));
+        page += &search.as_ref().map_or_else(String::new, |search| policy(audit, search, index));
+        page += &errors(model, &root, report, fault);
+        let link = fault
+            .map_or_else(String::new, |_| format!(r##" <a href="#{fault_id}">Go to the op at fault.</a>"##));
+        let keys = LEGEND.map(|(fill, meaning)| {
+            format!(r#"<span class="key" style="border-color: {fill}">{meaning}</span>"#)
+        });
         page += &part(
-            "Error along the graph",
-            "The relative L2 error of each op's result against fp32, in program order. Hover over a point for its op.",
-            &charts::errors(model, report),
+            if root.modules().next().is_some() { "Modules and graph" } else { "Graph" },
+            &format!(
+                "A row opens to its ops, which read like lines of text; a dotted stub joins another line. \
+                 Hover over an op for its variables.{link}<br>{}",
+                keys.concat()
+            ),
+            &outline(model, &root, report, DRAWN_OPS / reports.len(), &fault_id),
         );
         page += &part(
             "Exponents",
@@ -65,16 +101,6 @@ pub(super) fn page(audit: &AuditReport) -> String {
         if steps.len() > 1 || model.loss.is_some() {
             page += &part("By step", "Every batch meets the same weights.", &charts::by_step(steps));
         }
-        let fault = report.finding.as_ref().and_then(|finding| finding.op);
-        let link = fault
-            .map_or_else(String::new, |_| format!(r##" <a href="#{fault_id}">Go to the op at fault.</a>"##));
-        page += &part(
-            "Graph",
-            &format!(
-                "It reads like lines of text; a dotted stub joins another line. Hover over an op for its variables.{link}"
-            ),
-            &graph(report, fault, &fault_id),
-        );
         page += &part(
             "Tensors",
             "Those that most deserve a look come first.",
@@ -83,6 +109,21 @@ pub(super) fn page(audit: &AuditReport) -> String {
         page += "</section>\n";
     }
     page + "</html>\n"
+}
+
+fn errors(model: &Model, root: &Group, report: &Report, fault: Option<usize>) -> String {
+    let crowded =
+        if root.ops.len() > 300 { " Of ops that lie close together, the worst is shown." } else { "" };
+    let caption = format!(
+        "The relative L2 error of each op's result against fp32, in program order.{crowded} Hover over a point for its op."
+    );
+    let mut html = part("Error along the graph", &caption, &charts::errors(model, report, root));
+    let near = fault.and_then(|op| root.way_to(op).find(|group| group.ops.len() <= CLOSE_UP));
+    if let Some(group) = near.filter(|group| (2..root.ops.len()).contains(&group.ops.len())) {
+        let heading = format!("Error in {}", escape(group.title()));
+        html += &part(&heading, "The same around the op at fault.", &charts::errors(model, report, group));
+    }
+    html
 }
 
 fn part(heading: &str, caption: &str, body: &str) -> String {
@@ -98,44 +139,46 @@ fn prose(text: &str) -> String {
     text.split('`').enumerate().map(part).collect()
 }
 
-fn card(passes: bool, heading: &str, fields: &[(impl AsRef<str>, String)]) -> String {
-    let fields: String =
-        fields.iter().map(|(label, text)| format!("<dt>{}<dd>{}\n", label.as_ref(), prose(text))).collect();
-    let class = if passes { "verdict" } else { "verdict fails" };
-    format!("<div class=\"{class}\">\n<h2>{}</h2>\n<dl>{fields}</dl>\n</div>\n", escape(heading))
-}
-
-fn policy(search: &Search, index: usize, report: &Report, spelling: Spelling) -> String {
-    match search {
-        Search::Found(cure) if cure.added.is_empty() => String::new(),
-        Search::NotFound(_) if report.passes() => String::new(),
-        Search::NotFound(reason) => card(false, "No policy works", &[("why", spell(reason, spelling))]),
-        Search::Found(cure) => {
-            card(true, &format!("The policy {}", cure.heading()), &cure.fields(index, report, None, spelling))
-        }
+/// The class of a card. What passes in an audit that left ops out must not look like a pass.
+fn verdict(audit: &AuditReport, passes: bool) -> &'static str {
+    match (passes, &audit.gap) {
+        (false, _) => "verdict fails",
+        (true, Some(_)) => "verdict incomplete",
+        (true, None) => "verdict",
     }
 }
 
-fn graph(report: &Report, fault: Option<usize>, id: &str) -> String {
-    let rewrite = &report.exam.rewrite;
-    let is_drawn = |op: &&Op| Marker::of(op).is_none();
-    let ops: Vec<&Op> = rewrite.model_ops().iter().filter(is_drawn).collect();
-    let fault = fault.map(|op| rewrite.model_ops()[..rewrite.positions[op]].iter().filter(is_drawn).count());
-    let (svg, depth) = draw_ops(&rewrite.program.main, &ops, fault);
-    // Browsers scroll to an HTML element by themselves, but not to one inside the SVG.
-    let mark = depth.map(|depth| {
-        format!(r#"<div id="{id}" class="mark" style="top: max(0px, {:.2}% - 240px)"></div>"#, depth * 100.0)
-    });
-    format!(
-        r#"<div class="scroll"><div style="position: relative">{}{svg}</div></div>"#,
-        mark.unwrap_or_default()
-    )
+fn card(class: &str, heading: &str, fields: &[(impl AsRef<str>, String)]) -> String {
+    let field = |label: &str, text: &str| match label {
+        "module" | "source" => format!("<dt>{label}<dd><code>{}</code>\n", escape(text)),
+        _ => format!("<dt>{label}<dd>{}\n", prose(text)),
+    };
+    let fields: String = fields.iter().map(|(label, text)| field(label.as_ref(), text)).collect();
+    format!("<div class=\"{class}\">\n<h2>{}</h2>\n<dl>{fields}</dl>\n</div>\n", escape(heading))
+}
+
+fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
+    let (report, spelling) = (&audit.reports[index], audit.spelling);
+    match search {
+        Search::Found(cure) if cure.added.is_empty() => String::new(),
+        Search::NotFound(_) if report.passes() => String::new(),
+        Search::NotFound(reason) => {
+            card(verdict(audit, false), "No policy works", &[("why", spell(reason, spelling))])
+        }
+        Search::Found(cure) => {
+            let heading = format!("The policy {}", cure.heading());
+            card(verdict(audit, true), &heading, &cure.fields(index, report, None, spelling))
+        }
+    }
 }
 
 fn table(rows: &[Row]) -> String {
     let headings: String = Row::HEADINGS.iter().map(|heading| format!("<th>{heading}")).collect();
     let line = |row: &Row| {
-        row.cells().iter().fold("<tr>".to_owned(), |line, cell| line + "<td>" + &escape(cell)) + "\n"
+        let mut cells = Vec::from_iter(row.cells().iter().map(|cell| escape(cell)));
+        let labels = row.op.into_iter().flat_map(|op| [op.module(), op.source()]).flatten();
+        cells[0].extend(labels.map(|label| format!("<small>{}</small>", escape(label))));
+        format!("<tr><td>{}\n", cells.join("<td>"))
     };
     format!(
         "<div class=\"scroll\"><table>\n<tr>{headings}\n{}</table></div>",

@@ -15,6 +15,8 @@ mod json;
 mod listing;
 mod measure;
 mod model;
+mod modules;
+mod outline;
 mod probe;
 mod reading;
 mod report;

@@ -1,12 +1,13 @@
 //! What the page and the drawings share: colours, and text that is safe to embed.
 
-use crate::ir::DType;
+use crate::ir::{DType, Op};
 
 pub(super) const HALF: &str = "#2a9d8f";
 pub(super) const WIDE: &str = "#5b7fc7";
 pub(super) const OTHER: &str = "#9aa3ad";
 pub(super) const CAST: &str = "#d99a1b";
 pub(super) const FAULT: &str = "#d62839";
+pub(super) const FAULT_TINT: &str = "#fbd9dc";
 pub(super) const INK: &str = "#1d2733";
 pub(super) const FAINT: &str = "#66717e";
 pub(super) const RULE: &str = "#dfe3e8";
@@ -46,6 +47,12 @@ pub(super) fn tail(text: &str, length: usize) -> String {
     }
 }
 
+/// The lines that end a tooltip about an op: its module and its source, as far as they are known.
+pub(super) fn place(op: &Op) -> String {
+    let module = op.module().map(|module| format!("\nin {module}"));
+    module.into_iter().chain(op.source().map(|source| format!("\n{source}"))).collect()
+}
+
 /// An SVG element under construction. Every method escapes the text that it is given.
 #[derive(Default)]
 pub(super) struct Canvas(String);
@@ -68,7 +75,7 @@ impl Canvas {
     /// `anchor` is `start`, `middle` or `end`.
     pub fn text(&mut self, (x, y): (f64, f64), anchor: &str, fill: &str, text: &str) {
         self.markup(format!(
-            r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}" fill="{fill}">{}</text>"#,
+            r#"<text x="{x:.0}" y="{y:.0}" text-anchor="{anchor}" fill="{fill}">{}</text>"#,
             escape(text)
         ));
     }

@@ -257,7 +257,9 @@ impl Backward<'_> {
         self.ops.extend(ops.into_iter().chain(gates));
         for value in finished {
             if let Some(terms) = self.terms.remove(&value) {
-                let sum = terms.into_iter().fold(Op::new("sum"), |sum, term| sum.input("X", term));
+                let mut sum = terms.into_iter().fold(Op::new("sum"), |sum, term| sum.input("X", term));
+                let maker = self.graph.writer(value).map_or(index, |write| write.op.0);
+                sum.place.clone_from(&self.block.ops[maker].place);
                 self.ops.push(sum.output("Out", &self.gradients[&value]).with_role(Role::Backward));
             }
         }

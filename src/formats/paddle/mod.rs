@@ -11,6 +11,7 @@ mod kinds;
 mod numbering;
 mod op;
 mod params;
+pub(super) mod places;
 mod read;
 mod roles;
 mod slices;

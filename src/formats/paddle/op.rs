@@ -43,6 +43,7 @@ pub(super) fn split(mut desc: OpDesc) -> Result<(Op, OpExtras), String> {
         *attr = AttrDesc { name: attr.name.take(), kind: attr.kind, ..AttrDesc::default() };
     }
     op.role = roles::role_of(roles::stored_bits(&desc).unwrap_or_default());
+    op.place = super::places::of_desc(&desc);
     let shown = shown.into_iter().map(|index| index as u32).collect();
     Ok((op, OpExtras { rest: Some(desc), shown, ..OpExtras::default() }))
 }

@@ -80,6 +80,7 @@ impl Reader {
         slices::mark(&mut block, version);
         correct_declarations(&mut block);
         boundary::record(&mut self.extras, &block, &fed);
+        super::places::label_gradients(&mut block);
         self.attach_op_extras(&mut block);
         let unused = self.blocks.into_iter().enumerate().filter(|(index, _)| !self.used[*index]);
         self.extras.unused_blocks = unused.map(|(index, bytes)| Placed::new(index, bytes)).collect();

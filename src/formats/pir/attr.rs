@@ -198,6 +198,14 @@ pub(super) fn place(is_cpu: bool) -> Value {
     entry("place", tagged("1.a_place", json!([u8::from(is_cpu), 0, ""])))
 }
 
+/// The text of the entry with this name, or those of its list.
+pub(super) fn texts<'a>(entries: &'a [Value], name: &str) -> Vec<&'a str> {
+    match find(entries, name).map(|tagged| &tagged["D"]) {
+        Some(Value::Array(items)) => items.iter().filter_map(|item| item["D"].as_str()).collect(),
+        text => Vec::from_iter(text.and_then(Value::as_str)),
+    }
+}
+
 /// The tagged value of the entry with this name.
 pub(super) fn find<'a>(entries: &'a [Value], name: &str) -> Option<&'a Value> {
     entries.iter().find(|entry| entry["N"] == name).map(|entry| &entry["AT"])

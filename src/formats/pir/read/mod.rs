@@ -26,6 +26,7 @@ use crate::formats::import::graph::Graph;
 use crate::formats::import::size::Size;
 use crate::formats::import::value::{Contents, Value};
 use crate::formats::limits::{self, excerpt};
+use crate::formats::paddle::places;
 use crate::ir::{Block, Dialect, Op, Slots, TensorType, Var, VarKind};
 
 /// A block, and the variables that it fetches.
@@ -121,7 +122,12 @@ pub(super) fn file(top: &wire::Block, is_startup: bool) -> Outcome<File> {
 impl Reader<'_> {
     fn ops(&mut self, ops: &[wire::Op]) -> Outcome<()> {
         for (index, op) in ops.iter().enumerate() {
+            let first = self.graph.program.main.ops.len();
             let done = self.op(op).and_then(|()| self.update_sharers());
+            let place = places::place(|name| attr::texts(&op.attrs, name));
+            for made in self.graph.program.main.ops.iter_mut().skip(first) {
+                made.place = made.place.take().or_else(|| place.clone());
+            }
             let done = done.map_err(|why| format!("op {index}, `{}`: {why}", excerpt(&op.name)));
             done.map_err(|why| if self.depth == 0 { damaged(why) } else { why })?;
         }

@@ -1,5 +1,7 @@
 //! Translates an op by its row of the table.
 
+use std::sync::Arc;
+
 use super::super::attr::{self, Kind};
 use super::super::extras::OpExtras;
 use super::super::table::{Field, Operand, Row};
@@ -8,7 +10,7 @@ use super::super::wire;
 use super::{Cell, Held, Misfit, Reader};
 use crate::formats::import::value::Element;
 use crate::formats::limits::excerpt;
-use crate::ir::{Attr, GRAD, Op, Slots, TensorType, Var, VarKind};
+use crate::ir::{Attr, GRAD, Op, Place, Slots, TensorType, Var, VarKind};
 use crate::ops::{self, Call, Holds, OpDef};
 
 /// Attributes by which Paddle's tools label an op, and which no kernel reads.
@@ -47,6 +49,7 @@ impl Reader<'_> {
                 _ => {}
             }
         }
+        op.place = self.place_of_forward(row, &op);
         self.adapt(source, &mut op, &mut extras)?;
         self.check_dtypes(source, &op)?;
         if op.kind == row.def.name {
@@ -205,6 +208,17 @@ impl Reader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Paddle labels no gradient op. Its forward op is the last that has all its other operands.
+    fn place_of_forward(&self, row: &Row, op: &Op) -> Option<Arc<Place>> {
+        let shared = || op.inputs.entries().filter(|(slot, _)| !slot.ends_with(GRAD)).map(|(_, name)| name);
+        let key = (row.def.forward.clone()?, shared().next()?.to_owned());
+        let has_all = |forward: &&Op| {
+            shared().all(|name| forward.inputs.names().chain(forward.outputs.names()).any(|own| own == name))
+        };
+        let candidates = self.forward_ops.get(&key)?.iter().rev();
+        candidates.map(|&at| &self.graph.program.main.ops[at]).find(has_all)?.place.clone()
     }
 
     /// The last op that has the gradient's first other operand in the same slot, and results like its gradients.
