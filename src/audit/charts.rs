@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::measure::Step;
 use super::model::Model;
-use super::modules::Group;
+use super::modules::{Group, owner};
 use super::report::{Report, Row, figure, percent};
 use super::svg::{CAST, Canvas, FAINT, FAULT, FAULT_TINT, HALF, INK, RULE, WIDE, colour, place, tail};
 use crate::ir::{FloatFormat, Op, Role};
@@ -35,7 +35,7 @@ impl Axis {
 }
 
 /// A histogram of exponents for each row, over the ranges of the two half types. A module's rows go together.
-pub(super) fn histograms(rows: &[Row]) -> String {
+pub(super) fn histograms(model: &Model, rows: &[Row]) -> String {
     const ROW: f64 = 26.0;
     const TOP: f64 = 56.0;
     // Nearly everything happens around fp16's range, so the rest of bf16's is squeezed into the margins.
@@ -48,7 +48,7 @@ pub(super) fn histograms(rows: &[Row]) -> String {
         Axis { values, pixels }.at(exponent)
     };
     let mut modules: IndexMap<Option<&str>, Vec<&Row>> = IndexMap::new();
-    rows.iter().for_each(|row| modules.entry(row.op.and_then(Op::module)).or_default().push(row));
+    rows.iter().for_each(|row| modules.entry(owner(model, row).and_then(Op::module)).or_default().push(row));
     let (mut canvas, mut bottom, mut bases) = (Canvas::default(), TOP, Vec::new());
     for (module, rows) in &modules {
         if module.is_some() || modules.len() > 1 {
@@ -81,7 +81,7 @@ pub(super) fn histograms(rows: &[Row]) -> String {
             row.name,
             row.source,
             percent(reading.overflow()),
-            row.op.map(place).unwrap_or_default()
+            owner(model, row).map(place).unwrap_or_default()
         ));
         canvas.text((200.0, base - 6.0), "end", INK, &tail(row.name, 30));
         canvas.text((208.0, base - 6.0), "start", colour(Some(dtype)), dtype.name());
@@ -190,13 +190,11 @@ fn draw_modules(canvas: &mut Canvas, group: &Group, x: Axis, fault: Option<usize
                 let fits = ((right - left) / 6.0) as usize;
                 canvas.open(module.path);
                 canvas.rect((left, top), (right - left - 1.0, 16.0), fill, r#" rx="2""#);
-                if fits >= module.name.chars().count().min(6) {
-                    canvas.text(
-                        ((left + right - 1.0) / 2.0, top + 12.0),
-                        "middle",
-                        ink,
-                        &tail(&module.name, fits),
-                    );
+                // Such as `23` for `23.layer`.
+                let short = module.name.split('.').next().unwrap_or_default();
+                let name = if module.name.len() <= fits { &module.name } else { short };
+                if fits >= name.chars().count().min(4) {
+                    canvas.text(((left + right - 1.0) / 2.0, top + 12.0), "middle", ink, &tail(name, fits));
                 }
                 canvas.close();
                 is_empty = false;

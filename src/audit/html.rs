@@ -3,7 +3,7 @@
 use super::cure::Search;
 use super::drawing::LEGEND;
 use super::model::Model;
-use super::modules::Group;
+use super::modules::{Group, owner};
 use super::outline::outline;
 use super::report::{Report, Row};
 use super::svg::escape;
@@ -95,7 +95,7 @@ pub(super) fn page(audit: &AuditReport) -> String {
             "Exponents",
             "The magnitudes of the elements in fp32, times the loss scale for gradients; the dot is the largest. \
              Red is out of range, and amber is subnormal.",
-            &charts::histograms(&report.ranked(model, HISTOGRAMS)),
+            &charts::histograms(model, &report.ranked(model, HISTOGRAMS)),
         );
         let steps = &report.measurement().steps;
         if steps.len() > 1 || model.loss.is_some() {
@@ -104,7 +104,7 @@ pub(super) fn page(audit: &AuditReport) -> String {
         page += &part(
             "Tensors",
             "Those that most deserve a look come first.",
-            &table(&report.ranked(model, TABLE_ROWS)),
+            &table(model, &report.ranked(model, TABLE_ROWS)),
         );
         page += "</section>\n";
     }
@@ -172,11 +172,11 @@ fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
     }
 }
 
-fn table(rows: &[Row]) -> String {
+fn table(model: &Model, rows: &[Row]) -> String {
     let headings: String = Row::HEADINGS.iter().map(|heading| format!("<th>{heading}")).collect();
     let line = |row: &Row| {
         let mut cells = Vec::from_iter(row.cells().iter().map(|cell| escape(cell)));
-        let labels = row.op.into_iter().flat_map(|op| [op.module(), op.source()]).flatten();
+        let labels = owner(model, row).into_iter().flat_map(|op| [op.module(), op.source()]).flatten();
         cells[0].extend(labels.map(|label| format!("<small>{}</small>", escape(label))));
         format!("<tr><td>{}\n", cells.join("<td>"))
     };

@@ -3,6 +3,8 @@
 use indexmap::IndexMap;
 
 use super::model::Model;
+use super::report::Row;
+use crate::ir::{Op, VarKind};
 
 /// Below this depth, a module's parts count as the module.
 const DEEPEST: usize = 16;
@@ -78,4 +80,10 @@ impl<'a> Group<'a> {
     pub fn title(&self) -> &str {
         if self.path.ends_with(&self.name) { self.path } else { &self.name }
     }
+}
+
+/// The op whose place stands for a tensor's: its writer, or a weight's first reader.
+pub(super) fn owner<'a>(model: &'a Model, row: &Row<'a>) -> Option<&'a Op> {
+    let reader = || model.readers(row.value).first().map(|&op| &model.nodes[op].op);
+    row.op.or_else(|| reader().filter(|_| model.values[row.value].kind != VarKind::Data))
 }

@@ -50,8 +50,8 @@ impl Outline<'_> {
         let row = self.row("summary", group, depth);
         self.html += &format!("<details{}>{row}", if is_open { " open" } else { "" });
         if group.ops.len() <= WHOLE {
-            self.list(group, depth);
             self.draw(group, &group.ops);
+            self.list(group, depth);
         } else {
             group.parts.iter().for_each(|part| self.group(part, depth + 1));
             if !group.own.is_empty() && !group.parts.is_empty() {
@@ -115,7 +115,7 @@ impl Outline<'_> {
         // Browsers scroll to an HTML element by themselves, but not to one inside the SVG.
         let mark = depth.map(|depth| {
             format!(
-                r#"<div id="{}" class="mark" style="top: calc({:.2}% - 400px)"></div>"#,
+                r#"<div id="{}" class="mark" style="top: max(-130px, {:.2}% - 560px)"></div>"#,
                 self.id,
                 depth * 100.0
             )
@@ -148,6 +148,7 @@ struct Figures {
     halves: usize,
     least: f64,
     peak: f64,
+    /// Without what is inherited.
     overflow: f64,
     /// `None` if no result was measured.
     error: Option<f64>,
@@ -193,8 +194,10 @@ fn figures(model: &Model, report: &Report) -> Vec<Figures> {
     for row in report.rows(model) {
         let Some(op) = model.writer(row.value) else { continue };
         let (reading, error) = (row.reading, row.reading.error());
-        let breaks = !error.is_finite() && model.reads(op).iter().all(is_sound);
-        let (least, peak, overflow) = (reading.least, reading.peak, reading.overflow());
+        let is_own = model.reads(op).iter().all(is_sound);
+        let (breaks, overflow) =
+            (is_own && !error.is_finite(), if is_own { reading.overflow() } else { 0.0 });
+        let (least, peak) = (reading.least, reading.peak);
         all[op] =
             all[op].merge(Figures { least, peak, overflow, error: Some(error), breaks, ..Figures::NONE });
     }

@@ -11,7 +11,9 @@ use crate::ir::{Place, common_module};
 impl Model {
     /// By the node's name.
     pub(super) fn places(&self) -> HashMap<&str, Arc<Place>> {
-        let mut reader = Reader { model: self, scopes: scopes(self), places: HashMap::default() };
+        let weights = self.initializers().map(|tensor| tensor.name()).collect();
+        let scopes = scopes(self, &weights);
+        let mut reader = Reader { model: self, weights, scopes, places: HashMap::default() };
         reader.graph(&self.graph, &Place::default());
         reader.places
     }
@@ -24,6 +26,7 @@ impl Model {
 
 struct Reader<'a> {
     model: &'a Model,
+    weights: HashSet<&'a str>,
     scopes: HashMap<&'a str, String>,
     places: HashMap<&'a str, Arc<Place>>,
 }
@@ -44,7 +47,12 @@ impl<'a> Reader<'a> {
     fn stated(&self, node: &NodeProto) -> Option<Place> {
         // Many modules may call one function, so only the call knows the module.
         let call = self.model.in_file(node);
-        let scoped = || self.scopes.get(scope(call)?).cloned();
+        let scoped = || {
+            // A call has the scope of its function's last node, but its module holds all the weights that it passes.
+            let mut passed = owners(call, &self.weights).filter(|_| call.name() != node.name());
+            let module = self.scopes.get(scope(call)?)?.as_str();
+            Some(passed.try_fold(module, common_module).unwrap_or_default().to_owned())
+        };
         let module = exported_module(call).or_else(scoped).or_else(|| exported_module(node));
         let source =
             [node, call].into_iter().find_map(|node| match property(node, "pkg.torch.onnx.stack_trace") {
@@ -121,17 +129,21 @@ fn scope(node: &NodeProto) -> Option<&str> {
     node.name().starts_with('/').then(|| node.name().rsplit_once('/'))?.map(|(scope, _)| scope)
 }
 
+/// The modules that the weights which a node reads are named after.
+fn owners<'a>(node: &'a NodeProto, weights: &HashSet<&str>) -> impl Iterator<Item = &'a str> {
+    let read = node.input.iter().filter(|name| weights.contains(name.as_str()));
+    read.filter_map(|name| Some(name.rsplit_once('.')?.0))
+}
+
 /// The module of each scope.
 ///
 /// A scope lists only the modules that were called, so it lacks a `ModuleDict`, and the second call of `relu` is
 /// `relu_1`. The names of the weights that are read in it settle both.
-fn scopes(model: &Model) -> HashMap<&str, String> {
+fn scopes<'a>(model: &'a Model, weights: &HashSet<&str>) -> HashMap<&'a str, String> {
     let scoped = || model.nodes().filter_map(|node| Some((scope(model.in_file(node))?, node)));
-    let weights: HashSet<&str> = model.initializers().map(|tensor| tensor.name()).collect();
     let mut known: HashMap<&str, &str> = HashMap::default();
     for (scope, node) in scoped() {
-        let read = node.input.iter().filter(|name| weights.contains(name.as_str()));
-        for owner in read.filter_map(|name| Some(name.rsplit_once('.')?.0)) {
+        for owner in owners(node, weights) {
             known.extend(alignment(scope, owner).unwrap_or_default());
         }
     }
@@ -181,4 +193,38 @@ fn alignment<'a>(scope: &'a str, owner: &'a str) -> Option<Vec<(&'a str, &'a str
         rest = before.trim_end_matches('.');
     }
     Some(pairs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::onnx::wire::Entry;
+
+    fn node(key: &str, value: &str) -> NodeProto {
+        let entry = Entry { key: Some(key.to_owned()), value: Some(value.to_owned()) };
+        NodeProto { metadata_props: vec![entry], ..NodeProto::default() }
+    }
+
+    #[test]
+    fn each_property_serves_alone_and_a_malformed_one_says_nothing() {
+        let spelt = node("namespace", ": m.Net/a.0: m.Block/a.0.fc: nn.Linear/linear_1: aten.linear.default");
+        assert_eq!((exported_module(&spelt).as_deref(), aten(&spelt)), (Some("a.0.fc"), Some("linear")));
+        let sliced = node("pkg.torch.onnx.name_scopes", "['', 'a.slice(1, None, 2)._modules.3.fc', 'add']");
+        assert_eq!(exported_module(&sliced).as_deref(), Some("a.7.fc"));
+        assert_eq!(without_slices("a.slice(-2, None, None).0.fc"), "a");
+        for key in ["namespace", "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.fx_node"] {
+            for value in ["", "['", "['']", "['add']", "é/é", "[target=torch.ops.aten.", "add: prims.add"] {
+                let node = node(key, value);
+                assert_eq!((exported_module(&node), aten(&node)), (None, None), "{key}: {value}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_node_that_says_nothing_is_in_the_module_that_holds_both_its_neighbours() {
+        let of = |module: &str| Some(Place { module: Some(module.to_owned()), ..Place::default() });
+        let mut places = [None, of("a.fc1"), None, of("a.fc12"), None, of("b"), None];
+        fill_gaps(&mut places);
+        assert_eq!(places, [None, of("a.fc1"), of("a"), of("a.fc12"), None, of("b"), None]);
+    }
 }

@@ -2,6 +2,7 @@
 
 mod causes;
 mod page;
+mod places;
 mod planted;
 mod programs;
 

@@ -3,8 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
+use serde_json::json;
+
 use super::example;
-use crate::support::Sandbox;
+use crate::support::{Sandbox, floats};
 
 const HOSTILE: &str = r#"</title></svg><img src=x onerror='alert(1)'>&\"\u0001"#;
 const ESCAPED: &str = "&lt;/title&gt;&lt;/svg&gt;&lt;img src=x";
@@ -78,4 +80,24 @@ fn a_browser_sees_every_part_and_no_injected_element() {
     assert!(page.matches("<svg").count() == 4 && !page.contains("<img"));
     let drawing = rendered(&sandbox, "half.svg");
     assert!(drawing.contains(ESCAPED) && !drawing.contains("parsererror"), "{drawing}");
+}
+
+#[test]
+fn a_long_program_without_modules_folds_into_stretches_with_the_fault_open() {
+    let (sandbox, count) = (Sandbox::new(), 400);
+    let step = |index: usize| {
+        let op = if index == 300 { "exp" } else { "relu" };
+        json!({"type": op, "inputs": {"X": [format!("v{index}")]}, "outputs": {"Out": [format!("v{}", index + 1)]}})
+    };
+    let input = json!({"name": "v0", "kind": "data", "dtype": "fp32", "shape": [-1, 1]});
+    let main = json!({"vars": [input], "ops": Vec::from_iter((0..count).map(step))});
+    let program = json!({"format": "halfpass", "version": 1, "outputs": [format!("v{count}")], "main": main});
+    sandbox.write("net.json", program.to_string());
+    sandbox.write_tensors("data.safetensors", [("v0", floats(&[2, 1], &[1.0, 20.0]))]);
+    sandbox.run("audit net.json --data data.safetensors --device cpu --keep-half * --html audit.html");
+    let page = String::from_utf8(sandbox.read("audit.html")).unwrap();
+    let open = page.split("<details open>").skip(1).map(|rest| rest.split('"').nth(5).unwrap());
+    assert_eq!(Vec::from_iter(open), ["the model", "forward ops 257–384, to v384"]);
+    assert_eq!(page.matches("<title>relu\n").count(), count - 1, "each op is drawn once");
+    assert_eq!(page.matches("inf, inherited").count(), 1);
 }
