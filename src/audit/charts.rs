@@ -177,6 +177,7 @@ fn draw_modules(canvas: &mut Canvas, group: &Group, x: Axis, fault: Option<usize
     const ROWS: usize = 4;
     const NARROWEST: f64 = 10.0;
     let mut modules = Vec::from_iter(group.modules());
+    canvas.markup(r#"<g font-size="9">"#);
     for _ in 0..ROWS {
         let mut is_empty = true;
         for module in &modules {
@@ -187,14 +188,14 @@ fn draw_modules(canvas: &mut Canvas, group: &Group, x: Axis, fault: Option<usize
                     continue;
                 }
                 let (fill, ink) = if module.has(fault) { (FAULT_TINT, FAULT) } else { (RULE, INK) };
-                let fits = ((right - left) / 6.0) as usize;
+                let fits = ((right - left) / 5.5) as usize;
                 canvas.open(module.path);
                 canvas.rect((left, top), (right - left - 1.0, 16.0), fill, r#" rx="2""#);
                 // Such as `23` for `23.layer`.
                 let short = module.name.split('.').next().unwrap_or_default();
                 let name = if module.name.len() <= fits { &module.name } else { short };
                 if fits >= name.chars().count().min(4) {
-                    canvas.text(((left + right - 1.0) / 2.0, top + 12.0), "middle", ink, &tail(name, fits));
+                    canvas.text(((left + right - 1.0) / 2.0, top + 11.0), "middle", ink, &tail(name, fits));
                 }
                 canvas.close();
                 is_empty = false;
@@ -203,6 +204,7 @@ fn draw_modules(canvas: &mut Canvas, group: &Group, x: Axis, fault: Option<usize
         top += if is_empty { 0.0 } else { 18.0 };
         modules = modules.iter().flat_map(|module| module.modules()).collect();
     }
+    canvas.markup("</g>");
     top
 }
 

@@ -49,7 +49,7 @@ td small { display: block; color: #66717e; }
 .tree p { margin: 6px 16px; }
 .row { display: grid; grid-template-columns: minmax(12em, 1fr) repeat(5, 6.5em) 11em; border-bottom: 1px solid #dfe3e8; }
 .row > * { padding: 2px 10px; text-align: right; font-style: normal; white-space: nowrap; }
-.row > :first-child { text-align: left; padding-left: calc(10px + var(--d, 0) * 16px); overflow: hidden; text-overflow: ellipsis; }
+.row > :first-child { text-align: left; overflow: hidden; text-overflow: ellipsis; }
 .row > span::before { content: ""; display: inline-block; width: 14px; color: #66717e; }
 summary.row > span::before { content: "▸"; }
 [open] > summary.row > span::before { content: "▾"; }
@@ -57,7 +57,7 @@ summary { cursor: pointer; }
 summary:hover { background: #f3f5f7; }
 .head { position: sticky; top: 0; z-index: 1; background: white; }
 .bad { background: #fdf0f1; color: #b01c2c; font-weight: 600; }
-.bar { background: linear-gradient(to right, #5b7fc740 var(--b), transparent 0); }
+.bar { background: linear-gradient(#5b7fc740, #5b7fc740) no-repeat; }
 .late { color: #66717e; font-weight: 400; }
 .graph { position: relative; border-bottom: 1px solid #dfe3e8; }
 .graph svg { display: block; }
@@ -85,7 +85,8 @@ pub(super) fn page(audit: &AuditReport) -> String {
         page += &part(
             if root.modules().next().is_some() { "Modules and graph" } else { "Graph" },
             &format!(
-                "A row opens to its ops, which read like lines of text; a dotted stub joins another line. \
+                "The worst error is that of any one result, even one too small to matter. \
+                 A row opens to its ops, which read like lines of text; a dotted stub joins another line. \
                  Hover over an op for its variables.{link}<br>{}",
                 keys.concat()
             ),

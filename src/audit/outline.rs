@@ -46,7 +46,8 @@ struct Outline<'a> {
 
 impl Outline<'_> {
     fn group(&mut self, group: &Group, depth: usize) {
-        let is_open = depth == 0 || group.has(self.fault) || 2 * group.ops.len() > self.figures.len();
+        let holds_most = !group.parts.is_empty() && 2 * group.ops.len() > self.figures.len();
+        let is_open = depth == 0 || holds_most || group.has(self.fault);
         let row = self.row("summary", group, depth);
         self.html += &format!("<details{}>{row}", if is_open { " open" } else { "" });
         if group.ops.len() <= WHOLE {
@@ -88,7 +89,7 @@ impl Outline<'_> {
             // The bar runs from 1e-6 to 1.
             Some(error) => {
                 let length = (100.0 + error.log10() * 100.0 / 6.0).clamp(0.0, 100.0);
-                format!("<i class=\"bar\" style=\"--b:{length:.0}%\">{}</i>", figure(error))
+                format!("<i class=\"bar\" style=\"background-size:{length:.0}%\">{}</i>", figure(error))
             }
         };
         let class = if group.has(self.fault) { "row bad" } else { "row" };
@@ -97,7 +98,7 @@ impl Outline<'_> {
             .concat();
         let (title, name) = (escape(group.title()), escape(&group.name));
         format!(
-            "<{tag} class=\"{class}\"><span style=\"--d:{depth}\" title=\"{title}\">{name}</span>{cells}{error}</{tag}>\n"
+            "<{tag} class=\"{class}\"><span style=\"margin-left:{depth}em\" title=\"{title}\">{name}</span>{cells}{error}</{tag}>\n"
         )
     }
 

@@ -1,6 +1,6 @@
 //! Finds the author's line in the Python call stack that a framework stored with an op.
 
-/// Characters to keep of a path or a line of code.
+/// Bytes to keep of a path or a line of code.
 const LONGEST: usize = 200;
 /// Installed packages that run a model and are no part of it.
 const FRAMEWORKS: [&str; 6] = ["torch", "paddle", "decorator", "decorator.py", "onnxscript", "wrapt"];
@@ -61,7 +61,10 @@ fn own_file(path: &str) -> Option<String> {
 }
 
 fn cut(text: &str) -> String {
-    text.char_indices().nth(LONGEST).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    if text.len() <= LONGEST {
+        return text.to_owned();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(LONGEST)])
 }
 
 #[cfg(test)]

@@ -89,7 +89,8 @@ fn exported_module(node: &NodeProto) -> Option<String> {
     };
     // Such as `: Net/blocks.0: Block/blocks.0.fc: Linear/linear: aten.linear.default`.
     let spelt = || Some(property(node, "namespace")?.rsplit('/').nth(1)?.rsplit_once(": ")?.0);
-    listed().or_else(spelt).map(without_slices)
+    let path = listed().or_else(spelt)?;
+    Some(if path.contains("slice(") { without_slices(path) } else { path.to_owned() })
 }
 
 /// A loop over `self.layers[2:]` is traced as `layers.slice(2, None, None).0`, which is `layers.2`.

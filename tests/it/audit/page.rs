@@ -73,7 +73,7 @@ fn a_browser_sees_every_part_and_no_injected_element() {
     let sandbox = written();
     let page = rendered(&sandbox, "audit.html");
     let parts =
-        ["forward overflow", "passes with the policy", "Exponents", "By step", r#"id="fault-0""#, "<tbody>"];
+        ["forward overflow", "The policy keeps", "Exponents", "By step", r#"id="fault-0""#, "<tbody>"];
     for part in parts.into_iter().chain([ESCAPED]) {
         assert!(page.contains(part), "the page lacks {part}");
     }

@@ -45,7 +45,9 @@ fn a_finding_points_at_the_source_and_so_does_a_converted_file() {
         let sandbox = Sandbox::with("places");
         sandbox.run(&format!("convert {program} --format native -o native.json")).ok();
         for program in [program, "native.json"] {
-            let verdict = verdicts(&sandbox.run(&format!("audit {program} {AUDIT} --json"))).remove(0);
+            let verdict =
+                verdicts(&sandbox.run(&format!("audit {program} {AUDIT} --json"))).remove(0)["finding"]
+                    .take();
             assert_eq!((verdict["module"].as_str(), verdict["source"].as_str()), (Some(module), source));
         }
         let shown = sandbox.run(&format!("audit {program} {AUDIT}")).stdout;
@@ -73,7 +75,7 @@ fn a_native_file_keeps_the_aten_operator_and_says_that_it_is_version_2() {
 #[test]
 fn gradient_ops_have_the_place_of_their_forward_ops() {
     let sandbox = Sandbox::with("places");
-    sandbox.run("rewrite dynamo.onnx --loss-fn mse --optimizer sgd --dtype fp32 -o ours.json").ok();
+    sandbox.run("rewrite dynamo.onnx --add-loss mse --optimizer sgd --dtype fp32 -o ours.json").ok();
     let ours = Program::load(sandbox.path("ours.json")).unwrap().main.ops;
     // Two layers of a block read one input, so only the weight tells their gradient ops apart.
     for ops in [ours, ops("main.pdmodel"), ops("main.json")] {
@@ -96,7 +98,7 @@ fn selected(sandbox: &Sandbox, pattern: &str) -> BTreeSet<String> {
     let outcome = sandbox.run(&format!("rewrite dynamo.onnx -o half.onnx --keep-fp32 {pattern} --json")).ok();
     let report = outcome.lines().remove(0);
     let chosen = report["decisions"].as_array().unwrap().iter();
-    let chosen = chosen.filter(|decision| decision["reason"].to_string().contains(pattern));
+    let chosen = chosen.filter(|decision| decision["pattern"] == pattern);
     chosen.map(|decision| decision["node"].as_str().unwrap().to_owned()).collect()
 }
 
@@ -112,7 +114,7 @@ fn a_pattern_falls_to_modules_only_if_no_op_has_such_a_label() {
     assert_eq!(selected(&sandbox, "blocks.1"), nodes(&|_, module| module.starts_with("blocks.1")));
     assert_eq!(selected(&sandbox, "blocks.*.up"), nodes(&|_, module| module.contains(".up.")));
     // The modules `blocks.0.mlp.parts.down` and `blocks.1.mlp.parts.down` end in `n` too.
-    let labelled = |op: &Op| op.outputs.names().any(|name| name.ends_with('n')) || op.kind.ends_with('n');
+    let labelled = |op: &Op| op.node.iter().chain(&op.node_type).any(|label| label.ends_with('n'));
     assert_eq!(selected(&sandbox, "*n"), nodes(&|op, _| labelled(op)));
     assert_eq!(selected(&sandbox, "module:*n"), nodes(&|_, module| module.ends_with("down")));
 
