@@ -48,9 +48,31 @@ class Net(nn.Module):
         return x
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(1, 1, 1), nn.BatchNorm1d(1)
+
+    def forward(self, x):
+        x = self.norm(self.conv(x))
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+
 def without_paths(text):
     text = text.replace(str(Path(__file__).resolve().parent) + "/", "")
     return re.sub(r"[^\s\"]*/site-packages/", "/site-packages/", text)
+
+
+def export(net, x, path, **options):
+    torch.onnx.export(net, (x,), path, input_names=["x"], opset_version=18, **options)
+    model = onnx.load(path)
+    del model.graph.metadata_props[:]
+    inner = [inner for node in model.graph.node for attr in node.attribute for inner in attr.g.node]
+    for node in [*model.graph.node, *inner]:
+        node.doc_string = without_paths("\n".join(node.doc_string.splitlines()[:6]))
+        for entry in node.metadata_props:
+            entry.value = without_paths(entry.value)
+    onnx.save(model, path)
 
 
 def main(folder):
@@ -70,21 +92,12 @@ def main(folder):
     for hook in hooks:
         hook.remove()
     (folder / "modules.json").write_text(json.dumps(sorted(set(called))) + "\n")
-    exports = {
-        "dynamo": {"dynamo": True, "external_data": False},
-        "traced": {"dynamo": False, "verbose": True},
-        "functions": {"dynamo": False, "export_modules_as_functions": {Mlp}},
-    }
-    for name, options in exports.items():
-        path = folder / f"{name}.onnx"
-        torch.onnx.export(net, (x,), path, input_names=["x"], opset_version=18, **options)
-        model = onnx.load(path)
-        del model.graph.metadata_props[:]
-        for node in model.graph.node:
-            node.doc_string = without_paths("\n".join(node.doc_string.splitlines()[:6]))
-            for entry in node.metadata_props:
-                entry.value = without_paths(entry.value)
-        onnx.save(model, path)
+    export(net, x, folder / "dynamo.onnx", external_data=False)
+    export(net, x, folder / "traced.onnx", dynamo=False, verbose=True)
+    export(net, x, folder / "functions.onnx", dynamo=False, export_modules_as_functions={Mlp})
+    export(
+        nn.Sequential(Branching()).eval(), x[0, :, :1].clone(), folder / "branching.onnx", external_data=False
+    )
 
 
 if __name__ == "__main__":

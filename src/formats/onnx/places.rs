@@ -37,7 +37,9 @@ impl<'a> Reader<'a> {
         let mut stated = Vec::from_iter(graph.node.iter().map(|node| self.stated(node)));
         fill_gaps(&mut stated);
         for (node, place) in graph.node.iter().zip(stated) {
-            let place = place.unwrap_or_else(|| outer.clone());
+            let mut place = place.unwrap_or_else(|| outer.clone());
+            // A branch of `torch.cond` is traced on its own, as if it were a whole model.
+            place.module = place.module.or_else(|| outer.module.clone());
             node.subgraphs().for_each(|body| self.graph(body, &place));
             self.places.extend(place.shared().map(|place| (node.name(), place)));
         }
@@ -60,6 +62,13 @@ impl<'a> Reader<'a> {
                 None => stack::traced_source(node.doc_string()),
             });
         let aten = aten(call).or_else(|| aten(node)).map(str::to_owned);
+        // A layer that a batch norm was folded into has the norm's labels, but still its own weight.
+        if node.is_one_of("Conv ConvTranspose Gemm")
+            && aten.as_ref().is_some_and(|it| it.contains("batch_norm"))
+        {
+            let module = owners(node, &self.weights).next().map(str::to_owned).or(module);
+            return Some(Place { module, source, aten: None });
+        }
         let is_stated = module.is_some() || source.is_some() || aten.is_some();
         is_stated.then(|| Place { module: module.filter(|path| !path.is_empty()), source, aten })
     }

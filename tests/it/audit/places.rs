@@ -33,6 +33,14 @@ fn both_exporters_give_the_paths_that_pytorch_does() {
 }
 
 #[test]
+fn a_branch_has_its_owners_module_and_a_folded_norm_leaves_the_convolution_its_own() {
+    let ops = ops("branching.onnx");
+    let all = || ops.iter().chain(ops.iter().flat_map(|op| &op.blocks).flat_map(|block| &block.ops));
+    let module = |kind: &str| all().find(|op| op.kind == kind).expect(kind).module();
+    assert_eq!([module("conv2d"), module("sin"), module("cos")], [Some("0.conv"), Some("0"), Some("0")]);
+}
+
+#[test]
 fn a_finding_points_at_the_source_and_so_does_a_converted_file() {
     let cases = [
         ("dynamo.onnx", "blocks.1.mlp", Some(SQUARE)),
