@@ -4,6 +4,7 @@ mod causes;
 mod judged;
 mod like;
 mod page;
+mod places;
 mod planted;
 mod programs;
 
