@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
@@ -129,8 +130,8 @@ MODELS: dict[str, Callable[[Path], Feed]] = {
     "piper": piper,
 }
 FINE_TUNED = ("resnet18", "distilgpt2")
-# Its sizes depend on its data, so halfpass cannot run it.
-ONLY_CONVERTED = ("piper",)
+# The types of the nodes whose sizes depend on the data. halfpass cannot run these models, but it can audit them.
+STOOD_IN = {"piper": ("NonZero", "Range")}
 LARGEST_SHARE = 0.6
 
 
@@ -157,8 +158,32 @@ def relative_error(value: Any, truth: NDArray[Any]) -> float:
 def check(name: str, folder: Path, binary: str) -> bool:
     feed = load_file(folder / "feed.safetensors")
     output, truth = in_onnxruntime(folder / "model.onnx", feed)
-    ran = name in ONLY_CONVERTED or runs(name, folder, binary, feed, output, truth)
+    if name in STOOD_IN:
+        ran = audits(name, folder, binary, feed)
+    else:
+        ran = runs(name, folder, binary, feed, output, truth)
     return converts(name, folder, binary, feed, truth) and ran
+
+
+def outputs_of(model: Path, kinds: tuple[str, ...], feed: Feed) -> Feed:
+    """What onnxruntime computes for the nodes of these types."""
+    proto = onnx.load(model)
+    names = [name for node in proto.graph.node if node.op_type in kinds for name in node.output]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), providers=["CPUExecutionProvider"])
+    return dict(zip(names, session.run(names, feed), strict=True))
+
+
+def audits(name: str, folder: Path, binary: str, feed: Feed) -> bool:
+    """Audits a model without and with stand-ins for the nodes that cannot run. With them, nothing may be left out."""
+    model, stand_ins = folder / "model.onnx", folder / "stand_ins.safetensors"
+    save_file(outputs_of(model, STOOD_IN[name], feed), stand_ins)
+    command: list[str | Path] = [binary, "audit", model, "--data", folder / "feed.safetensors"]
+    reports = []
+    for more in ([], ["--data", str(stand_ins)]):
+        reports.append(subprocess.run([*command, *more], stdout=subprocess.PIPE, text=True, check=False).stdout)
+        print(f"{name}, {'with' if more else 'without'} stand-ins: {reports[-1]}", flush=True)
+    return "left out" in reports[0] and "measured" in reports[1] and "left out" not in reports[1]
 
 
 def runs(name: str, folder: Path, binary: str, feed: Feed, output: str, truth: NDArray[Any]) -> bool:

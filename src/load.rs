@@ -50,7 +50,8 @@ impl ProgramFile {
     /// As [`Program::load_with_dims`] and [`Program::load_with_startup`].
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let LoadOptions { startup, dims, data, batch_size, guess_dims } = options.clone();
-        let dims = Dims { given: dims.into_iter().collect(), data, batch: batch_size, stand_ins: guess_dims };
+        let given = dims.into_iter().collect();
+        let dims = Dims { given, data, batch: batch_size, stand_ins: guess_dims, ..Dims::default() };
         let input = formats::open(path.as_ref(), startup.as_deref(), dims)?;
         Ok(Self {
             program: input.program,

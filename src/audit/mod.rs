@@ -25,6 +25,8 @@ mod verdict;
 
 use std::collections::BTreeMap;
 
+use self::cure::Search;
+use self::gaps::Gaps;
 use self::measure::Auditor;
 use self::model::Subject;
 pub use self::verdict::{AuditReport, ModeReport};
@@ -67,6 +69,9 @@ pub struct AuditOptions {
 /// A forward-only [`ProgramFile`] is measured as its own format would hold the rewrite, unless the pipeline has a
 /// `source_target`.
 ///
+/// Tensors in `data` that are named as the outputs of an op that cannot run stand in for it. Without them, what does
+/// not depend on that op is measured, and the audit does not pass: see [`AuditReport::unmeasured`].
+///
 /// ```
 /// use halfpass::{AuditOptions, Builder, DType, Data, audit};
 ///
@@ -78,10 +83,10 @@ pub struct AuditOptions {
 /// ```
 ///
 /// # Errors
-/// If the program cannot run or the data does not fit. A rewrite that is outside the tolerance is no error.
+/// If nothing of the program can run, or the data does not fit. A rewrite that is outside the tolerance is no error.
 pub fn audit(
     program: impl Into<ProgramFile>,
-    data: Data<'_>,
+    mut data: Data<'_>,
     mut options: AuditOptions,
     mut observer: impl FnMut(Event<'_>) -> Result<()>,
 ) -> Result<AuditReport> {
@@ -89,11 +94,12 @@ pub fn audit(
     options.check()?;
     let ProgramFile { program, target, onnx, path, .. } = program.into();
     options.pipeline.source_target.get_or_insert(target);
-    let (program, _) = options.pipeline.before_amp().apply(program)?;
+    let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
+    gaps.notes.iter().try_for_each(|note| observer.note(note))?;
     if options.modes.is_empty() {
         options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
     }
-    let amps: Vec<Amp> = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program)).collect();
+    let amps = gaps.fit(options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program)).collect())?;
     let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
     let shipped =
         onnx.map(|model| model.translate(&Dims { stand_ins: true, ..Dims::default() })).transpose()?;
@@ -115,9 +121,12 @@ pub fn audit(
         trials += 1;
         observer.progress(total, total, &format!("searching for a policy: {trials} measured"))
     };
-    let search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    let mut search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    if let Some(Search::Found(cure)) = &mut search {
+        gaps.widen(&mut cure.policy, &cure.added);
+    }
     let title = path.map_or("a program".to_owned(), |path| path.display().to_string());
-    Ok(AuditReport::new(title, auditor.subject.model, reports, search, None, observer.spelling))
+    Ok(AuditReport::new(title, auditor.subject.model, reports, search, gaps.unmeasured, observer.spelling))
 }
 
 impl AuditOptions {

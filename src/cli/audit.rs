@@ -77,7 +77,7 @@ impl Audit {
         self.data.check(&[])?;
         Mode::check_distinct(&self.modes)?;
         self.check_outputs(&self.program.named_files())?;
-        let file = self.program.open_to_run(&self.data.data, self.data.batch_size, console)?;
+        let file = self.program.open_for_data(&self.data.data, self.data.batch_size, console)?;
         self.check_outputs(&paths(&file.weight_files))?;
         self.audit(file, options, console).map_err(|error| self.program.blame(error))
     }

@@ -47,10 +47,7 @@ pub(crate) fn read_data(
         };
         for (name, array) in arrays.map_err(|message| Error::file(source.path, message))? {
             if data.arrays.insert(name.clone(), (array, source.path.to_owned())).is_some() {
-                let path = source.path.display();
-                return Err(Error::setting(format!(
-                    "{path}: the data for `{name}` is given twice; keep one"
-                )));
+                return Err(given_twice(&name, source.path));
             }
         }
     }
@@ -67,6 +64,49 @@ pub(crate) fn read_data(
         Some(var) => Err(missing(&var.name, &sources, &offered)),
         None => Ok(data),
     }
+}
+
+/// What the sources hold under names that are `wanted`, and are no data variables. Takes out each `NAME=FILE` of those.
+#[cfg(feature = "run")]
+pub(crate) fn take_offered(
+    sources: &mut Vec<String>,
+    wanted: &[&str],
+) -> Result<BTreeMap<String, (Array, PathBuf)>> {
+    let mut program = Program::default();
+    let ty = crate::ir::TensorType::new(crate::ir::DType::Fp32, []);
+    wanted
+        .iter()
+        .for_each(|&name| program.main.declare(Var::new(name, crate::ir::VarKind::Data, ty.clone())));
+    let mut offered = BTreeMap::new();
+    for text in std::mem::take(sources) {
+        // A fault of any other source is reported when it is read for good.
+        let source = Source::open(&text, &program);
+        let arrays = match &source {
+            Ok(Source { var: Some(_), format: TensorFormat::Csv, .. }) => {
+                Err("a table has no shape; give an op's output as .npy, .npz or .safetensors".to_owned())
+            }
+            Ok(source @ Source { var: Some(_), .. }) => source.read(&[], &mut Vec::new()),
+            Ok(Source { format: format @ (TensorFormat::Safetensors | TensorFormat::Npz), file, .. }) => {
+                format.named(file, &mut |name| program.main.var(name).is_some())
+            }
+            _ => Ok(Arrays::new()),
+        };
+        let (var, path) = Source::split(&text, &program).unwrap_or((None, Path::new(&text)));
+        for (name, array) in arrays.map_err(|message| Error::file(path, message))? {
+            if offered.insert(name.clone(), (array, path.to_owned())).is_some() {
+                return Err(given_twice(&name, path));
+            }
+        }
+        match var {
+            Some(_) => drop(source?),
+            None => sources.push(text.clone()),
+        }
+    }
+    Ok(offered)
+}
+
+fn given_twice(name: &str, path: &Path) -> Error {
+    Error::setting(format!("{}: the data for `{name}` is given twice; keep one", path.display()))
 }
 
 fn missing(name: &str, sources: &[Source], offered: &[String]) -> Error {

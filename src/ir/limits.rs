@@ -17,6 +17,8 @@ pub(crate) struct GraphLimits {
     pub outline: Vec<String>,
     /// The values that the model stores or is given, and so that no translation has named.
     pub stored: HashSet<String>,
+    /// The nodes in the bodies of untranslated nodes. Their ops lie in line, only to be given a precision.
+    pub unguarded: HashSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -75,7 +75,14 @@ impl Block {
         if conditions.is_empty() {
             return conditions;
         }
-        let mut influence = Influence::default();
+        let varying = self.varying(&[]);
+        conditions.retain(|condition| varying.contains(condition));
+        conditions
+    }
+
+    /// The variables whose elements depend on data, state, chance or those that are `given`.
+    pub(crate) fn varying<'a>(&'a self, given: &[&'a str]) -> HashSet<&'a str> {
+        let mut influence = Influence { reached: given.to_vec(), ..Influence::default() };
         influence.reached.extend(self.vars().filter(|var| var.kind != VarKind::Temp).map(|var| &*var.name));
         influence.follow(self);
         let mut varying = HashSet::default();
@@ -83,8 +90,7 @@ impl Block {
             varying.insert(name);
             influence.reached.extend(influence.on.remove(name).unwrap_or_default());
         }
-        conditions.retain(|condition| varying.contains(condition));
-        conditions
+        varying
     }
 }
 

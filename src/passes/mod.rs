@@ -37,6 +37,8 @@ pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
 #[cfg(feature = "run")]
 pub(crate) use parallel::has_collectives;
 pub use parallel::{Average, DataParallel};
+#[cfg(feature = "run")]
+pub(crate) use phases::in_update;
 pub use pipeline::Pipeline;
 pub use rate::LearningRate;
 pub(crate) use recover::training_of;

@@ -68,6 +68,13 @@ pub(super) fn separate(program: &mut Program, training: &Training) -> Result<Pha
     Ok(Phases { update_start, seed, gradients, opened: Opened::default() })
 }
 
+/// For each op of main, whether it belongs to the update. Also fills in the roles that the program left out.
+#[cfg(feature = "run")]
+pub(crate) fn in_update(program: &mut Program) -> Vec<bool> {
+    let training = super::recover::training_with_roles(program);
+    assign(program, &DefUse::of(&program.main), seed_op(program, &training)).0
+}
+
 impl Phases {
     /// Lays the model's branches and loops out in line.
     pub fn open(self, program: &mut Program) -> Self {

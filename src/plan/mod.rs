@@ -22,7 +22,7 @@ pub(crate) use checks::{BadIndex, IndexCheck};
 pub(crate) use lower::lower;
 pub(crate) use memory::{Memory, Place};
 pub(crate) use needed::Needed;
-pub(crate) use runnable::{Obstacles, drop_obstacles, has_obstacles};
+pub(crate) use runnable::{Blocked, Obstacles, blocked, drop_obstacles, has_obstacles};
 pub(crate) use state::State;
 pub(crate) use work::{Storage, Task, Work};
 

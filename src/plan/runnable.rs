@@ -71,6 +71,41 @@ impl Obstacles {
     }
 }
 
+/// An op that cannot run.
+pub(crate) struct Blocked<'a> {
+    pub op: &'a Op,
+    /// The outermost loop around it, or else the op itself.
+    pub site: &'a Op,
+    /// The position of the op of the block that is or holds it.
+    pub top: usize,
+    /// Empty for an ONNX node that only lacks the sizes which an earlier one hides.
+    pub reason: String,
+}
+
+/// Every op that cannot run, in order, also those that take a size from data or from a variable that is `given`.
+pub(crate) fn blocked<'a>(block: &'a Block, given: &[&'a str]) -> Vec<Blocked<'a>> {
+    let (varying, mut found) = (block.varying(given), Vec::new());
+    let sized_by_data = |op: &Op| {
+        let slots = ops::find(&op.kind).into_iter().flat_map(|def| &def.inputs);
+        let sizes = slots.filter(|slot| slot.sets.is_some()).map(|slot| slot.name.as_str());
+        let mut names = sizes.chain(is_planned(op).then_some("I")).flat_map(|slot| op.inputs.get(slot));
+        let name = names.find(|name| varying.contains(name.as_str()))?;
+        Some(format!("its sizes come from `{name}`, which depends on data or state"))
+    };
+    for (top, outer) in block.ops.iter().enumerate() {
+        let mut pending = vec![(outer, None)];
+        while let Some((op, in_loop)) = pending.pop() {
+            if let Some(reason) = check_op(op, &varying).err().or_else(|| sized_by_data(op)) {
+                found.push(Blocked { op, site: in_loop.unwrap_or(op), top, reason });
+            } else if let Some((_, body)) = op.control() {
+                let in_loop = in_loop.or(op.is_loop().then_some(op));
+                pending.extend(body.ops.iter().rev().map(|inner| (inner, in_loop)));
+            }
+        }
+    }
+    found
+}
+
 /// Whether [`drop_obstacles`] has anything to remove.
 pub(crate) fn has_obstacles(block: &Block, needed: &Needed) -> bool {
     let loops = block.conditions_from_data();

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::domain::Domain;
+use super::supply::StandIn;
 use crate::error::{Error, Result, suggest};
 use crate::formats::{self, Array, Data, Header};
 use crate::ir::{DType, Program, Tensor, TensorType};
@@ -96,6 +97,8 @@ enum Layout {
     Stacked,
     /// The tensor has the variable's own, fixed shape, and every step gets all of it.
     Whole,
+    /// Each full batch, of `rows`, takes the next `len` entries of the first axis, in the input's shape.
+    Parts { rows: usize, len: usize },
 }
 
 impl Dataset {
@@ -125,7 +128,7 @@ impl Dataset {
         Self::of(&files.join(", "), data, inputs, batch_size)
     }
 
-    fn of(source: &str, data: Data, inputs: &[Input], batch_size: Option<usize>) -> Result<Self> {
+    pub(super) fn of(source: &str, data: Data, inputs: &[Input], batch_size: Option<usize>) -> Result<Self> {
         let Data { arrays, headers, notes } = data;
         let checked = || {
             let columns =
@@ -143,6 +146,26 @@ impl Dataset {
             }
         }
         Ok(data)
+    }
+
+    /// Adds what stands in for the outputs of ops, by variable, and keeps only what `inputs` read.
+    pub(super) fn with_stand_ins(
+        mut self,
+        stand_ins: BTreeMap<String, StandIn>,
+        inputs: &[Input],
+    ) -> Result<Self> {
+        for (name, StandIn { array, file, ty, part, .. }) in stand_ins {
+            let layout = part.map_or(Layout::Whole, |len| Layout::Parts { rows: self.batch_size, len });
+            let input = Input { name, ty, domain: Domain::default(), needs_full_batch: false };
+            self.columns.push(Column { input, array, file, layout });
+        }
+        let column = |input: &Input| match self.columns.iter().find(|it| it.input.name == input.name) {
+            Some(column) => {
+                Ok(Column { input: Input { ty: column.input.ty.clone(), ..input.clone() }, ..column.clone() })
+            }
+            None => Column::new(input, &BTreeMap::new()).map_err(|error| error.context(&self.source)),
+        };
+        Ok(Self { columns: inputs.iter().map(column).collect::<Result<_>>()?, ..self })
     }
 
     fn check_batch(&self) -> Result<()> {
@@ -328,6 +351,7 @@ impl Column {
             Layout::Rows { fixed } => fixed,
             Layout::Stacked => Some(1),
             Layout::Whole => None,
+            Layout::Parts { rows, .. } => Some(rows),
         }
     }
 
@@ -341,10 +365,24 @@ impl Column {
                 rows.len()
             )));
         }
+        let rows = match (self.layout, rows) {
+            (Layout::Parts { rows: full, len }, [first, ..]) if rows.len() == full => {
+                &Vec::from_iter((first / full * len..).take(len))
+            }
+            (Layout::Parts { .. }, _) => {
+                return Err(unfit(format!("`{}` is only for full batches", self.input.name)));
+            }
+            _ => rows,
+        };
         let read = if self.layout == Layout::Whole { self.array.read() } else { self.array.read_rows(rows) };
         let mut taken = read.map_err(|why| Error::file(&self.file, why))?;
-        if self.layout == Layout::Stacked {
-            taken = taken.reshaped(&self.array.shape()[1..]).map_err(|error| unfit(error.to_string()))?;
+        let shape = match self.layout {
+            Layout::Stacked => Some(self.array.shape()[1..].to_vec()),
+            Layout::Parts { .. } => self.input.ty.dims(),
+            _ => None,
+        };
+        if let Some(shape) = shape {
+            taken = taken.reshaped(&shape).map_err(|error| unfit(error.to_string()))?;
         }
         let Some((position, problem)) = first_bad_value(&self.input, &taken) else {
             return Ok(taken.cast(self.input.ty.dtype));

@@ -23,6 +23,7 @@ mod run;
 mod session;
 mod source;
 mod state;
+pub(crate) mod supply;
 mod synthetic;
 mod trainer;
 

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::data::{Batch, Dataset, FeedTypes, Input};
+use super::supply::Supply;
 use super::synthetic::synthetic_types;
 use super::{Session, World};
 use crate::error::{Error, Result};
@@ -23,14 +24,15 @@ use crate::setting::{setting, setting_at};
 /// ```
 #[derive(Default)]
 pub struct Data<'a> {
-    source: Source<'a>,
-    batch_size: Option<usize>,
+    pub(super) source: Source<'a>,
+    pub(super) batch_size: Option<usize>,
     shuffle: bool,
-    label_column: Option<String>,
+    pub(super) label_column: Option<String>,
+    pub(super) supply: Option<Supply>,
 }
 
 #[derive(Default)]
-enum Source<'a> {
+pub(super) enum Source<'a> {
     #[default]
     Nothing,
     Files(Vec<String>),
@@ -39,7 +41,7 @@ enum Source<'a> {
     Batches(Stream<'a>),
 }
 
-type Stream<'a> = Box<dyn Iterator<Item = Result<Tensors>> + Send + 'a>;
+pub(super) type Stream<'a> = Box<dyn Iterator<Item = Result<Tensors>> + Send + 'a>;
 
 impl<'a> Data<'a> {
     /// Safetensors, `.npz` or CSV files with a tensor for each data variable, or `NAME=FILE.npy` for one of them.
@@ -122,7 +124,7 @@ impl<'a> Data<'a> {
         like: Option<&Feed>,
         plan: impl FnOnce(&mut Session, FeedTypes) -> Result<()>,
     ) -> Result<Feed<'a>> {
-        let Self { source, batch_size, shuffle, label_column } = self;
+        let Self { source, batch_size, shuffle, label_column, supply } = self;
         match (&source, inputs.first()) {
             (Source::Nothing, Some(Input { name, .. })) => {
                 let [data, synthetic] = [setting_at("data", "FILE"), setting("synthetic")];
@@ -144,8 +146,9 @@ impl<'a> Data<'a> {
         };
         let data = match source {
             Source::Batches(batches) => {
-                return Ok(Feed::Stream { batches, inputs: inputs.to_vec(), taken: 0 });
+                return Ok(Feed::Stream { batches, inputs: inputs.to_vec(), supply, taken: 0 });
             }
+            _ if let Some(Supply { data, stand_ins, .. }) = supply => data.with_stand_ins(stand_ins, inputs),
             Source::Files(files) => {
                 cut(&|size| Dataset::read(&files, label_column.as_deref(), program, inputs, size, like))
             }
@@ -179,6 +182,7 @@ pub(crate) enum Feed<'a> {
     Stream {
         batches: Stream<'a>,
         inputs: Vec<Input>,
+        supply: Option<Supply>,
         taken: u64,
     },
 }
@@ -250,10 +254,14 @@ impl Feed<'_> {
     fn next_in_order(&mut self, step: u64) -> Result<Option<Batch>> {
         match self {
             Self::Rows { data, .. } => nth_batch(data, (step % data.batch_count() as u64) as usize).map(Some),
-            Self::Stream { batches, inputs, taken } => {
+            Self::Stream { batches, inputs, supply, taken } => {
                 let source = format!("batch {taken} of the iterator");
                 *taken += 1;
-                batches.next().map(|tensors| Dataset::single_batch(&source, &tensors?, inputs)).transpose()
+                let batch = |tensors: Result<Tensors>| match supply {
+                    Some(supply) => supply.batch(&source, &tensors?, inputs),
+                    None => Dataset::single_batch(&source, &tensors?, inputs),
+                };
+                batches.next().map(batch).transpose()
             }
         }
     }

@@ -55,15 +55,25 @@ impl ProgramFlags {
         batch_size: Option<usize>,
         console: &Console,
     ) -> Result<ProgramFile> {
-        let mut options = self.options(false);
-        options.data = data.to_vec();
-        options.batch_size = batch_size.or(Some(USUAL_BATCH_SIZE));
-        let file = self.open_verified(&options, console)?;
+        let file = self.open_for_data(data, batch_size, console)?;
         // The passes would stumble over the first node that has no translation, and hide the others.
         if file.onnx.is_some() {
             file.program.check_runnable().map_err(|error| self.blame(error))?;
         }
         Ok(file)
+    }
+
+    /// The same, but that some of its ops may be unable to run.
+    pub fn open_for_data(
+        &self,
+        data: &[String],
+        batch_size: Option<usize>,
+        console: &Console,
+    ) -> Result<ProgramFile> {
+        let mut options = self.options(false);
+        options.data = data.to_vec();
+        options.batch_size = batch_size.or(Some(USUAL_BATCH_SIZE));
+        self.open_verified(&options, console)
     }
 
     /// The files that the flags name.

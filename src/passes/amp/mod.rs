@@ -10,6 +10,8 @@ mod cut;
 mod flow;
 mod lineage;
 mod options;
+#[cfg(feature = "run")]
+mod part;
 mod placement;
 mod policy;
 mod report;

@@ -27,6 +27,8 @@ pub(crate) struct Dims {
     /// Whether to make up the sizes that are missing. Such a program is for looking at, or for choosing the
     /// precisions of the original graph; it must be neither run nor written.
     pub stand_ins: bool,
+    /// The types of results of untranslated nodes, where the data holds those results.
+    pub supplied: BTreeMap<String, TensorType>,
 }
 
 /// One axis of a declared type.

@@ -7,6 +7,7 @@ use crate::formats::onnx::dtypes::Dtypes;
 use crate::formats::onnx::signature::{Signature, measures};
 use crate::formats::onnx::wire::{AttributeProto, NodeProto};
 use crate::ir::{DType, GraphLimits, NodeLimits, Program};
+use crate::ops::UNTRANSLATED;
 
 pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: HashSet<String>) -> GraphLimits {
     let limits = |node: &NodeProto| {
@@ -26,7 +27,15 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
         counts,
         outline: outline::of(model),
         stored: model.stored().map(str::to_owned).collect(),
+        unguarded: unguarded(model, program),
     }
+}
+
+fn unguarded(model: &Model, program: &Program) -> HashSet<String> {
+    let carried = program.main.nested_ops().filter(|op| op.attrs.get(UNTRANSLATED).is_some());
+    let carried: HashSet<&str> = carried.filter_map(|op| op.node.as_deref()).collect();
+    let owners = model.nodes().filter(|node| carried.contains(node.name()));
+    owners.flat_map(NodeProto::inner_nodes).map(|node| node.name().to_owned()).collect()
 }
 
 /// onnxruntime loads a half scatter that combines its updates, and then fails to run it.

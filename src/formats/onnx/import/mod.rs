@@ -36,6 +36,37 @@ impl Model {
         self.inlined()?.fed_from(&dims.data).translate_graph(dims)
     }
 
+    /// Translates it again with the inputs of `earlier`, for batches of one size, now that the types of some
+    /// untranslated results are known. What was set in `earlier` since it was read is kept.
+    #[cfg(feature = "run")]
+    pub fn translate_supplied(
+        &self,
+        earlier: &Program,
+        batch: usize,
+        supplied: std::collections::BTreeMap<String, crate::ir::TensorType>,
+    ) -> Result<Program> {
+        let mut model = Self::clone(&*self.inlined()?);
+        model.graph.initializer.retain(|tensor| earlier.data().all(|var| var.name != tensor.name()));
+        let mut dims = Dims { supplied, ..Dims::default() };
+        for input in model.fed_inputs() {
+            let sizes = earlier.main.ty(input.name()).into_iter().flat_map(|ty| &ty.shape);
+            for (axis, &size) in axes::axes(input).into_iter().flatten().zip(sizes) {
+                if let axes::Axis::Symbol(name) = axis {
+                    dims.given.insert(name, usize::try_from(size).unwrap_or(batch));
+                }
+            }
+        }
+        let mut program = model.translate_graph(&dims)?;
+        (program.loss, program.outputs) = (earlier.loss.clone(), earlier.outputs.clone());
+        for (name, weight) in &mut program.weights {
+            earlier.weights.get(name).into_iter().for_each(|set| weight.clone_from(set));
+        }
+        for var in program.main.vars_mut() {
+            var.stop_gradient |= earlier.main.var(&var.name).is_some_and(|var| var.stop_gradient);
+        }
+        Ok(program)
+    }
+
     fn translate_graph(&self, dims: &Dims) -> Result<Program> {
         if self.opset < OLDEST_OPSET {
             let fix = "export it with a later one, or convert it with onnx.version_converter";
@@ -60,7 +91,7 @@ impl Model {
             let rest = open
                 .iter()
                 .map(|(name, &is_batch)| (name.clone(), if is_batch { batch } else { fixed(other) }));
-            Translation::of(self, &dtypes, &order, &Symbols::from_iter(given.chain(rest)))
+            Translation::of(self, &dtypes, &order, &Symbols::from_iter(given.chain(rest)), &dims.supplied)
         };
         let mut stand_in = STAND_INS[0];
         let mut best = attempt(Size::BATCH, stand_in)?;

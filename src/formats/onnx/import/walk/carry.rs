@@ -48,8 +48,13 @@ impl<'a> Walk<'a> {
             let info = self.declared.get(name.as_str()).copied().filter(|_| self.depth == 0);
             let ty = info.and_then(|info| declared_type(info, self.symbols)).or(self.sizeless(name));
             let variable = self.variable_for(name);
-            self.declare(&variable, VarKind::Temp, ty);
-            match info.and_then(|info| self.declared_value(info)) {
+            let supplied = self.supplied.get(&variable);
+            self.declare(&variable, VarKind::Temp, supplied.cloned().or(ty));
+            let supplied = supplied.map(|ty| {
+                self.doubtful.remove(name.as_str());
+                computed(name, ty.dtype, ty.shape.iter().map(|&size| size.into()).collect())
+            });
+            match supplied.or_else(|| self.declared_value(info?)) {
                 Some(value) => {
                     self.guesses.remove(name.as_str());
                     self.values.insert(name.clone(), Value { name: variable.clone(), ..value });

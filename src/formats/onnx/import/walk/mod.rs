@@ -5,6 +5,8 @@ mod branch;
 mod carry;
 mod rounding;
 
+use std::collections::BTreeMap;
+
 use self::bodies::Stop;
 use self::rounding::round_once;
 use super::axes::{Symbols, axes, declared_type, sized};
@@ -34,6 +36,7 @@ pub(super) struct Translation {
 struct Walk<'a> {
     model: &'a Model,
     symbols: &'a Symbols,
+    supplied: &'a BTreeMap<String, TensorType>,
     dtypes: &'a Dtypes<'a>,
     graph: Graph,
     /// The tensors whose type is known, by the graph's names for them.
@@ -58,9 +61,15 @@ struct Walk<'a> {
 }
 
 impl Translation {
-    pub fn of(model: &Model, dtypes: &Dtypes, order: &[usize], symbols: &Symbols) -> Result<Self> {
+    pub fn of(
+        model: &Model,
+        dtypes: &Dtypes,
+        order: &[usize],
+        symbols: &Symbols,
+        supplied: &BTreeMap<String, TensorType>,
+    ) -> Result<Self> {
         let failed = |message: String| Error::file(&model.path, message);
-        let mut walk = Walk::new(model, dtypes, symbols);
+        let mut walk = Walk::new(model, dtypes, symbols, supplied);
         let initial = weights::declare(model, &mut walk.graph)?;
         model.fed_inputs().try_for_each(|input| walk.feed(input)).map_err(failed)?;
         walk.values.extend(initial.into_iter().map(|value| (value.name.clone(), value)));
@@ -84,7 +93,12 @@ impl Translation {
 }
 
 impl<'a> Walk<'a> {
-    fn new(model: &'a Model, dtypes: &'a Dtypes, symbols: &'a Symbols) -> Self {
+    fn new(
+        model: &'a Model,
+        dtypes: &'a Dtypes,
+        symbols: &'a Symbols,
+        supplied: &'a BTreeMap<String, TensorType>,
+    ) -> Self {
         let (graphs, mut graph) = (model.graph.all_graphs(), Graph::default());
         graph.names = graphs.iter().flat_map(|graph| graph.defined()).collect();
         graph.stored = model.stored().map(str::to_owned).collect();
@@ -93,6 +107,7 @@ impl<'a> Walk<'a> {
         Self {
             model,
             symbols,
+            supplied,
             dtypes,
             graph,
             values: HashMap::default(),

@@ -1,0 +1,86 @@
+//! What an audit says about ops that cannot run.
+
+use super::find::Gap;
+use crate::audit::report::percent;
+use crate::setting::setting;
+use crate::train::supply::Offered;
+
+/// Further ops are only counted. Tensors are all listed, since each must be added.
+const MOST_NAMED: usize = 3;
+
+/// Names ops, each with its reason, but gives no reason twice.
+pub(super) fn cannot_run(ops: &[(String, &str)]) -> String {
+    let mut groups: indexmap::IndexMap<&str, Vec<&str>> = indexmap::IndexMap::new();
+    ops.iter().for_each(|(name, reason)| groups.entry(reason).or_default().push(name));
+    let group = |(reason, names): (&&str, &Vec<&str>)| {
+        let reason = if reason.is_empty() { "the sizes of its inputs are unknown" } else { reason };
+        format!("{} cannot run: {reason}", some_of(names))
+    };
+    let others: usize = groups.values().skip(MOST_NAMED).map(Vec::len).sum();
+    let others = (others > 0).then(|| format!("nor can {others} more"));
+    Vec::from_iter(groups.iter().take(MOST_NAMED).map(group).chain(others)).join("; ")
+}
+
+fn some_of(names: &[&str]) -> String {
+    match names.split_at_checked(MOST_NAMED) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
+fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    Vec::from_iter(names.into_iter().map(|name| format!("`{name}`"))).join(", ")
+}
+
+/// `unset` are the weights that startup cannot give a value, with the reason.
+pub(super) fn left_out(share: f64, open: &[&Gap], offered: &Offered, unset: (&[String], &str)) -> String {
+    let (mut roots, waiting): (Vec<&Gap>, Vec<&Gap>) = open.iter().partition(|gap| !gap.reason.is_empty());
+    // With tensors for all that is to blame, the next node must stand in for itself.
+    roots.extend(waiting.first().filter(|_| roots.iter().all(|gap| gap.is_closed || gap.outputs.is_empty())));
+    let mut text = format!("{} of the ops were not measured", percent(share));
+    if !roots.is_empty() {
+        let ops = Vec::from_iter(roots.iter().map(|gap| (gap.name.clone(), gap.reason.as_str())));
+        text += &format!(", since {}", cannot_run(&ops));
+    }
+    let (closed, roots): (Vec<&Gap>, Vec<&Gap>) = roots.into_iter().partition(|gap| gap.is_closed);
+    let wanted =
+        listed(roots.iter().flat_map(|gap| &gap.outputs).filter(|name| !offered.contains_key(*name)));
+    if !wanted.is_empty() {
+        let data = setting("data");
+        text += &format!(
+            ". Add to {data} what the program's own runtime computes in fp32 on the same rows for {wanted}"
+        );
+        if !waiting.is_empty() {
+            text += ". Once their sizes are known, later nodes may turn out to need the same";
+        }
+    }
+    if !closed.is_empty() {
+        let names = some_of(&Vec::from_iter(closed.iter().map(|gap| gap.name.as_str())));
+        text +=
+            &format!(". No data can stand in for {names}, whose output is no plain tensor or is overwritten");
+    }
+    if let (names @ [_, ..], reason) = unset {
+        text += &format!(". In startup, {reason}. Give {} with {}", listed(names), setting("weights"));
+    }
+    text
+}
+
+pub(super) fn stood_in(bridged: &[&Gap], hides_weights: bool) -> Option<String> {
+    let names = Vec::from_iter(bridged.iter().map(|gap| gap.name.as_str()));
+    let (it, verb) = if names.len() == 1 { ("it", "is") } else { ("them", "are") };
+    let mut text =
+        format!("the data stands in for {}, which cannot run and {verb} not measured", some_of(&names));
+    if hides_weights {
+        text +=
+            &format!("; no gradient passes through {it}, so that part of the backward pass is not audited");
+    }
+    (!names.is_empty()).then_some(text)
+}
+
+pub(super) fn no_backward(has_loss: bool) -> String {
+    let why = match has_loss {
+        true => "every weight lies before an op that cannot run",
+        false => "the loss comes from an op that cannot run",
+    };
+    format!("only the forward pass is audited: {why}")
+}

@@ -1,0 +1,77 @@
+//! Carries a rewrite of a whole program over to a part that was cut out of it.
+
+use super::flow::Flow;
+use super::placement::Placement;
+use super::{Amp, Policy, Target, policy};
+use crate::collections::{HashMap, HashSet};
+use crate::error::Result;
+use crate::ir::{DType, Names, Program, Role};
+
+/// What a rewrite decides for one program.
+struct Decided {
+    /// The patterns that have an effect, each with whether it is one for half precision.
+    patterns: HashSet<(bool, String)>,
+    /// By the first output of each forward op; `None` for a name that several write.
+    precisions: HashMap<String, Option<DType>>,
+    half_io: HashSet<String>,
+}
+
+impl Amp {
+    /// The rewrite that gives the ops of `part` the precisions that this one gives them in `whole`.
+    ///
+    /// It lacks the patterns that concern only the rest, of `whole` or of its `other` translation. Where the rest
+    /// decides an op's precision, a pattern does so instead, unless the target is ONNX, which follows its file.
+    pub(crate) fn for_part(&self, whole: &Program, other: Option<&Program>, part: &Program) -> Result<Self> {
+        let mut amp = self.clone();
+        let in_whole = amp.decide(whole)?;
+        let is_left =
+            |name: &&String| part.outputs.contains(name) || part.data().any(|var| var.name == **name);
+        amp.half_io = in_whole.half_io.iter().filter(is_left).cloned().collect();
+        let in_part = amp.decide(part)?;
+        amp.retain_patterns(|is_half, pattern| {
+            let key = (is_half, pattern.to_owned());
+            let is_in_other = || other.is_some_and(|it| it.main.nested_ops().any(policy::matcher(pattern)));
+            in_part.patterns.contains(&key) || !(in_whole.patterns.contains(&key) || is_in_other())
+        });
+        for name in part.main.nested_ops().filter_map(|op| op.outputs.names().next()) {
+            if let (Some(Some(wanted)), Some(Some(found))) =
+                (in_whole.precisions.get(name), in_part.precisions.get(name))
+                && wanted != found
+                && self.target != Target::Onnx
+            {
+                let Policy { fp32, half } = &mut amp.policy;
+                if wanted.is_half() { half } else { fp32 }.push(name.to_owned());
+            }
+        }
+        Ok(amp)
+    }
+
+    fn retain_patterns(&mut self, mut keep: impl FnMut(bool, &str) -> bool) {
+        for Policy { fp32, half } in [&mut self.policy, &mut self.keep] {
+            fp32.retain(|pattern| keep(false, pattern));
+            half.retain(|pattern| keep(true, pattern));
+        }
+    }
+
+    /// Passes over the patterns that have no effect on this program.
+    fn decide(&self, program: &Program) -> Result<Decided> {
+        let (mut amp, mut program, mut patterns) = (self.clone(), program.clone(), HashSet::default());
+        let (settings, phases, _) = amp.prepare(&mut program)?;
+        let flow = Flow::new(&program, &phases, settings.target);
+        amp.retain_patterns(|is_half, pattern| {
+            let matches = policy::matcher(pattern);
+            let counts =
+                flow.sites.iter().any(|site| matches(site.op) && (!is_half || site.precision.is_some()));
+            patterns.extend(counts.then(|| (is_half, pattern.to_owned())));
+            counts
+        });
+        let placement = Placement::new(&program, &phases, &amp, &settings, None, &mut Names::default())?;
+        let mut precisions = HashMap::default();
+        for (site, &precision) in placement.flow.sites.iter().zip(&placement.precisions) {
+            if let Some(name) = site.op.outputs.names().next().filter(|_| site.op.role == Role::Forward) {
+                precisions.entry(name.to_owned()).and_modify(|it| *it = None).or_insert(precision);
+            }
+        }
+        Ok(Decided { patterns, precisions, half_io: settings.half_io })
+    }
+}
