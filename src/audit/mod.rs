@@ -95,7 +95,6 @@ pub fn audit(
     let ProgramFile { program, target, onnx, path, .. } = program.into();
     options.pipeline.source_target.get_or_insert(target);
     let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
-    gaps.notes.iter().try_for_each(|note| observer.note(note))?;
     if options.modes.is_empty() {
         options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
     }
@@ -116,7 +115,8 @@ pub fn audit(
         done += 1;
         observer.progress(done, total, "comparing with fp32")
     };
-    let reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    let mut reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    reports.iter_mut().for_each(|report| report.notes.extend(gaps.notes.iter().cloned()));
     let mut on_trial = || {
         trials += 1;
         observer.progress(total, total, &format!("searching for a policy: {trials} measured"))

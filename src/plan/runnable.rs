@@ -86,16 +86,16 @@ pub(crate) struct Blocked<'a> {
 pub(crate) fn blocked<'a>(block: &'a Block, given: &[&'a str]) -> Vec<Blocked<'a>> {
     let (varying, mut found) = (block.varying(given), Vec::new());
     let sized_by_data = |op: &Op| {
-        let slots = ops::find(&op.kind).into_iter().flat_map(|def| &def.inputs);
-        let sizes = slots.filter(|slot| slot.sets.is_some()).map(|slot| slot.name.as_str());
-        let mut names = sizes.chain(is_planned(op).then_some("I")).flat_map(|slot| op.inputs.get(slot));
-        let name = names.find(|name| varying.contains(name.as_str()))?;
+        let name = sizes_of(op).find(|name| varying.contains(name))?;
         Some(format!("its sizes come from `{name}`, which depends on data or state"))
     };
     for (top, outer) in block.ops.iter().enumerate() {
         let mut pending = vec![(outer, None)];
         while let Some((op, in_loop)) = pending.pop() {
-            if let Some(reason) = check_op(op, &varying).err().or_else(|| sized_by_data(op)) {
+            let refusal = check_op(op, &varying).err();
+            if let Some(reason) =
+                refusal.clone().filter(|it| !it.is_empty()).or_else(|| sized_by_data(op)).or(refusal)
+            {
                 found.push(Blocked { op, site: in_loop.unwrap_or(op), top, reason });
             } else if let Some((_, body)) = op.control() {
                 let in_loop = in_loop.or(op.is_loop().then_some(op));
@@ -104,6 +104,17 @@ pub(crate) fn blocked<'a>(block: &'a Block, given: &[&'a str]) -> Vec<Blocked<'a
         }
     }
     found
+}
+
+/// The inputs whose values must be known before a step runs.
+fn sizes_of(op: &Op) -> impl Iterator<Item = &str> {
+    let is_size = move |slot: &str| match op.kind.strip_prefix("onnx.") {
+        Some("Range" | "ConstantOfShape") => true,
+        Some("Expand" | "Pad" | "Reshape" | "Slice" | "Split" | "Tile" | "TopK") => slot == ops::KEPT,
+        _ if is_planned(op) => slot == "I",
+        _ => ops::find(&op.kind).and_then(|def| def.input_slot(slot)).is_some_and(|slot| slot.sets.is_some()),
+    };
+    op.inputs.entries().filter(move |(slot, _)| is_size(slot)).map(|(_, name)| name)
 }
 
 /// Whether [`drop_obstacles`] has anything to remove.

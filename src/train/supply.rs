@@ -29,7 +29,7 @@ pub(crate) struct Supply {
 #[derive(Debug, Clone)]
 pub(crate) struct StandIn {
     /// Its name in the data.
-    pub name: String,
+    name: String,
     pub(super) array: Array,
     pub(super) file: PathBuf,
     /// That of one batch's tensor.

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use super::find::{Gap, Survey, is_unguarded, read, written};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::{DType, Names, Op, Program, Role, Var, VarKind};
+use crate::ops::{self, Form, UNTRANSLATED};
 use crate::passes::training_of;
 use crate::train::supply::StandIn;
 
@@ -33,6 +34,8 @@ struct Cutter<'a> {
     lost: HashSet<&'a str>,
     /// Those that hold what a running op has made from data or weights, with the role of that op.
     computed: HashMap<&'a str, Role>,
+    /// Those that have had a stand-in.
+    supplied: HashSet<String>,
     /// Those that depend on a trained weight.
     trained: HashSet<&'a str>,
     /// What ops that do not run would read of `computed`, with the role of its writer.
@@ -57,6 +60,7 @@ pub(super) fn cut<'a>(
         seed: training.seed.clone(),
         lost,
         computed: HashMap::default(),
+        supplied: HashSet::default(),
         trained: whole.params().filter(|var| var.is_trainable()).map(|var| var.name.as_str()).collect(),
         frontier: IndexSet::new(),
     };
@@ -86,8 +90,8 @@ pub(super) fn cut<'a>(
             cutter.leave_out(op, is_needed || is_update);
         }
         updates.resize(cutter.cut.part.main.ops.len(), is_update);
-        let is_node = |inner: &&Op| inner.node.is_none() || op.attrs.get(crate::ops::UNTRANSLATED).is_some();
-        let body = body.extract_if(.., |_| is_node(&op)).collect::<Vec<_>>();
+        // The ops of an untranslated node's bodies come before it, and count as it does.
+        let body = if op.attrs.get(UNTRANSLATED).is_some() { std::mem::take(&mut body) } else { Vec::new() };
         for (at, op) in span.zip(op.nested()).filter(|_| is_needed).chain(body) {
             *runs.entry(op.node.as_deref().ok_or(at)).or_insert(true) &= can_run;
         }
@@ -109,8 +113,9 @@ impl<'a> Cutter<'a> {
     fn note_results(&mut self, op: &'a Op) {
         let is_given = |name: &str| self.whole.main.var(name).is_some_and(|var| var.kind != VarKind::Temp);
         let moves = op.role == Role::Backward && read(op).next().is_some()
-            || read(op)
-                .any(|name| self.computed.contains_key(name) || is_given(name) || self.is_supplied(name));
+            || read(op).any(|name| {
+                self.computed.contains_key(name) || is_given(name) || self.supplied.contains(name)
+            });
         let is_trained = read(op).any(|name| self.trained.contains(name));
         for name in written(op) {
             self.lost.remove(name);
@@ -121,10 +126,6 @@ impl<'a> Cutter<'a> {
             };
             self.trained.extend(is_trained.then_some(name));
         }
-    }
-
-    fn is_supplied(&self, name: &str) -> bool {
-        self.cut.stand_ins.values().any(|stand_in| stand_in.name == name)
     }
 
     /// Notes that the op does not run. If it `counts`, what it would read is judged.
@@ -165,7 +166,8 @@ impl<'a> Cutter<'a> {
             self.cut.hides_weights |=
                 op.role == Role::Forward && read(op).any(|name| self.trained.contains(name));
             self.leave_out(op, true);
-            return gap.outputs.iter().flat_map(|name| self.stand_in(op, name, &supplied[name])).collect();
+            let pairs = gap.outputs.iter().zip(&gap.tensors);
+            return pairs.flat_map(|(name, tensor)| self.stand_in(op, name, &supplied[tensor])).collect();
         }
         let (mut copy, mut place) = (op.clone(), place + 1);
         for (body, copy) in op.blocks.iter().zip(&mut copy.blocks) {
@@ -183,6 +185,7 @@ impl<'a> Cutter<'a> {
     fn stand_in(&mut self, op: &Op, name: &str, stand_in: &StandIn) -> Vec<Op> {
         self.lost.remove(name);
         self.trained.remove(name);
+        self.supplied.insert(name.to_owned());
         let own = self.whole.main.nested_blocks().find_map(|block| block.var(name));
         let seed = self.seed.clone().filter(|_| op.role == Role::Backward && stand_in.ty.dtype.is_float());
         let is_alone = self.writers(name) == 1 && own.is_some_and(|var| var.kind == VarKind::Temp);
@@ -257,7 +260,6 @@ fn drop_unread_constants(part: &mut Program) {
     let state = part.main.vars().filter(|var| var.is_persistable()).map(|var| var.name.as_str());
     let used: HashSet<String> =
         part.main.ops.iter().flat_map(read).chain(results).chain(state).map(str::to_owned).collect();
-    let is_constant =
-        |op: &Op| op.role == Role::Forward && crate::ops::form(&op.kind) == crate::ops::Form::Constant;
+    let is_constant = |op: &Op| op.role == Role::Forward && ops::form(&op.kind) == Form::Constant;
     part.main.ops.retain(|op| !is_constant(op) || written(op).any(|name| used.contains(name)));
 }

@@ -16,7 +16,10 @@ pub(super) struct Gap {
     pub reason: String,
     /// What it writes for ops that can run, and for the program's results.
     pub outputs: Vec<String>,
-    /// No tensor of that name could be what it writes: that is no plain tensor, or is written again later.
+    /// The name in the data of each output. It is the output's own, unless that also names the program's input
+    /// or what a later op writes; then it has the op's place after an `@`.
+    pub tensors: Vec<String>,
+    /// Some output is no plain tensor.
     pub is_closed: bool,
     /// It depends on the data, so it differs from batch to batch.
     pub varies: bool,
@@ -50,7 +53,10 @@ impl Survey {
 
         let mut found = blocked(main, &[]);
         // What stands in for an op is data, and so gives no later op its sizes.
-        found = blocked(main, &Vec::from_iter(found.iter().flat_map(|it| written(it.site))));
+        found = blocked(
+            main,
+            &Vec::from_iter(found.iter().filter(|it| !it.reason.is_empty()).flat_map(|it| written(it.site))),
+        );
         found.retain(|it| !in_update[it.top] && needed.has(it.op));
         found.dedup_by(|next, first| std::ptr::eq(next.site, first.site));
         let gaps = gaps(&program, &found, &needed, &results, supplied);
@@ -130,15 +136,21 @@ fn gaps(
         let is_wanted =
             |name: &&str| results.contains(name) || last_read.get(name).is_some_and(|&at| at >= ops.end);
         let outputs = Vec::from_iter(written(site).filter(is_wanted).filter(|name| seen.insert(*name)));
-        let is_tensor = |name: &str| {
-            declared
-                .get(name)
-                .is_some_and(|var| var.kind != VarKind::Data && (var.ty.is_some() || site.node.is_some()))
+        let is_tensor =
+            |name: &&str| site.node.is_some() || declared.get(name).is_some_and(|var| var.ty.is_some());
+        let tensor = |name: &&str| {
+            let is_input = declared.get(name).is_some_and(|var| var.kind == VarKind::Data);
+            if is_input || last_write[name] >= ops.end {
+                format!("{name}@{}", ops.start)
+            } else {
+                (*name).to_owned()
+            }
         };
         gaps.push(Gap {
             name: name_of(site),
             reason: in_body.take().filter(|_| own.is_empty()).unwrap_or(own),
-            is_closed: outputs.iter().any(|name| !is_tensor(name) || last_write[name] >= ops.end),
+            is_closed: !outputs.iter().all(is_tensor),
+            tensors: outputs.iter().map(tensor).collect(),
             varies: read(site).any(|name| from_data.contains(name)),
             outputs: outputs.into_iter().map(str::to_owned).collect(),
             ops,

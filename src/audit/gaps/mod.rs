@@ -12,7 +12,7 @@ use self::find::{Gap, Survey, read, written};
 use super::AuditOptions;
 use crate::collections::HashSet;
 use crate::error::{Error, Result};
-use crate::ir::{Dialect, Op, Program, Tensor};
+use crate::ir::{Dialect, Op, Program, Role, Tensor};
 use crate::onnx::OnnxModel;
 use crate::passes::{Amp, Pipeline, Policy};
 use crate::plan::blocked;
@@ -77,7 +77,8 @@ impl Gaps {
         let all = Vec::from_iter(first.program.main.nested_ops());
         let outputs = first.gaps.iter().flat_map(|gap| written(all[gap.ops.start]));
         let is_computed = |name: &&str| first.program.data().all(|var| var.name != *name);
-        let offered = data.offered(&Vec::from_iter(outputs.filter(is_computed)))?;
+        let tensors = first.gaps.iter().flat_map(|gap| &gap.tensors).map(String::as_str);
+        let offered = data.offered(&Vec::from_iter(outputs.filter(is_computed).chain(tensors)))?;
         let translate = |supply: &Supply| {
             let types: BTreeMap<_, _> =
                 supply.stand_ins.iter().map(|(name, it)| (name.clone(), it.ty.clone())).collect();
@@ -107,7 +108,8 @@ impl Gaps {
         }
         let whole = &survey.program;
         let is_lent = whole.loss.is_some() && !whole.trains();
-        let mut notes = Vec::from_iter(words::stood_in(&bridged, is_lent && cut.hides_weights));
+        let stood_in = words::stood_in(&bridged, is_lent && cut.hides_weights);
+        let mut notes = Vec::from_iter(stood_in.filter(|_| !supplied.is_empty()));
         let audited = if whole.loss.is_some() && !cut.has_gradients {
             notes.push(words::no_backward(cut.part.loss.is_some()));
             cut.part.clone()
@@ -125,7 +127,7 @@ impl Gaps {
         let Some(Programs { whole, first, part, scalings }) = self.programs.take() else { return Ok(amps) };
         for amp in &mut amps {
             let mut fitted = amp.for_part(&whole, first.as_ref(), &part)?;
-            if part.has_role(crate::ir::Role::Backward) && part.loss.is_some() {
+            if part.has_role(Role::Backward) && part.loss.is_some() {
                 fitted.policy.fp32.extend(scalings.iter().cloned());
             }
             for (patterns, amp) in self.patterns.iter_mut().zip([&*amp, &fitted]) {
@@ -160,7 +162,7 @@ fn partition(survey: &Survey, is_supplied: impl Fn(&str) -> bool) -> (Vec<&Gap>,
         let op = all[gap.ops.start];
         let is_bridged = match gap.outputs.is_empty() {
             true => !gap.reason.is_empty() && !written(op).any(|name| unfed.contains(name)),
-            false => !gap.is_closed && gap.outputs.iter().all(|name| is_supplied(name)),
+            false => !gap.is_closed && gap.tensors.iter().all(|name| is_supplied(name)),
         };
         unfed.extend(read(op).filter(|_| !is_bridged));
         is_bridged
@@ -184,8 +186,8 @@ fn take_stand_ins(
         let Survey { program, gaps, .. } = last.as_ref().unwrap_or(first);
         let is_due = |gap: &&Gap| {
             !gap.is_closed
-                && gap.outputs.iter().all(|name| offered.contains_key(name))
-                && !gap.outputs.iter().all(|name| supply.stand_ins.contains_key(name))
+                && gap.tensors.iter().all(|name| offered.contains_key(name))
+                && !gap.tensors.iter().all(|name| supply.stand_ins.contains_key(name))
         };
         let (mut due, waiting): (Vec<&Gap>, Vec<&Gap>) =
             gaps.iter().filter(is_due).partition(|gap| !gap.reason.is_empty());
@@ -195,15 +197,16 @@ fn take_stand_ins(
             return Ok(last.map(|last| (supply, last)));
         }
         let is_onnx = program.main.ops.iter().any(|op| op.is_from(Dialect::Onnx));
-        let taken = due
-            .iter()
-            .flat_map(|gap| gap.outputs.iter().map(|name| (name, gap.varies)))
-            .try_for_each(|(name, varies)| {
-                let ty = program.main.nested_blocks().find_map(|block| block.ty(name));
-                // In a translation, one open axis stands for a shape that is unknown.
-                let shape = ty.map(|ty| ty.shape.as_slice()).filter(|shape| !is_onnx || *shape != [-1]);
-                supply.add(&Wanted { name, dtype: ty.map(|ty| ty.dtype), shape, varies }, &offered[name])
-            });
+        let mut take = |gap: &Gap, output: &str, name: &str| {
+            let ty = program.main.nested_blocks().find_map(|block| block.ty(output));
+            // In a translation, one open axis stands for a shape that is unknown.
+            let shape = ty.map(|ty| ty.shape.as_slice()).filter(|shape| !is_onnx || *shape != [-1]);
+            let varies = gap.varies || !is_onnx && shape.is_some_and(|shape| shape.first() == Some(&-1));
+            supply.add(&Wanted { name, dtype: ty.map(|ty| ty.dtype), shape, varies }, &offered[name])
+        };
+        let taken = due.iter().try_for_each(|gap| {
+            gap.outputs.iter().zip(&gap.tensors).try_for_each(|(output, name)| take(gap, output, name))
+        });
         last = match taken {
             Ok(()) => Some(translate(&supply)?),
             Err(_) if data.make_one_batch(&mut supply) => None,

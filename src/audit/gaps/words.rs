@@ -28,8 +28,8 @@ fn some_of(names: &[&str]) -> String {
     }
 }
 
-fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    Vec::from_iter(names.into_iter().map(|name| format!("`{name}`"))).join(", ")
+fn listed(names: &[String]) -> String {
+    Vec::from_iter(names.iter().map(|name| format!("`{name}`"))).join(", ")
 }
 
 /// `unset` are the weights that startup cannot give a value, with the reason.
@@ -43,21 +43,21 @@ pub(super) fn left_out(share: f64, open: &[&Gap], offered: &Offered, unset: (&[S
         text += &format!(", since {}", cannot_run(&ops));
     }
     let (closed, roots): (Vec<&Gap>, Vec<&Gap>) = roots.into_iter().partition(|gap| gap.is_closed);
-    let wanted =
-        listed(roots.iter().flat_map(|gap| &gap.outputs).filter(|name| !offered.contains_key(*name)));
+    let describe = |(output, tensor): (&String, &String)| match output == tensor {
+        true => format!("`{tensor}`"),
+        false => format!("`{tensor}` (what `{output}` holds just after that op)"),
+    };
+    let pairs = roots.iter().flat_map(|gap| gap.outputs.iter().zip(&gap.tensors));
+    let wanted = Vec::from_iter(pairs.filter(|(_, it)| !offered.contains_key(*it)).map(describe)).join(", ");
     if !wanted.is_empty() {
         let data = setting("data");
         text += &format!(
             ". Add to {data} what the program's own runtime computes in fp32 on the same rows for {wanted}"
         );
-        if !waiting.is_empty() {
-            text += ". Once their sizes are known, later nodes may turn out to need the same";
-        }
     }
     if !closed.is_empty() {
         let names = some_of(&Vec::from_iter(closed.iter().map(|gap| gap.name.as_str())));
-        text +=
-            &format!(". No data can stand in for {names}, whose output is no plain tensor or is overwritten");
+        text += &format!(". No data can stand in for {names}, whose output is no plain tensor");
     }
     if let (names @ [_, ..], reason) = unset {
         text += &format!(". In startup, {reason}. Give {} with {}", listed(names), setting("weights"));

@@ -1,6 +1,7 @@
 //! `halfpass audit`, and the drawings that it shares with `show`.
 
 mod causes;
+mod gaps;
 mod page;
 mod planted;
 mod programs;
