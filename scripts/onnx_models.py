@@ -130,7 +130,7 @@ MODELS: dict[str, Callable[[Path], Feed]] = {
     "piper": piper,
 }
 FINE_TUNED = ("resnet18", "distilgpt2")
-# The types of the nodes whose sizes depend on the data. halfpass cannot run these models, but it can audit them.
+# halfpass cannot run these models, only audit them: nodes of these types have sizes that depend on the data.
 STOOD_IN = {"piper": ("NonZero", "Range")}
 LARGEST_SHARE = 0.6
 
@@ -175,13 +175,15 @@ def outputs_of(model: Path, kinds: tuple[str, ...], feed: Feed) -> Feed:
 
 
 def audits(name: str, folder: Path, binary: str, feed: Feed) -> bool:
-    """Audits a model without and with stand-ins for the nodes that cannot run. With them, nothing may be left out."""
+    """Audits without and with stand-ins for the nodes that cannot run. With them, nothing may be left out."""
     model, stand_ins = folder / "model.onnx", folder / "stand_ins.safetensors"
     save_file(outputs_of(model, STOOD_IN[name], feed), stand_ins)
     command: list[str | Path] = [binary, "audit", model, "--data", folder / "feed.safetensors"]
     reports = []
     for more in ([], ["--data", str(stand_ins)]):
-        reports.append(subprocess.run([*command, *more], stdout=subprocess.PIPE, text=True, check=False).stdout)
+        reports.append(
+            subprocess.run([*command, *more], stdout=subprocess.PIPE, text=True, check=False).stdout
+        )
         print(f"{name}, {'with' if more else 'without'} stand-ins: {reports[-1]}", flush=True)
     return "left out" in reports[0] and "measured" in reports[1] and "left out" not in reports[1]
 

@@ -51,7 +51,7 @@ fn branches_to_dissolve(program: &Program, loss: &str) -> HashSet<usize> {
 }
 
 /// The ops that give `out` the value of `yes` if a 0-D bool holds, else that of `no`, or zeros.
-pub(super) fn select(names: &mut Names, condition: &str, yes: &str, no: Option<&str>, out: &str) -> Vec<Op> {
+pub(crate) fn select(names: &mut Names, condition: &str, yes: &str, no: Option<&str>, out: &str) -> Vec<Op> {
     let [truths, mask] = ["truths", "taken"].map(|what| names.fresh(&format!("{out}.{what}")));
     let mut ops = vec![
         unary("fill_any_like", yes).attr("value", 1.0f32).attr("dtype", DType::Bool).output("Out", &truths),

@@ -30,6 +30,8 @@ pub use backward::{ParamGrad, append_backward};
 #[cfg(feature = "run")]
 pub(crate) use blocks::{Marker, Opened};
 #[cfg(feature = "run")]
+pub(crate) use branches::select;
+#[cfg(feature = "run")]
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;

@@ -8,7 +8,7 @@ use super::find::{Gap, Survey, is_unguarded, read, written};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::{DType, Names, Op, Program, Role, Var, VarKind};
 use crate::ops::{self, Form, UNTRANSLATED};
-use crate::passes::training_of;
+use crate::passes::{select, training_of};
 use crate::train::supply::StandIn;
 
 pub(super) struct Cut {
@@ -34,12 +34,16 @@ struct Cutter<'a> {
     lost: HashSet<&'a str>,
     /// Those that hold what a running op has made from data or weights, with the role of that op.
     computed: HashMap<&'a str, Role>,
+    /// Those that a branch wrote last, with its condition.
+    guards: HashMap<&'a str, &'a str>,
     /// Those that have had a stand-in.
     supplied: HashSet<String>,
     /// Those that depend on a trained weight.
     trained: HashSet<&'a str>,
     /// What ops that do not run would read of `computed`, with the role of its writer.
     frontier: IndexSet<(String, Role)>,
+    /// The same of values that are computed in a branch.
+    in_branch: Vec<String>,
 }
 
 /// `bridged` are the gaps whose outputs are all `supplied`. The weights in `lost` get no value from startup.
@@ -60,9 +64,11 @@ pub(super) fn cut<'a>(
         seed: training.seed.clone(),
         lost,
         computed: HashMap::default(),
+        guards: HashMap::default(),
         supplied: HashSet::default(),
         trained: whole.params().filter(|var| var.is_trainable()).map(|var| var.name.as_str()).collect(),
         frontier: IndexSet::new(),
+        in_branch: Vec::new(),
     };
     let bridged: HashMap<usize, &Gap> = bridged.iter().map(|&gap| (gap.ops.start, gap)).collect();
     let open: HashSet<usize> =
@@ -124,6 +130,10 @@ impl<'a> Cutter<'a> {
             } else {
                 self.computed.remove(name)
             };
+            match op.control().filter(|_| op.is_branch()) {
+                Some((condition, _)) => self.guards.insert(name, condition),
+                None => self.guards.remove(name),
+            };
             self.trained.extend(is_trained.then_some(name));
         }
     }
@@ -138,7 +148,9 @@ impl<'a> Cutter<'a> {
                 |role: &&Role| is_tensor && (**role == Role::Forward) == (op.role == Role::Forward);
             let Some(&role) = self.computed.get(name).filter(is_judged) else { continue };
             let mut kept = name.to_owned();
-            if self.writers(name) > 1 {
+            if let Some(condition) = self.guards.get(name).filter(|_| role == Role::Forward) {
+                kept = gate(&mut self.names, condition, name, &mut self.cut.part.main.ops);
+            } else if self.writers(name) > 1 {
                 kept = self.names.fresh(&format!("{name}.before"));
                 self.cut.part.main.ops.push(copy(name, &kept).with_role(role));
             }
@@ -169,16 +181,37 @@ impl<'a> Cutter<'a> {
             let pairs = gap.outputs.iter().zip(&gap.tensors);
             return pairs.flat_map(|(name, tensor)| self.stand_in(op, name, &supplied[tensor])).collect();
         }
-        let (mut copy, mut place) = (op.clone(), place + 1);
-        for (body, copy) in op.blocks.iter().zip(&mut copy.blocks) {
-            copy.ops.clear();
-            for inner in &body.ops {
-                copy.ops.extend(self.bridge(inner, place, bridged, supplied));
-                place += inner.nested().count();
+        let Some((condition, body)) = op.control() else { return vec![op.clone()] };
+        let (mut ops, mut place, before) = (Vec::new(), place + 1, self.in_branch.len());
+        for inner in &body.ops {
+            if bridged.contains_key(&place) {
+                self.keep_in_branch(inner, &mut ops);
             }
-            copy.retain_vars(|var| !self.cut.stand_ins.contains_key(&var.name));
+            ops.extend(self.bridge(inner, place, bridged, supplied));
+            place += inner.nested().count();
         }
-        vec![copy]
+        let mut branch = op.clone();
+        branch.blocks[0].ops = ops;
+        branch.blocks[0].retain_vars(|var| !self.cut.stand_ins.contains_key(&var.name));
+        let mut ops = vec![branch];
+        for kept in &mut self.in_branch[before..] {
+            *kept = gate(&mut self.names, condition, kept, &mut ops);
+        }
+        ops
+    }
+
+    /// Copies what an op in a branch would read there, so that it can be judged.
+    fn keep_in_branch(&mut self, op: &Op, ops: &mut Vec<Op>) {
+        let var = |name: &str| self.whole.main.nested_blocks().find_map(|block| block.var(name));
+        for name in op.inputs.names().filter(|_| op.role == Role::Forward) {
+            let is_float = var(name)
+                .is_some_and(|var| var.kind == VarKind::Temp && var.dtype().is_some_and(DType::is_float));
+            if is_float && !self.computed.contains_key(name) && !self.lost.contains(name) {
+                let kept = self.names.fresh(&format!("{name}.kept"));
+                ops.push(copy(name, &kept));
+                self.in_branch.push(kept);
+            }
+        }
     }
 
     /// Declares the data variable for one output of `op`, and returns the ops that put it in its place.
@@ -229,6 +262,7 @@ impl<'a> Cutter<'a> {
             && (whole.trains() || part.loss.as_deref().is_some_and(|loss| self.trained.contains(loss)));
         let mut updates = updates.iter();
         part.main.ops.retain(|op| updates.next() != Some(&true) && op.role != Role::Backward || has_loss);
+        part.outputs.extend(self.in_branch);
         for (name, role) in self.frontier {
             if role == Role::Forward {
                 part.outputs.extend((!part.outputs.contains(&name)).then_some(name));
@@ -249,6 +283,16 @@ impl<'a> Cutter<'a> {
         }
         self.cut
     }
+}
+
+/// Adds ops that give `value` if `condition` holds, else zeros, since a branch that is not taken may hold anything.
+fn gate(names: &mut Names, condition: &str, value: &str, ops: &mut Vec<Op>) -> String {
+    let [holds, out] = ["holds", "if"].map(|it| names.fresh(&format!("{value}.{it}")));
+    ops.push(
+        Op::new("reshape2").input("X", condition).attr("shape", Vec::<i32>::new()).output("Out", &holds),
+    );
+    ops.extend(select(names, &holds, value, None, &out));
+    out
 }
 
 fn copy(from: &str, to: &str) -> Op {

@@ -234,6 +234,25 @@ fn a_loop_on_data_that_overwrites_an_input_has_a_stand_in_too() {
     assert_eq!(outcome.summary()["half_flops"], 1.0);
 }
 
+#[test]
+fn what_feeds_an_op_in_a_branch_is_judged_if_the_branch_is_taken() {
+    let sandbox = Sandbox::with("control_flow");
+    sandbox.run("convert choice.pdmodel -o choice.json").ok();
+    // The op after the first product of the branch that positive data takes.
+    let mut program = Program::load(sandbox.path("choice.json")).unwrap();
+    let branch = program.main.ops.iter_mut().find(|op| !op.blocks.is_empty()).unwrap();
+    branch.blocks[0].ops[5].kind = "mystery".to_owned();
+    program.save(sandbox.path("odd.json")).unwrap();
+    sandbox.write_tensors("t.safetensors", [("linear_1.tmp_1", floats(&[6, 5, 4], &[1.0; 120]))]);
+    let command = "odd.json --data feed.safetensors --batch-size 3";
+    says(&run(&sandbox, command).exits(1, &[]), &["INCOMPLETE", "same rows for `linear_1.tmp_1`"]);
+    // In the second batch, that branch takes the root of negative numbers.
+    run(&sandbox, &format!("{command} --data t.safetensors")).ok();
+    sandbox.write_tensors("large.safetensors", [("linear_1.w_0", floats(&[4, 4], &[6e4; 16]))]);
+    let command = format!("{command} --data t.safetensors --weights large.safetensors --steps 1");
+    says(&run(&sandbox, &command).exits(1, &[]), &["FAILS", "matmul_v2 -> linear_1.tmp_0"]);
+}
+
 fn mean_squares(y: &Tensor, batches: usize) -> Vec<f64> {
     let values = y.to_f64();
     let mean = |part: &[f64]| part.iter().map(|it| it * it).sum::<f64>() / part.len() as f64;
@@ -255,7 +274,7 @@ fn onnx_nodes_get_their_sizes_from_stand_ins() {
         let found = tensor(&run(&sandbox, &command).ok(), "y");
         let largest = y.to_f64().into_iter().map(f64::abs).fold(0.0, f64::max);
         assert_close(&[number(&found["largest"])], &[largest], 1e-5, model);
-        assert_eq!(found["dtype"], "fp16");
+        assert!((1e-5..5e-3).contains(&number(&found["error"])), "{model}");
         if model != "sized" {
             let outcome = run(&sandbox, &format!("{command} --batch-size 2 --add-loss mse")).ok();
             assert_close(&outcome.column("fp32_loss"), &mean_squares(y, 3), 1e-5, model);
