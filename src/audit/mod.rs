@@ -34,6 +34,8 @@ mod verdict;
 
 use std::collections::BTreeMap;
 
+use self::cure::Search;
+use self::gaps::Gaps;
 use self::measure::Auditor;
 use self::model::Subject;
 pub(crate) use self::run::explain_step;
@@ -79,6 +81,9 @@ pub struct AuditOptions {
 /// A forward-only [`ProgramFile`] is measured as its own format would hold the rewrite, unless the pipeline has a
 /// `source_target`.
 ///
+/// Tensors in `data` that are named as the outputs of an op that cannot run stand in for it. Without them, what does
+/// not depend on that op is measured, and the audit does not pass: see [`AuditReport::unmeasured`].
+///
 /// ```
 /// use halfpass::{AuditOptions, Builder, DType, Data, audit};
 ///
@@ -90,10 +95,10 @@ pub struct AuditOptions {
 /// ```
 ///
 /// # Errors
-/// If the program cannot run or the data does not fit. A rewrite that is outside the tolerance is no error.
+/// If nothing of the program can run, or the data does not fit. A rewrite that is outside the tolerance is no error.
 pub fn audit(
     program: impl Into<ProgramFile>,
-    data: Data<'_>,
+    mut data: Data<'_>,
     mut options: AuditOptions,
     mut observer: impl FnMut(Event<'_>) -> Result<()>,
 ) -> Result<AuditReport> {
@@ -101,12 +106,12 @@ pub fn audit(
     options.check()?;
     let ProgramFile { program, target, onnx, path, .. } = program.into();
     options.pipeline.source_target.get_or_insert(target);
-    let (program, _) = options.pipeline.before_amp().apply(program)?;
+    let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
     if options.modes.is_empty() {
         options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
     }
     let aimed = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program));
-    let amps = Vec::from_iter(aimed.map(|amp| amp.imitating(options.like)));
+    let amps = gaps.fit(aimed.map(|amp| amp.imitating(options.like)).collect())?;
     let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
     let shipped =
         onnx.map(|model| model.translate(&Dims { stand_ins: true, ..Dims::default() })).transpose()?;
@@ -123,14 +128,18 @@ pub fn audit(
         done += 1;
         observer.progress(done, total, "comparing with fp32")
     };
-    let reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    let mut reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    reports.iter_mut().for_each(|report| report.notes.extend(gaps.notes.iter().cloned()));
     let mut on_trial = || {
         trials += 1;
         observer.progress(total, total, &format!("searching for a policy: {trials} measured"))
     };
-    let search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    let mut search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    if let Some(Search::Found(cure)) = &mut search {
+        gaps.widen(&mut cure.policy, &cure.added);
+    }
     let title = path.map_or("a program".to_owned(), |path| path.display().to_string());
-    Ok(AuditReport::new(title, auditor.subject.model, reports, search, None, observer.spelling))
+    Ok(AuditReport::new(title, auditor.subject.model, reports, search, gaps.unmeasured, observer.spelling))
 }
 
 impl AuditOptions {

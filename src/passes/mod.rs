@@ -30,8 +30,10 @@ pub use backward::{ParamGrad, append_backward};
 #[cfg(feature = "run")]
 pub(crate) use blocks::{Marker, Opened};
 #[cfg(feature = "run")]
+pub(crate) use branches::select;
 #[cfg(feature = "run")]
 pub(crate) use edit::widen;
+#[cfg(feature = "run")]
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
@@ -39,6 +41,8 @@ pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};
 #[cfg(feature = "run")]
 pub(crate) use parallel::has_collectives;
 pub use parallel::{Average, DataParallel};
+#[cfg(feature = "run")]
+pub(crate) use phases::in_update;
 pub use pipeline::Pipeline;
 pub use rate::LearningRate;
 pub(crate) use recover::training_of;

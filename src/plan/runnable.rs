@@ -71,6 +71,52 @@ impl Obstacles {
     }
 }
 
+/// An op that cannot run.
+pub(crate) struct Blocked<'a> {
+    pub op: &'a Op,
+    /// The outermost loop around it, or else the op itself.
+    pub site: &'a Op,
+    /// The position of the op of the block that is or holds it.
+    pub top: usize,
+    /// Empty for an ONNX node that only lacks the sizes which an earlier one hides.
+    pub reason: String,
+}
+
+/// Every op that cannot run, in order, also those that take a size from data or from a variable that is `given`.
+pub(crate) fn blocked<'a>(block: &'a Block, given: &[&'a str]) -> Vec<Blocked<'a>> {
+    let (varying, mut found) = (block.varying(given), Vec::new());
+    let sized_by_data = |op: &Op| {
+        let name = sizes_of(op).find(|name| varying.contains(name))?;
+        Some(format!("its sizes come from `{name}`, which depends on data or state"))
+    };
+    for (top, outer) in block.ops.iter().enumerate() {
+        let mut pending = vec![(outer, None)];
+        while let Some((op, in_loop)) = pending.pop() {
+            let refusal = check_op(op, &varying).err();
+            if let Some(reason) =
+                refusal.clone().filter(|it| !it.is_empty()).or_else(|| sized_by_data(op)).or(refusal)
+            {
+                found.push(Blocked { op, site: in_loop.unwrap_or(op), top, reason });
+            } else if let Some((_, body)) = op.control() {
+                let in_loop = in_loop.or(op.is_loop().then_some(op));
+                pending.extend(body.ops.iter().rev().map(|inner| (inner, in_loop)));
+            }
+        }
+    }
+    found
+}
+
+/// The inputs whose values must be known before a step runs.
+fn sizes_of(op: &Op) -> impl Iterator<Item = &str> {
+    let is_size = move |slot: &str| match op.kind.strip_prefix("onnx.") {
+        Some("Range" | "ConstantOfShape") => true,
+        Some("Expand" | "Pad" | "Reshape" | "Slice" | "Split" | "Tile" | "TopK") => slot == ops::KEPT,
+        _ if is_planned(op) => slot == "I",
+        _ => ops::find(&op.kind).and_then(|def| def.input_slot(slot)).is_some_and(|slot| slot.sets.is_some()),
+    };
+    op.inputs.entries().filter(move |(slot, _)| is_size(slot)).map(|(_, name)| name)
+}
+
 /// Whether [`drop_obstacles`] has anything to remove.
 pub(crate) fn has_obstacles(block: &Block, needed: &Needed) -> bool {
     let loops = block.conditions_from_data();

@@ -21,6 +21,7 @@ mod session;
 mod source;
 mod stage;
 mod state;
+pub(crate) mod supply;
 mod synthetic;
 mod trainer;
 

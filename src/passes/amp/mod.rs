@@ -11,6 +11,8 @@ mod flow;
 mod like;
 mod lineage;
 mod options;
+#[cfg(feature = "run")]
+mod part;
 mod placement;
 mod policy;
 mod report;
