@@ -35,6 +35,8 @@ mod setting;
 mod text;
 #[cfg(feature = "run")]
 mod train;
+#[cfg(feature = "run")]
+mod trainer;
 mod verify;
 
 #[cfg(feature = "run")]
@@ -59,6 +61,8 @@ pub use text::escape_controls;
 #[cfg(feature = "run")]
 pub use train::{
     BenchOptions, BenchReport, Checkpoint, Data, DeviceChoice, Evaluation, Event, LoadReport, Session,
-    SessionOptions, StepReport, TrainOptions, TrainReport, Trainer, World, bench, check_outputs, doctor,
+    SessionOptions, StepReport, TrainReport, World, bench, doctor,
 };
+#[cfg(feature = "run")]
+pub use trainer::{TrainOptions, Trainer, check_outputs};
 pub use verify::verify;

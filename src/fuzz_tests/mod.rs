@@ -14,8 +14,9 @@ use self::compile::{compile, compile_onnx, open};
 use self::damage::Random;
 use crate::formats::tests::{Folder, fixture, with_inputs};
 use crate::formats::{read_data, read_safetensors, write_safetensors};
+use crate::train::Data;
 use crate::train::checkpoint::{Checkpoint, checksum};
-use crate::train::{Data, TrainOptions, Trainer};
+use crate::trainer::{TrainOptions, Trainer};
 use crate::{Amp, DType, Minimize, Optimizer, OptimizerKind, Pass, Program, read_tensors};
 
 const QUICK_ROUNDS: u64 = 400;

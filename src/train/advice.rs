@@ -10,13 +10,13 @@ use crate::setting::{setting, setting_at};
 use crate::text;
 
 impl Session {
-    pub(super) fn advise(&mut self, observer: &mut Observer) -> Result<()> {
+    pub(crate) fn advise(&mut self, observer: &mut Observer) -> Result<()> {
         eval_mode_note(&self.program).map_or(Ok(()), |note| observer.note(note))?;
         let warnings = [self.zero_rate(), self.used_schedule(), self.no_masters(), self.rebuilt_masters()];
         warnings.into_iter().flatten().try_for_each(|warning| observer.warn(warning))
     }
 
-    pub(super) fn evaluation_note(&self) -> Option<String> {
+    pub(crate) fn evaluation_note(&self) -> Option<String> {
         let random = random_in_evaluation(&self.program);
         (!random.is_empty())
             .then(|| format!("evaluation still draws random numbers: {}", text::names(&random)))

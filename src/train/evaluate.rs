@@ -107,7 +107,7 @@ impl Session {
     }
 
     /// The plan that computes `fetch`, and after that what evaluation measures.
-    pub(super) fn evaluation_plan(&mut self, types: FeedTypes, fetch: &[String]) -> Result<Plan> {
+    pub(crate) fn evaluation_plan(&mut self, types: FeedTypes, fetch: &[String]) -> Result<Plan> {
         let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
         let mut names = fetch.to_vec();
         names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));

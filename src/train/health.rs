@@ -5,19 +5,17 @@ use std::fmt;
 
 use super::data::Batch;
 use super::{Session, StepReport};
-use crate::audit::explain_step;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::formats::Tensors;
 use crate::ir::graph::DefUse;
 use crate::ir::{Tensor, VarKind};
-use crate::setting::setting_at;
 
 /// After this many bad steps in a row, a run is dead.
-pub(super) const MOST_BAD_STEPS: u64 = 100;
+pub(crate) const MOST_BAD_STEPS: u64 = 100;
 
 /// How a run has gone, counting the steps before a resume.
 #[derive(Debug, Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
-pub(super) struct Progress {
+pub(crate) struct Progress {
     pub applied: u64,
     pub skipped: u64,
     pub skips_in_a_row: u64,
@@ -28,7 +26,7 @@ pub(super) struct Progress {
 
 /// Why a state is no use to go on from.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Divergence {
+pub(crate) enum Divergence {
     Weights(String),
     /// Other state, such as a moment or an accumulator.
     State(String),
@@ -36,7 +34,7 @@ pub(super) enum Divergence {
 }
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(crate) struct Health {
     pub progress: Progress,
     /// The state that steps carry on, weights first, each with whether it began with an infinity, as a mask does.
     watched: Vec<(String, bool)>,
@@ -47,7 +45,7 @@ pub(super) struct Health {
     began_diverged: bool,
     pub bad_losses_in_a_row: u64,
     /// The last step, if it was skipped or its loss was not finite.
-    suspect: Option<(Batch, StepReport)>,
+    pub suspect: Option<(Batch, StepReport)>,
 }
 
 impl Health {
@@ -126,47 +124,6 @@ impl Health {
         // A rank whose slice has nothing to count may have 0 / 0 for a loss.
         Ok((!session.world().any(is_finite)?).then_some(Divergence::Loss))
     }
-
-    /// Fails with a diagnosis after too many skips in a row or, once `finished`, if there were only skips.
-    pub fn check_alive(&self, session: &mut Session, finished: bool) -> Result<()> {
-        let Progress { applied, skipped, skips_in_a_row, .. } = self.progress;
-        let Some((batch, report)) = self.suspect.as_ref().filter(|(_, report)| report.skipped) else {
-            return Ok(());
-        };
-        let symptom = match skipped {
-            _ if skips_in_a_row >= MOST_BAD_STEPS => format!("{skips_in_a_row} steps in a row were skipped"),
-            _ if applied > 0 || !finished => return Ok(()),
-            1 => "the only step was skipped".to_owned(),
-            _ => format!("all {skipped} steps were skipped"),
-        };
-        let own = explain_step(session, batch, report).unwrap_or_else(|error| {
-            Some(format!("the step could not be audited to find the cause: {}", error.message))
-        });
-        let otherwise = || match session.world().size {
-            1 => "the gradients are finite until they are divided by the loss scale; raise it".to_owned(),
-            _ => format!(
-                "the gradients are finite on each rank, but their sum is not; use {}",
-                setting_at("reduce_dtype", "fp32")
-            ),
-        };
-        let cause = first_finding(session, own)?.unwrap_or_else(otherwise);
-        let message = format!("{symptom}. In step {}: {cause}", report.step);
-        Err(Error::new(ErrorKind::Training, message).on_all_ranks())
-    }
-
-    /// Why the loss of the last step was not finite, as far as that shows after its update.
-    pub fn explain_loss(&self, session: &mut Session) -> Result<Option<String>> {
-        let found =
-            self.suspect.as_ref().and_then(|(batch, report)| explain_step(session, batch, report).ok()?);
-        first_finding(session, found)
-    }
-}
-
-/// What the first rank that has found anything says.
-fn first_finding(session: &Session, own: Option<String>) -> Result<Option<String>> {
-    let world = session.world();
-    let own = own.map(|text| if world.size > 1 { format!("on rank {}, {text}", world.rank) } else { text });
-    Ok(world.gather(&own)?.into_iter().flatten().next())
 }
 
 /// Reads only the exponents, since this goes over all the state of a large model.

@@ -1,4 +1,4 @@
-//! Runs programs: sessions, data, whole training runs, checkpoints and benchmarks.
+//! Runs programs: sessions, data, checkpoints and benchmarks.
 
 mod advice;
 mod bench;
@@ -9,21 +9,18 @@ mod device;
 mod doctor;
 mod domain;
 pub(crate) mod engine;
-mod evaluate;
+pub(crate) mod evaluate;
 mod event;
 mod export;
-mod health;
-mod outputs;
+pub(crate) mod health;
 mod ranks;
 mod report;
-mod run;
 mod session;
-mod source;
+pub(crate) mod source;
 mod stage;
 mod state;
 pub(crate) mod supply;
 mod synthetic;
-mod trainer;
 
 pub use crate::backend::World;
 pub use bench::{BenchOptions, BenchReport, bench};
@@ -32,7 +29,6 @@ pub use device::DeviceChoice;
 pub use doctor::doctor;
 pub use event::Event;
 pub(crate) use event::Observer;
-pub use outputs::check_outputs;
 pub(crate) use report::JsonNumber;
 pub use report::{Evaluation, LoadReport, StepReport, TrainReport};
 pub(crate) use session::results;
@@ -40,7 +36,6 @@ pub use session::{Session, SessionOptions};
 pub(crate) use source::Batches;
 pub use source::Data;
 pub(crate) use stage::Stage;
-pub use trainer::{TrainOptions, Trainer};
 
 use crate::kernel::scalar::derive_key;
 

@@ -32,7 +32,7 @@ pub struct StepReport {
     pub lr: Option<f64>,
     /// The global norm of the unscaled gradients before clipping, in a program that clips.
     pub grad_norm: Option<f64>,
-    /// The evaluation after this step, if a [`Trainer`](super::Trainer) made one.
+    /// The evaluation after this step, if a [`Trainer`](crate::Trainer) made one.
     pub evaluation: Option<Evaluation>,
     /// The last value of each variable in [`SessionOptions::fetch`](super::SessionOptions::fetch).
     pub fetched: Vec<(String, Tensor)>,
@@ -70,7 +70,7 @@ pub struct TrainReport {
     /// The evaluation at the end.
     #[serde(rename = "eval", skip_serializing_if = "Option::is_none")]
     pub evaluation: Option<Evaluation>,
-    /// Whether [`TrainOptions::stop`](super::TrainOptions::stop) ended the run.
+    /// Whether [`TrainOptions::stop`](crate::TrainOptions::stop) ended the run.
     #[serde(skip)]
     pub stopped: bool,
     /// The file that holds the run's last state, if one was written.
@@ -79,7 +79,7 @@ pub struct TrainReport {
     #[serde(skip)]
     pub(super) trains: bool,
     #[serde(skip)]
-    pub(super) steps: Option<Steps>,
+    pub(crate) steps: Option<Steps>,
 }
 
 /// The steps since the run began or was resumed.
@@ -105,7 +105,7 @@ pub struct LoadReport {
 }
 
 impl TrainReport {
-    pub(super) fn count(&mut self, step: &StepReport) {
+    pub(crate) fn count(&mut self, step: &StepReport) {
         let steps = self.steps.get_or_insert_default();
         steps.rows += step.rows;
         steps.first_loss = steps.first_loss.or(step.loss);

@@ -43,7 +43,7 @@ pub struct Session {
     pub(crate) program: Program,
     pub(crate) training: Training,
     pub(super) engine: Engine,
-    pub(super) options: SessionOptions,
+    pub(crate) options: SessionOptions,
     /// The data variables that the main program reads.
     pub(crate) inputs: Vec<Input>,
     /// The number of the next step.

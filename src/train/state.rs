@@ -108,7 +108,7 @@ impl Session {
         names.into_iter().map(|name| Ok((name.clone(), mean(&self.engine.get(&name)?)))).collect()
     }
 
-    pub(super) fn initialised(&self) -> impl Iterator<Item = &Var> {
+    pub(crate) fn initialised(&self) -> impl Iterator<Item = &Var> {
         self.persistables().filter(|var| self.engine.is_initialised(&var.name))
     }
 

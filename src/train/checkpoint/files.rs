@@ -20,7 +20,7 @@ const KEPT: &str = "kept";
 
 /// Writes the checkpoints of one run.
 #[derive(Debug, Clone)]
-pub(in crate::train) struct Checkpointer {
+pub(crate) struct Checkpointer {
     /// May hold `{step}`.
     pattern: PathBuf,
     every: Option<u64>,
@@ -175,7 +175,7 @@ impl Checkpoint {
     }
 
     /// A note for one who resumes from this file, if a healthy one beside it has got further.
-    pub(in crate::train) fn further(&self) -> Option<String> {
+    pub(crate) fn further(&self) -> Option<String> {
         let path = self.path()?;
         let entries = fs::read_dir(folder_of(path)).ok()?.flatten();
         let others = entries.map(|entry| path.with_file_name(entry.file_name()));

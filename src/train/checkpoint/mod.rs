@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::files::Checkpointer;
+pub(crate) use self::files::Checkpointer;
 use self::identity::Identity;
 use super::Session;
 use super::health::{Divergence, Health, Progress};
@@ -26,7 +26,7 @@ use crate::setting::setting;
 const FORMAT: &str = "halfpass-checkpoint";
 const VERSION: u32 = 1;
 
-/// A run's state after some step. A [`Trainer`](super::Trainer) makes it, and resumes from it.
+/// A run's state after some step. A [`Trainer`](crate::Trainer) makes it, and resumes from it.
 ///
 /// ```no_run
 /// use halfpass::{Checkpoint, Program, Session, SessionOptions, TrainOptions, Trainer};
@@ -94,7 +94,7 @@ fn header_of(path: &Path) -> Result<Metadata> {
 }
 
 /// Whether the file says that it is a checkpoint, of any version.
-pub(super) fn is_checkpoint(path: &Path) -> bool {
+pub(crate) fn is_checkpoint(path: &Path) -> bool {
     header_of(path).is_ok_and(|metadata| metadata.get("format").is_some_and(|format| format == FORMAT))
 }
 
@@ -145,7 +145,7 @@ impl Checkpoint {
     }
 
     /// Also says how the state has diverged, if it has. All ranks must call it.
-    pub(super) fn capture(
+    pub(crate) fn capture(
         session: &mut Session,
         health: &Health,
         data: DataOrder,
@@ -169,15 +169,15 @@ impl Checkpoint {
         Ok((Self { tensors, run, path: None }, divergence))
     }
 
-    pub(super) fn path(&self) -> Option<&Path> {
+    pub(crate) fn path(&self) -> Option<&Path> {
         self.path.as_deref()
     }
 
-    pub(super) fn progress(&self) -> Progress {
+    pub(crate) fn progress(&self) -> Progress {
         self.run.progress
     }
 
-    pub(super) fn order(&self) -> DataOrder {
+    pub(crate) fn order(&self) -> DataOrder {
         self.run.data
     }
 

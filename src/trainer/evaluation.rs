@@ -1,11 +1,12 @@
 //! The run of a program that has no optimizer.
 
-use super::Run;
+use super::Trainer;
+use super::run::Run;
 use crate::error::{Error, ErrorKind, Result};
 use crate::ir::VarKind;
 use crate::train::evaluate::Tally;
 use crate::train::source::Feed;
-use crate::train::{Data, Session, StepReport, TrainReport, Trainer, results};
+use crate::train::{Data, Session, StepReport, TrainReport, results};
 
 impl Run<'_> {
     /// Reads each row once, or as many batches as the options ask for.

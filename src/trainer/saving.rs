@@ -1,11 +1,12 @@
 //! What a run saves: as it goes, and when it ends, well or badly.
 
-use super::Run;
+use super::Trainer;
+use super::run::Run;
 use crate::error::{Error, ErrorKind, Result};
 use crate::setting::{setting, setting_at};
 use crate::text;
 use crate::train::health::Divergence;
-use crate::train::{Checkpoint, Event, TrainReport, Trainer};
+use crate::train::{Checkpoint, Event, TrainReport};
 
 impl Run<'_> {
     /// A checkpoint that cannot be written is no reason to throw away the run, since a later one may fit.

@@ -1,19 +1,25 @@
 //! A whole training run, as users set it up.
 
+mod evaluation;
+mod log;
+mod outputs;
+mod run;
+mod saving;
+mod trouble;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::checkpoint::Checkpoint;
-use super::event::Observer;
-use super::health::{Health, MOST_BAD_STEPS, Progress};
-use super::run::Run;
-use super::source::DataOrder;
-use super::{Data, Event, Session, TrainReport};
+pub use self::outputs::check_outputs;
+use self::run::Run;
 use crate::error::{Error, Result};
 use crate::onnx::OnnxModel;
 use crate::setting::{setting, setting_at};
 use crate::text;
+use crate::train::health::{Health, MOST_BAD_STEPS, Progress};
+use crate::train::source::DataOrder;
+use crate::train::{Checkpoint, Data, Event, Observer, Session, TrainReport};
 
 /// When a [`Trainer`] stops, and what it writes. Start from `default()` and set fields.
 #[derive(Debug, Default)]
@@ -69,11 +75,11 @@ pub struct Trainer {
     pub session: Session,
     /// They may change between runs, as when `steps` is raised to go on.
     pub options: TrainOptions,
-    pub(super) health: Health,
+    health: Health,
     /// That of the data so far.
-    pub(super) order: DataOrder,
+    order: DataOrder,
     /// What a resume has to say, for the next run's observer.
-    pub(super) notes: Vec<String>,
+    notes: Vec<String>,
 }
 
 impl Trainer {

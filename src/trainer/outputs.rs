@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use super::checkpoint::{Checkpointer, is_checkpoint};
-use super::{Session, TrainOptions};
+use super::TrainOptions;
 use crate::error::{Error, Result};
 use crate::formats;
 use crate::passes::require;
 use crate::setting::setting;
+use crate::train::Session;
+use crate::train::checkpoint::{Checkpointer, is_checkpoint};
 
 /// Finds out, before any long work, whether its outputs could be written and would destroy nothing.
 ///

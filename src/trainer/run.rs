@@ -1,36 +1,32 @@
 //! The loop of a run.
 
-mod evaluation;
-mod log;
-mod saving;
-
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use self::log::Log;
-use super::checkpoint::Checkpointer;
-use super::event::Observer;
-use super::health::{Divergence, MOST_BAD_STEPS};
-use super::source::{Batches, DataOrder, Feed};
-use super::{Data, Event, StepReport, TrainReport, Trainer, World};
+use super::log::Log;
+use super::{Trainer, trouble};
 use crate::error::{Error, Result};
 use crate::setting::{setting, setting_at};
+use crate::train::checkpoint::Checkpointer;
+use crate::train::health::{Divergence, MOST_BAD_STEPS};
+use crate::train::source::{Batches, DataOrder, Feed};
+use crate::train::{Data, Event, Observer, Session, StepReport, TrainReport, World};
 
 /// Without files there are no epochs, so this many steps are the default.
 const SYNTHETIC_STEPS: u64 = 10;
 
 pub(super) struct Run<'a> {
-    trainer: &'a mut Trainer,
-    checkpointer: Option<Checkpointer>,
-    observer: Observer<'a>,
-    world: World,
-    report: TrainReport,
-    began: Instant,
-    held_out: Option<Batches>,
-    log: Log,
-    has_warned_of_loss: bool,
+    pub trainer: &'a mut Trainer,
+    pub checkpointer: Option<Checkpointer>,
+    pub observer: Observer<'a>,
+    pub world: World,
+    pub report: TrainReport,
+    pub began: Instant,
+    pub held_out: Option<Batches>,
+    pub log: Log,
+    pub has_warned_of_loss: bool,
     /// The last periodic checkpoint was not written, which need not be said again.
-    is_in_trouble: bool,
+    pub is_in_trouble: bool,
 }
 
 impl<'a> Run<'a> {
@@ -80,7 +76,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn open_held_out(&mut self, eval: Option<Data>, like: Option<&Feed>) -> Result<()> {
+    pub(super) fn open_held_out(&mut self, eval: Option<Data>, like: Option<&Feed>) -> Result<()> {
         let Some(eval) = eval else { return Ok(()) };
         let session = &mut self.trainer.session;
         if session.program.loss.is_none() {
@@ -88,7 +84,7 @@ impl<'a> Run<'a> {
             return Err(Error::setting(format!("{eval} needs a loss to measure; give {name} or {add}")));
         }
         let inputs = session.evaluation_inputs(&[]);
-        let plan = |session: &mut super::Session, types| session.evaluation_plan(types, &[]).map(drop);
+        let plan = |session: &mut Session, types| session.evaluation_plan(types, &[]).map(drop);
         let feed = eval.sliced(self.world.size).open(session, &inputs, 1, like, plan)?;
         feed.notes().iter().try_for_each(|note| self.observer.note(note))?;
         let batches = feed.into_batches(u64::MAX)?;
@@ -131,7 +127,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn start(&mut self, feed: &Feed, done: u64, total: Option<u64>) -> Result<()> {
+    pub(super) fn start(&mut self, feed: &Feed, done: u64, total: Option<u64>) -> Result<()> {
         feed.notes().iter().try_for_each(|note| self.observer.note(note))?;
         let folder = self.trainer.options.log_dir.as_deref().filter(|_| self.world.is_first());
         self.log = self.world.agree(Log::create(folder, done))?;
@@ -156,7 +152,7 @@ impl<'a> Run<'a> {
             self.warn_of_loss(&report)?;
 
             let Trainer { session, health, .. } = &mut *self.trainer;
-            health.check_alive(session, false)?;
+            trouble::check_alive(health, session, false)?;
             // Weights that are NaN stay so, and the rest of the run would be for nothing.
             let is_suspect =
                 health.bad_losses_in_a_row > 0 && health.bad_losses_in_a_row.is_multiple_of(MOST_BAD_STEPS);
@@ -171,15 +167,15 @@ impl<'a> Run<'a> {
         if session.step == 0 && total != Some(0) && !self.report.stopped {
             return Err(Error::data("the iterator gave no batch").on_all_ranks());
         }
-        health.check_alive(session, !self.report.stopped)
+        trouble::check_alive(health, session, !self.report.stopped)
     }
 
-    fn is_stopped(&mut self) -> Result<bool> {
+    pub(super) fn is_stopped(&mut self) -> Result<bool> {
         self.report.stopped = self.world.any(self.trainer.options.stop.swap(false, Ordering::Relaxed))?;
         Ok(self.report.stopped)
     }
 
-    fn tell(&mut self, report: &StepReport) -> Result<()> {
+    pub(super) fn tell(&mut self, report: &StepReport) -> Result<()> {
         self.report.count(report);
         if let Some(failure) = self.log.step(report) {
             self.observer.warn(format!("the run goes on without its log: {failure}"))?;
@@ -193,7 +189,8 @@ impl<'a> Run<'a> {
             return Ok(());
         };
         let Trainer { session, health, .. } = &mut *self.trainer;
-        let cause = health.explain_loss(session)?.map_or_else(String::new, |cause| format!(": {cause}"));
+        let cause =
+            trouble::explain_loss(health, session)?.map_or_else(String::new, |cause| format!(": {cause}"));
         self.observer.warn(format!("the loss is {loss} in step {}{cause}", report.step))
     }
 }
