@@ -22,6 +22,7 @@ pub(crate) struct Supply {
     pub(super) data: Dataset,
     /// As the whole program declares them, whatever batch size it is later translated for.
     inputs: Vec<Input>,
+    is_iterator: bool,
     /// By the data variable that each feeds.
     pub stand_ins: BTreeMap<String, StandIn>,
 }
@@ -36,6 +37,8 @@ pub(crate) struct StandIn {
     pub ty: TensorType,
     /// How much of the first axis each batch takes, unless each takes all.
     pub(super) part: Option<usize>,
+    /// Its value, if that is a few integers which are the same in every batch, and so may be sizes.
+    pub sizes: Option<Tensor>,
 }
 
 /// What is known of an op's output.
@@ -102,7 +105,7 @@ impl Data<'_> {
             (data.rows, data.batch_size) = (rows, self.batch_size.unwrap_or(rows));
         }
         data.batch_size = if self.is_iterator() { data.rows } else { data.batch_size.min(data.rows) };
-        Ok(Supply { data, inputs, stand_ins: BTreeMap::new() })
+        Ok(Supply { data, inputs, is_iterator: self.is_iterator(), stand_ins: BTreeMap::new() })
     }
 
     /// Makes all rows one batch, unless they are already or a batch size was asked for. Says whether it did.
@@ -171,9 +174,17 @@ impl Supply {
                 ),
             });
         };
-        let (array, file) = (array.clone(), file.clone());
-        self.stand_ins
-            .insert(name.to_owned(), StandIn { name: name.to_owned(), array, file, ty: typed(&shape), part });
+        let is_fixed = part.is_none() && !(self.is_iterator && wanted.varies);
+        let are_sizes = is_fixed
+            && matches!(dtype, DType::Int32 | DType::Int64)
+            && given.len() <= 1
+            && given.iter().all(|&len| len as u64 <= TensorType::MOST_AXES);
+        let sizes = are_sizes.then(|| array.read()).transpose().map_err(|why| Error::file(file, why))?;
+        let (array, file, sizes) = (array.clone(), file.clone(), sizes.map(|it| it.cast(dtype)));
+        self.stand_ins.insert(
+            name.to_owned(),
+            StandIn { name: name.to_owned(), array, file, ty: typed(&shape), part, sizes },
+        );
         Ok(())
     }
 

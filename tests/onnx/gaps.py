@@ -45,6 +45,16 @@ MODELS = {
         }""",
         ["places", "steps"],
     ),
+    # The values of `sizes`, and not its shape, decide those of `folded`.
+    "shaped": (
+        """(float[N,3,4] x) => (float[K,4] y) <int64[2] flat = {-1, 4}> {
+        h = MatMul(x, w1)
+        sizes = acme.Same(flat)
+        folded = Reshape(h, sizes)
+        y = MatMul(folded, w2)
+        }""",
+        ["sizes"],
+    ),
     # The branch that is not taken looks up rows that the table lacks.
     "branch": (
         """(float[N,3,4] x, int64[N] counts) => (float[N,3,4] y) <int64 far = {100}> {
@@ -79,7 +89,7 @@ def main(folder: Path) -> None:
     data = {"x": x, "counts": np.array([0, 2, 1, 0, 3, 1])}
     for name, (text, stored) in MODELS.items():
         onnx.save(build(text), folder / f"{name}.onnx")
-        model = build(text.replace("acme.Twist", "Tanh"))
+        model = build(text.replace("acme.Twist", "Tanh").replace("acme.Same", "Identity"))
         model.graph.output.extend(onnx.ValueInfoProto(name=it) for it in stored)
         feed = {it.name: data[it.name] for it in model.graph.input}
         names = ["y", *stored]

@@ -79,9 +79,22 @@ impl Gaps {
         let is_computed = |name: &&str| first.program.data().all(|var| var.name != *name);
         let tensors = first.gaps.iter().flat_map(|gap| &gap.tensors).map(String::as_str);
         let offered = data.offered(&Vec::from_iter(outputs.filter(is_computed).chain(tensors)))?;
+        // A node that only gives sizes to other gaps needs no tensor, but with one those may turn out to run.
+        let feeders = first
+            .gaps
+            .iter()
+            .filter(|gap| onnx.is_some() && gap.outputs.is_empty() && !gap.reason.is_empty());
+        let held =
+            feeders.flat_map(|gap| written(all[gap.ops.start])).filter_map(|it| offered.get_key_value(it));
+        let sizes =
+            Vec::from_iter(held.filter(|(_, (array, _))| !array.dtype().is_float()).map(|(name, _)| &**name));
+        let first = if sizes.is_empty() { first } else { survey(program.clone(), &sizes)? };
         let translate = |supply: &Supply| {
-            let types: BTreeMap<_, _> =
-                supply.stand_ins.iter().map(|(name, it)| (name.clone(), it.ty.clone())).collect();
+            let types: BTreeMap<_, _> = supply
+                .stand_ins
+                .iter()
+                .map(|(name, it)| (name.clone(), (it.ty.clone(), it.sizes.clone())))
+                .collect();
             let again =
                 onnx.map(|onnx| onnx.model.translate_supplied(&program, supply.batch_size(), types.clone()));
             survey(

@@ -262,7 +262,12 @@ fn mean_squares(y: &Tensor, batches: usize) -> Vec<f64> {
 #[test]
 fn onnx_nodes_get_their_sizes_from_stand_ins() {
     let sandbox = Sandbox::with("gaps");
-    for (model, wanted) in [("custom", "`twisted`"), ("sized", "`places`, `steps`"), ("branch", "`chosen`")] {
+    for (model, wanted) in [
+        ("custom", "`twisted`"),
+        ("sized", "`places`, `steps`"),
+        ("branch", "`chosen`"),
+        ("shaped", "`folded`"),
+    ] {
         for flags in ["", "--add-loss mse --optimizer sgd", "--keep-fp32 y"] {
             let outcome = run(&sandbox, &format!("{model}.onnx --synthetic {flags}")).exits(1, &[]);
             says(&outcome, &["INCOMPLETE", &format!("same rows for {wanted}")]);
@@ -275,7 +280,7 @@ fn onnx_nodes_get_their_sizes_from_stand_ins() {
         let largest = y.to_f64().into_iter().map(f64::abs).fold(0.0, f64::max);
         assert_close(&[number(&found["largest"])], &[largest], 1e-5, model);
         assert!((1e-5..5e-3).contains(&number(&found["error"])), "{model}");
-        if model != "sized" {
+        if ["custom", "branch"].contains(&model) {
             let outcome = run(&sandbox, &format!("{command} --batch-size 2 --add-loss mse")).ok();
             assert_close(&outcome.column("fp32_loss"), &mean_squares(y, 3), 1e-5, model);
         }

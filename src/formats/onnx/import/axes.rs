@@ -13,7 +13,7 @@ use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::dtype_of;
 use crate::formats::onnx::wire::ValueInfoProto;
 use crate::formats::{limits, read_data};
-use crate::ir::{Program, TensorType, Var, VarKind};
+use crate::ir::{Program, Tensor, TensorType, Var, VarKind};
 
 /// How to size a model's symbolic axes. The batch axis, which is any input's first, stays open if it can.
 #[derive(Debug, Clone, Default)]
@@ -27,9 +27,11 @@ pub(crate) struct Dims {
     /// Whether to make up the sizes that are missing. Such a program is for looking at, or for choosing the
     /// precisions of the original graph; it must be neither run nor written.
     pub stand_ins: bool,
-    /// The types of results of untranslated nodes, where the data holds those results.
-    pub supplied: BTreeMap<String, TensorType>,
+    pub supplied: Supplied,
 }
+
+/// The results of untranslated nodes that the data holds: each one's type, and its value if that may give sizes.
+pub(super) type Supplied = BTreeMap<String, (TensorType, Option<Tensor>)>;
 
 /// One axis of a declared type.
 pub(super) enum Axis {

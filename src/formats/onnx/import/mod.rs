@@ -43,7 +43,7 @@ impl Model {
         &self,
         earlier: &Program,
         batch: usize,
-        supplied: std::collections::BTreeMap<String, crate::ir::TensorType>,
+        supplied: axes::Supplied,
     ) -> Result<Program> {
         let mut model = Self::clone(&*self.inlined()?);
         model.graph.initializer.retain(|tensor| earlier.data().all(|var| var.name != tensor.name()));

@@ -2,7 +2,7 @@
 
 use super::{Walk, computed};
 use crate::formats::import::Outcome;
-use crate::formats::import::value::Value;
+use crate::formats::import::value::{Contents, Value};
 use crate::formats::onnx::import::axes::declared_type;
 use crate::formats::onnx::import::order;
 use crate::formats::onnx::signature::{Signature, Slot, measures};
@@ -49,10 +49,11 @@ impl<'a> Walk<'a> {
             let ty = info.and_then(|info| declared_type(info, self.symbols)).or(self.sizeless(name));
             let variable = self.variable_for(name);
             let supplied = self.supplied.get(&variable);
-            self.declare(&variable, VarKind::Temp, supplied.cloned().or(ty));
-            let supplied = supplied.map(|ty| {
+            self.declare(&variable, VarKind::Temp, supplied.map(|(ty, _)| ty.clone()).or(ty));
+            let supplied = supplied.map(|(ty, sizes)| {
                 self.doubtful.remove(name.as_str());
-                computed(name, ty.dtype, ty.shape.iter().map(|&size| size.into()).collect())
+                let value = computed(name, ty.dtype, ty.shape.iter().map(|&size| size.into()).collect());
+                Value { contents: sizes.clone().map_or(Contents::Computed, Contents::Constant), ..value }
             });
             match supplied.or_else(|| self.declared_value(info?)) {
                 Some(value) => {

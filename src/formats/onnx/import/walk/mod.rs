@@ -5,11 +5,9 @@ mod branch;
 mod carry;
 mod rounding;
 
-use std::collections::BTreeMap;
-
 use self::bodies::Stop;
 use self::rounding::round_once;
-use super::axes::{Symbols, axes, declared_type, sized};
+use super::axes::{Supplied, Symbols, axes, declared_type, sized};
 use super::nodes::{self, Item, Node, Translate};
 use super::{order, weights};
 use crate::collections::{HashMap, HashSet};
@@ -36,7 +34,7 @@ pub(super) struct Translation {
 struct Walk<'a> {
     model: &'a Model,
     symbols: &'a Symbols,
-    supplied: &'a BTreeMap<String, TensorType>,
+    supplied: &'a Supplied,
     dtypes: &'a Dtypes<'a>,
     graph: Graph,
     /// The tensors whose type is known, by the graph's names for them.
@@ -66,7 +64,7 @@ impl Translation {
         dtypes: &Dtypes,
         order: &[usize],
         symbols: &Symbols,
-        supplied: &BTreeMap<String, TensorType>,
+        supplied: &Supplied,
     ) -> Result<Self> {
         let failed = |message: String| Error::file(&model.path, message);
         let mut walk = Walk::new(model, dtypes, symbols, supplied);
@@ -93,12 +91,7 @@ impl Translation {
 }
 
 impl<'a> Walk<'a> {
-    fn new(
-        model: &'a Model,
-        dtypes: &'a Dtypes,
-        symbols: &'a Symbols,
-        supplied: &'a BTreeMap<String, TensorType>,
-    ) -> Self {
+    fn new(model: &'a Model, dtypes: &'a Dtypes, symbols: &'a Symbols, supplied: &'a Supplied) -> Self {
         let (graphs, mut graph) = (model.graph.all_graphs(), Graph::default());
         graph.names = graphs.iter().flat_map(|graph| graph.defined()).collect();
         graph.stored = model.stored().map(str::to_owned).collect();
