@@ -77,14 +77,14 @@ pub struct TrainReport {
     #[serde(skip)]
     pub checkpoint: Option<PathBuf>,
     #[serde(skip)]
-    pub(super) trains: bool,
+    pub(crate) trains: bool,
     #[serde(skip)]
     pub(crate) steps: Option<Steps>,
 }
 
 /// The steps since the run began or was resumed.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) struct Steps {
+pub(crate) struct Steps {
     pub time: Duration,
     rows: usize,
     first_loss: Option<f64>,

@@ -2,7 +2,7 @@
 
 use super::flow::Flow;
 use super::placement::Placement;
-use super::{Amp, Policy, Target, policy};
+use super::{Amp, Policy, Target};
 use crate::collections::{HashMap, HashSet};
 use crate::error::Result;
 use crate::ir::{DType, Names, Program, Role};
@@ -28,9 +28,10 @@ impl Amp {
             |name: &&String| part.outputs.contains(name) || part.data().any(|var| var.name == **name);
         amp.half_io = in_whole.half_io.iter().filter(is_left).cloned().collect();
         let in_part = amp.decide(part)?;
+        let other_ops = Vec::from_iter(other.iter().flat_map(|it| it.main.nested_ops()));
         amp.retain_patterns(|is_half, pattern| {
             let key = (is_half, pattern.to_owned());
-            let is_in_other = || other.is_some_and(|it| it.main.nested_ops().any(policy::matcher(pattern)));
+            let is_in_other = || !Policy::select(pattern, &other_ops).is_empty();
             in_part.patterns.contains(&key) || !(in_whole.patterns.contains(&key) || is_in_other())
         });
         for name in part.main.nested_ops().filter_map(|op| op.outputs.names().next()) {
@@ -58,10 +59,11 @@ impl Amp {
         let (mut amp, mut program, mut patterns) = (self.clone(), program.clone(), HashSet::default());
         let (settings, phases, _) = amp.prepare(&mut program)?;
         let flow = Flow::new(&program, &phases, settings.target);
+        let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
         amp.retain_patterns(|is_half, pattern| {
-            let matches = policy::matcher(pattern);
-            let counts =
-                flow.sites.iter().any(|site| matches(site.op) && (!is_half || site.precision.is_some()));
+            let counts = Policy::select(pattern, &ops)
+                .iter()
+                .any(|&op| !is_half || flow.sites[op].precision.is_some());
             patterns.extend(counts.then(|| (is_half, pattern.to_owned())));
             counts
         });
