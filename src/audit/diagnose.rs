@@ -123,7 +123,12 @@ impl<'a> Case<'a> {
         let mut blamed: Vec<(usize, &Distance)> =
             gradients.filter(|(_, it)| it.is_finite() == is_finite).collect();
         blamed.sort_by(|a, b| b.1.difference.total_cmp(&a.1.difference));
-        (blamed.into_iter().map(|(value, _)| value).collect(), self.exam.measurement.gradient_tolerance())
+        // What a sensitive model does by itself is no damage to follow.
+        let own = self.failures.first().map_or(0.0, |it| it.sensitivity.min(1.0));
+        (
+            blamed.into_iter().map(|(value, _)| value).collect(),
+            own.max(self.exam.measurement.gradient_tolerance()),
+        )
     }
 
     /// The start of an unbroken chain of values that are not finite in fp32 and end in a failing one.

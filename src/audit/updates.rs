@@ -149,8 +149,7 @@ impl Auditor<'_> {
                 .is_some_and(|var: &Var| var.is_persistable() && var.dtype().is_some_and(DType::is_float))
         };
         let writes = |op: &'r Op| op.nested().flat_map(|op| op.outputs.names()).filter(is_state);
-        let read: IndexSet<&str> =
-            update.iter().flat_map(|op| op.nested()).flat_map(|op| op.inputs.names()).collect();
+        let read: IndexSet<&str> = main.nested_ops().flat_map(|op| op.inputs.names()).collect();
         let mut stage = rewrite.stage(self.session);
         model.iter().for_each(|op| stage.push(op));
         let (mut written, mut fetch) = (Vec::new(), Vec::new());

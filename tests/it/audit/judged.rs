@@ -17,7 +17,7 @@ fn each_fault_that_the_rewrite_avoids_is_named_when_it_is_forced_back() {
         ("length.onnx", "fp16", "precision_lost", "scale -> a "),
         ("own_upcast.onnx", "fp16", "forward_overflow", "matmul_v2 -> scores"),
         ("rms_square.onnx", "fp16", "forward_overflow", "elementwise_mul -> squares"),
-        ("rotary.onnx", "bf16", "precision_lost", "matmul_v2 -> angle"),
+        ("rotary.onnx", "fp16", "precision_lost", "matmul_v2 -> angle"),
         ("router.onnx", "bf16", "precision_lost", "softmax -> p"),
         ("softmax_log.onnx", "fp16", "precision_lost", "softmax -> p"),
         ("wide_input.onnx", "fp16", "forward_overflow", "layer_norm -> normed"),
