@@ -1,33 +1,25 @@
-//! Searches for a small set of ops whose staying in fp32 brings a rewrite within the tolerance.
+//! Searches for a small policy that brings a rewrite within the tolerance, and tries it on batches that it has not seen.
 //!
-//! Ops whose values come near the limit of the half type are kept whatever the measured error, since other
-//! batches will have larger ones. If those are not enough, the search starts from everything in fp32 and
-//! releases ops by bisection, matmuls first and the suspects of the diagnosis last.
+//! `units` groups the ops that play the same part in repeated blocks, and finds those that other batches may overflow.
+//! `search` adds what the error asks for, `weights` leaves weights in half where that does no harm, and `patterns`
+//! names the result.
 
-mod headroom;
+mod patterns;
+mod search;
+mod units;
+mod weights;
 mod words;
 
-use std::collections::{BTreeSet, HashSet};
-
-use indexmap::IndexMap;
-
-use self::headroom::{Risks, is_matmul_or_conv};
 use super::measure::{Auditor, Measurement};
-use super::model::Subject;
 use super::report::Report;
 use crate::error::Result;
-use crate::ir::{DType, Role};
+use crate::ir::DType;
+use crate::passes::{Amp, Policy, Target};
 use crate::setting::setting;
-
-use crate::passes::{Amp, Policy, Reason, Target};
 use crate::train::cause::Cause;
 
-/// Mere caution keeps matmuls in fp32 only while this share of the FLOPs stays in half precision.
-const CAUTIOUS_HALF_FLOPS: f64 = 0.8;
-/// The share of the tolerance that the search uses up; the rest is for unseen batches.
-const MARGIN: f64 = 0.75;
-/// The most measurements spent on releasing matmuls and convolutions, and again on the other ops.
-const TRIALS: usize = 64;
+/// One batch in this many is held out, counting up.
+const HELD_OUT: usize = 4;
 
 pub(crate) enum Search {
     Found(Cure),
@@ -38,199 +30,154 @@ pub(crate) enum Search {
 pub(crate) struct Cure {
     /// Includes the patterns that the audit was given.
     pub policy: Policy,
-    /// The patterns that the search added.
+    /// The patterns that the search added to `fp32`.
     pub added: Vec<String>,
-    /// With the policy, for each mode.
+    /// Those that it added to `half`, which name weights.
+    added_half: Vec<String>,
+    /// With the policy, for each mode, on all batches.
     pub measurements: Vec<Measurement>,
+    /// For each mode, the share of the weights' bytes that are in half precision.
+    half_weights: Vec<f64>,
+    held_out: HeldOut,
 }
 
-/// The ops that one pattern keeps in fp32.
-#[derive(Default)]
-struct Candidate {
-    pattern: String,
-    is_matmul_or_conv: bool,
-    is_hot: bool,
-    is_suspect: bool,
-    /// Its place among the matmuls that feed a running sum near the limit.
-    feeder: Option<usize>,
+/// What is known of batches that played no part in the search.
+enum HeldOut {
+    /// There was only one batch.
+    Nothing,
+    /// The policy's worst error on them, in any mode and under any target.
+    Passed { batches: usize, error: f64 },
+    /// A first policy had this error on them, so a second search took them in.
+    TakenIn { batches: usize, error: f64 },
+}
+
+/// Measures choices on the auditor's batches.
+struct Trials<'a, 's> {
+    auditor: &'a mut Auditor<'s>,
+    on_trial: &'a mut dyn FnMut() -> Result<()>,
 }
 
 impl Auditor<'_> {
     /// Finds one policy under which all the reports' modes pass, for their targets and for ours.
     /// `on_trial` is called after each measurement.
     pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut() -> Result<()>) -> Result<Search> {
-        let mut ours = Vec::new();
-        for report in reports.iter().filter(|report| report.amp.target != Target::Halfpass) {
-            ours.push(self.audit(&Amp { target: Target::Halfpass, ..report.amp.clone() }, &mut || Ok(()))?);
+        let mut causes = reports.iter().filter_map(|report| Some(report.finding.as_ref()?.cause));
+        if let Some(cause) = causes.find(|&it| it.is_beyond_precision() || it == Cause::UpdatesLost) {
+            return Ok(Search::NotFound(format!("keeping ops in fp32 does not help against {cause}")));
         }
-        let mut added: Vec<String> = Vec::new();
-        for report in reports.iter().chain(&ours) {
-            let cause = report.finding.as_ref().map(|finding| finding.cause);
-            if let Some(cause) =
-                cause.filter(|&cause| cause.is_beyond_precision() || cause == Cause::UpdatesLost)
-            {
-                return Ok(Search::NotFound(format!("keeping ops in fp32 does not help against {cause}")));
-            }
-            let candidates = candidates(&self.subject, report);
-            if report.passes() {
-                added.extend(candidates.into_iter().filter(|it| it.is_hot).map(|it| it.pattern));
-                continue;
-            }
-            let amp = with_patterns(&report.amp, added.iter());
-            let mut searcher =
-                Searcher { auditor: self, amp, candidates, target: MARGIN, trials: 0, on_trial };
-            match searcher.search()? {
-                Some(patterns) => added.extend(patterns),
-                None => return Ok(Search::NotFound(why_none_works(report))),
-            }
-        }
-        let mut seen = HashSet::new();
-        added.retain(|pattern| seen.insert(pattern.clone()));
-        let (mut policy, mut measurements) = (Policy::default(), Vec::new());
-        for report in reports.iter().chain(&ours) {
-            let amp = with_patterns(&report.amp, added.iter());
-            let measurement = self.measure(&amp, f64::INFINITY)?;
-            if !measurement.passes() {
-                let mode = report.mode();
-                return Ok(Search::NotFound(format!(
-                    "what cures the other modes fails {mode}; audit one mode at a time"
-                )));
-            }
-            measurements.push(measurement);
-            policy = amp.policy;
-            policy.fp32.extend(amp.keep.fp32);
-            policy.half.extend(amp.keep.half);
-        }
-        measurements.truncate(reports.len());
-        Ok(Search::Found(Cure { policy, added, measurements }))
+        let steps = self.steps.clone();
+        let search = Trials { auditor: self, on_trial }.hold_out(reports, &steps);
+        self.steps = steps;
+        search
     }
 }
 
-fn why_none_works(report: &Report) -> String {
-    let hint = match report.amp.keep.half.is_empty() {
-        true => String::new(),
-        false => format!("; {} beats any policy, so drop it", setting("keep_half")),
-    };
-    format!("{} fails even with every op in fp32 that a policy can keep there{hint}", report.mode())
-}
+impl Trials<'_, '_> {
+    fn hold_out(&mut self, reports: &[Report], steps: &[u64]) -> Result<Search> {
+        let mut plain = Vec::from_iter(reports.iter().map(|report| report.amp.clone()));
+        let foreign = reports.iter().filter(|report| report.amp.target != Target::Halfpass);
+        plain.extend(foreign.map(|report| Amp { target: Target::Halfpass, ..report.amp.clone() }));
 
-fn with_patterns<'a>(amp: &Amp, patterns: impl Iterator<Item = &'a String>) -> Amp {
-    let mut amp = amp.clone();
-    amp.policy.fp32.extend(patterns.cloned());
-    amp
-}
-
-/// The forward ops that run in half precision, or may come to once their neighbours move. Gradients follow them.
-fn candidates(subject: &Subject, report: &Report) -> Vec<Candidate> {
-    let (model, exam) = (&subject.model, &report.exam);
-    let risks = Risks::of(model, exam);
-    let mut suspects: HashSet<&str> = HashSet::new();
-    for &op in report.finding.iter().flat_map(|finding| &finding.suspects) {
-        let decision = &exam.rewrite.report.decisions[op];
-        suspects.insert(if let Reason::Forward { of } = &decision.reason { of } else { &decision.output });
-    }
-    let mut candidates: IndexMap<&str, Candidate> = IndexMap::new();
-    for (op, decision) in exam.rewrite.report.decisions.iter().enumerate() {
-        let may_be_half =
-            decision.precision.is_some_and(DType::is_half) || decision.reason == Reason::FewestBytes;
-        if decision.role == Role::Backward || !may_be_half || !subject.own_outputs.contains(&decision.output)
-        {
-            continue;
-        }
-        let pattern = decision.node.as_deref().filter(|name| !name.is_empty()).unwrap_or(&decision.output);
-        let candidate = candidates.entry(pattern).or_default();
-        pattern.clone_into(&mut candidate.pattern);
-        candidate.is_matmul_or_conv |= is_matmul_or_conv(&model.nodes[op]);
-        candidate.is_hot |= risks.is_hot[op];
-        candidate.feeder = candidate.feeder.or(risks.feeders.iter().position(|&feeder| feeder == op));
-        candidate.is_suspect |= suspects.contains(decision.output.as_str());
-    }
-    candidates.into_values().collect()
-}
-
-struct Searcher<'a, 's> {
-    auditor: &'a mut Auditor<'s>,
-    amp: Amp,
-    candidates: Vec<Candidate>,
-    /// The share of the tolerance that a set may use.
-    target: f64,
-    /// How many more measurements the current stage may take.
-    trials: usize,
-    on_trial: &'a mut dyn FnMut() -> Result<()>,
-}
-
-impl Searcher<'_, '_> {
-    fn search(&mut self) -> Result<Option<Vec<String>>> {
-        let mut kept: BTreeSet<usize> = self.those(|candidate| candidate.is_hot).into_iter().collect();
-        if kept.is_empty() || self.tolerance_used(&kept, self.target)? > self.target {
-            kept = (0..self.candidates.len()).collect();
-            let best = self.tolerance_used(&kept, 1.0)?;
-            if best > 1.0 {
-                return Ok(None);
-            }
-            self.target = self.target.max((best + 1.0) / 2.0);
-            for matmuls in [true, false] {
-                self.trials = TRIALS;
-                for suspects in [false, true] {
-                    let group = self.those(|it| {
-                        !it.is_hot && it.is_matmul_or_conv == matmuls && it.is_suspect == suspects
-                    });
-                    self.release(&mut kept, group)?;
-                    self.trials = self.trials.max(TRIALS / 4);
+        let batches = steps.len().div_ceil(HELD_OUT).min(steps.len() - 1);
+        let (mut seen, mut held_out) = (steps.len() - batches, HeldOut::Nothing);
+        loop {
+            let added = match self.choose(&plain, &steps[..seen])? {
+                Ok(added) => added,
+                Err(reason) => return Ok(Search::NotFound(reason)),
+            };
+            let amps = Vec::from_iter(plain.iter().map(|amp| with(amp, &added)));
+            if seen < steps.len() {
+                let unseen = self.measure(&amps, &steps[seen..])?;
+                let error = unseen.iter().map(Measurement::error).fold(0.0, f64::max);
+                if !unseen.iter().all(Measurement::passes) {
+                    (seen, held_out) = (steps.len(), HeldOut::TakenIn { batches, error });
+                    continue;
                 }
+                held_out = HeldOut::Passed { batches, error };
+            }
+            let mut measurements = self.measure(&amps, steps)?;
+            if let Some((failed, amp)) = measurements.iter().zip(&amps).find(|(it, _)| !it.passes()) {
+                let mode = amp.mode(failed.dtype);
+                let reason = format!("what cures the other modes fails {mode}; audit one mode at a time");
+                return Ok(Search::NotFound(reason));
+            }
+            measurements.truncate(reports.len());
+            let share = |amp: &Amp| Ok(weights::half_share(&self.auditor.subject.rewrite(amp)?));
+            let half_weights = amps[..reports.len()].iter().map(share).collect::<Result<_>>()?;
+            let policy = with(&amps[0], &amps[0].keep).policy;
+            let Policy { fp32: added, half: added_half, .. } = added;
+            return Ok(Search::Found(Cure {
+                policy,
+                added,
+                added_half,
+                measurements,
+                half_weights,
+                held_out,
+            }));
+        }
+    }
+
+    /// The patterns that all of `plain` need on these batches, or why there are none. It looks at no other batch.
+    fn choose(&mut self, plain: &[Amp], steps: &[u64]) -> Result<Result<Policy, String>> {
+        let (mut added, mut exams) = (Policy::default(), Vec::new());
+        self.auditor.steps = steps.to_vec();
+        for amp in plain {
+            let exam = self.auditor.examine(amp, &mut || Ok(()))?;
+            let Some(patterns) = search::search(self, &exam, &with(amp, &added))? else {
+                return Ok(Err(why_none_works(amp, exam.rewrite.report.dtype)));
+            };
+            let new = Vec::from_iter(patterns.into_iter().filter(|it| !added.fp32.contains(it)));
+            added.fp32.extend(new);
+            exams.push(exam);
+        }
+        if !added.fp32.is_empty() {
+            added.half =
+                weights::search(self, &exams, &Vec::from_iter(plain.iter().map(|it| with(it, &added))))?;
+        }
+        Ok(Ok(added))
+    }
+
+    fn measure(&mut self, amps: &[Amp], steps: &[u64]) -> Result<Vec<Measurement>> {
+        self.auditor.steps = steps.to_vec();
+        amps.iter().map(|amp| self.auditor.measure(amp, f64::INFINITY)).collect()
+    }
+
+    /// The most of the tolerance that any of `amps` uses, or else some share above `limit`.
+    fn tolerance_used(&mut self, amps: &[Amp], limit: f64) -> Result<f64> {
+        let mut most = 0.0;
+        for amp in amps {
+            let measurement = self.auditor.measure(amp, limit)?;
+            (self.on_trial)()?;
+            most = measurement.tolerance_used().max(most);
+            if std::env::var_os("CURE_DEBUG").is_some() {
+                eprintln!(
+                    "{:.3} limit {limit:.3} flops {:.3} {} {:?} {:?}",
+                    most, measurement.half_flops, amp.target, amp.policy.fp32, amp.policy.half
+                );
+            }
+            if most > limit {
+                // The batch that ended this trial is the likeliest to end the next.
+                self.auditor.steps[..measurement.steps.len()].rotate_right(1);
+                break;
             }
         }
-        self.keep_feeders(&mut kept)?;
-        Ok(Some(kept.into_iter().map(|index| self.candidates[index].pattern.clone()).collect()))
+        Ok(most)
     }
+}
 
-    /// Spends FLOPs that can be spared on room for other batches.
-    fn keep_feeders(&mut self, kept: &mut BTreeSet<usize>) -> Result<()> {
-        let mut feeders = self.those(|candidate| candidate.feeder.is_some());
-        feeders.sort_by_key(|&index| self.candidates[index].feeder);
-        let mut more = kept.clone();
-        for feeder in feeders {
-            if more.insert(feeder)
-                && self.auditor.subject.rewrite(&self.amp_keeping(&more))?.report.half_flops
-                    < CAUTIOUS_HALF_FLOPS
-            {
-                more.remove(&feeder);
-            }
-        }
-        if more != *kept && self.tolerance_used(&more, self.target)? <= self.target {
-            *kept = more;
-        }
-        Ok(())
-    }
+fn why_none_works(amp: &Amp, dtype: DType) -> String {
+    let rounded = amp.policy.half.iter().find(|pattern| pattern.starts_with(Policy::WEIGHT));
+    let hint = match rounded {
+        _ if !amp.keep.half.is_empty() => format!("; {} beats any policy, so drop it", setting("keep_half")),
+        Some(pattern) => format!("; the given policy rounds weights, so take `{pattern}` out of it"),
+        None => String::new(),
+    };
+    format!("{} fails even with every op in fp32 that a policy can keep there{hint}", amp.mode(dtype))
+}
 
-    fn amp_keeping(&self, kept: &BTreeSet<usize>) -> Amp {
-        with_patterns(&self.amp, kept.iter().map(|&index| &self.candidates[index].pattern))
-    }
-
-    fn those(&self, wanted: impl Fn(&Candidate) -> bool) -> Vec<usize> {
-        (0..self.candidates.len()).filter(|&index| wanted(&self.candidates[index])).collect()
-    }
-
-    /// Lets as much of `group` go back to half precision as the target allows. Large parts are tried first,
-    /// so running out of trials leaves only small ones in fp32.
-    fn release(&mut self, kept: &mut BTreeSet<usize>, group: Vec<usize>) -> Result<()> {
-        let mut parts = std::collections::VecDeque::from([group]);
-        while let Some(mut part) = parts.pop_front().filter(|part| !part.is_empty() && self.trials > 0) {
-            self.trials -= 1;
-            let fewer: BTreeSet<usize> = kept.iter().copied().filter(|index| !part.contains(index)).collect();
-            if self.tolerance_used(&fewer, self.target)? <= self.target {
-                *kept = fewer;
-            } else if part.len() > 1 {
-                let second = part.split_off(part.len() / 2);
-                parts.extend([part, second]);
-            }
-        }
-        Ok(())
-    }
-
-    fn tolerance_used(&mut self, kept: &BTreeSet<usize>, limit: f64) -> Result<f64> {
-        let tolerance_used = self.auditor.measure(&self.amp_keeping(kept), limit)?.tolerance_used();
-        (self.on_trial)()?;
-        Ok(tolerance_used)
-    }
+fn with(amp: &Amp, added: &Policy) -> Amp {
+    let mut amp = amp.clone();
+    amp.policy.fp32.extend_from_slice(&added.fp32);
+    amp.policy.half.extend_from_slice(&added.half);
+    amp
 }

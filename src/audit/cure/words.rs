@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::Cure;
-use crate::audit::report::Report;
+use super::{Cure, HeldOut};
+use crate::audit::report::{Report, figure, percent};
 use crate::setting::Spelling;
 use crate::text;
+use crate::train::JsonNumber;
 
 impl Cure {
     /// Completes "found a policy, which".
@@ -13,7 +14,11 @@ impl Cure {
         match self.added.len() {
             0 => "needs to keep no more ops in fp32".to_owned(),
             count => {
-                format!("keeps {} in fp32: {}", text::count(count as u64, "op"), text::names(&self.added))
+                format!(
+                    "keeps {} in fp32: {}",
+                    text::count(count as u64, "pattern"),
+                    text::names(&self.added)
+                )
             }
         }
     }
@@ -36,11 +41,49 @@ impl Cure {
                 .iter()
                 .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
         );
-        vec![(report.mode(), measurement.summary()), ("use".to_owned(), settings.join(" "))]
+        let weights = percent(self.half_weights[index]);
+        let mut fields = vec![(report.mode(), format!("{}, half weights {weights}", measurement.summary()))];
+        fields.push(("use".to_owned(), settings.join(" ")));
+        if index + 1 == self.measurements.len() {
+            fields.push(("held out".to_owned(), self.held_out.words()));
+        }
+        fields
     }
 
     /// The summary's `policy`.
     pub fn json(&self) -> Value {
-        json!({"added": self.added})
+        let (batches, error, failed) = match self.held_out {
+            HeldOut::Nothing => (0, None, None),
+            HeldOut::Passed { batches, error } => (batches, Some(JsonNumber(error)), None),
+            HeldOut::TakenIn { error, .. } => (0, None, Some(JsonNumber(error))),
+        };
+        json!({
+            "added": self.added,
+            "added_half": self.added_half,
+            "half_weights": self.half_weights.iter().copied().reduce(f64::min),
+            "held_out_batches": batches,
+            "held_out_error": error,
+            "failed_held_out_error": failed,
+        })
+    }
+}
+
+impl HeldOut {
+    fn words(&self) -> String {
+        let counted =
+            |count: usize| if count == 1 { "1 batch".to_owned() } else { format!("{count} batches") };
+        let advice = "so audit other data with this policy";
+        match *self {
+            Self::Nothing => format!("nothing was held out of a single batch, {advice}"),
+            Self::Passed { batches, error } => {
+                format!("error {} on {} that the search did not see", figure(error), counted(batches))
+            }
+            Self::TakenIn { batches, error } => format!(
+                "a first policy failed on {} held out, with error {}. The search then took in all batches and \
+                 nothing was held out, {advice}",
+                counted(batches),
+                figure(error)
+            ),
+        }
     }
 }

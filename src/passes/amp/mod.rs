@@ -21,6 +21,7 @@ mod storage;
 mod target;
 mod update;
 mod uses;
+mod weights;
 
 pub use options::{Amp, DynamicScale, Level, LossScale};
 use placement::{NodePlacement, Placement};

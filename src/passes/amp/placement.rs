@@ -55,7 +55,7 @@ impl<'a> Placement<'a> {
         let mut verdicts = rules::verdicts(&flow, amp, settings)?;
         settings.target.limit(&mut flow, &mut verdicts.ops, settings.dtype);
         let followed = shipped.map(|shipped| shipped.impose(&flow, &mut verdicts.ops)).unwrap_or_default();
-        let mut storage = Storage::before_placement(&flow, &verdicts, settings)?;
+        let mut storage = Storage::before_placement(&flow, &verdicts, amp, settings)?;
         let mut precisions = cheapest(&flow, &verdicts.ops, &storage, settings.dtype);
         followed.into_iter().for_each(|(op, dtype)| precisions[op] = dtype);
         follow_readers(&flow, &verdicts.ops, &storage, &mut precisions, settings.dtype);

@@ -100,6 +100,9 @@ fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<u
     let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
     let matched: Vec<(usize, &Site)> =
         Policy::select(pattern, &ops).into_iter().map(|op| (op, &flow.sites[op])).collect();
+    if matched.is_empty() && pattern.starts_with(Policy::WEIGHT) {
+        return Ok(Vec::new());
+    }
     if matched.is_empty() {
         return Err(policy::unmatched(pattern, &ops));
     }

@@ -2,10 +2,10 @@
 
 use indexmap::IndexMap;
 
-use super::Level;
 use super::flow::{Flow, Need, is_movable};
 use super::options::Settings;
 use super::rules::Verdicts;
+use super::{Amp, Level, weights};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::graph::{OpId, ValueId};
@@ -27,8 +27,13 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    pub fn before_placement(flow: &Flow, verdicts: &Verdicts, settings: &Settings) -> Result<Self> {
-        let uses = Uses::of(flow, verdicts);
+    pub fn before_placement(
+        flow: &Flow,
+        verdicts: &Verdicts,
+        amp: &Amp,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let uses = Uses { chosen: weights::chosen(flow, amp)?, ..Uses::of(flow, verdicts) };
         let mut storage = Self {
             pinned: HashMap::default(),
             undecided: HashSet::default(),
@@ -93,6 +98,10 @@ impl Storage {
             Some(dtype)
         } else if !self.weights_may_be_half || uses.unknown.contains(name) || uses.wide.contains(name) {
             Some(DType::Fp32)
+        } else if uses.chosen.get(name) == Some(&Precision::Fp32) {
+            Some(DType::Fp32)
+        } else if uses.chosen.contains_key(name) && !uses.unfit.contains(name) {
+            Some(settings.dtype)
         } else if dtype.is_half() {
             self.undecided.insert(name.to_owned());
             Some(settings.dtype)
@@ -165,6 +174,10 @@ struct Uses<'a> {
     wide: HashSet<&'a str>,
     /// Half precision cannot hold it, or an op that must be fp32 reads it: without a master, it must be fp32 too.
     unrounded: HashSet<&'a str>,
+    /// Half precision cannot hold it.
+    unfit: HashSet<&'a str>,
+    /// A pattern says how it is stored.
+    chosen: HashMap<&'a str, Precision>,
     in_model: HashSet<&'a str>,
     in_update: HashSet<&'a str>,
     updated: HashSet<&'a str>,
@@ -174,7 +187,8 @@ struct Uses<'a> {
 
 impl<'a> Uses<'a> {
     fn of(flow: &Flow<'a>, verdicts: &Verdicts<'a>) -> Self {
-        let mut uses = Self { unrounded: verdicts.unfit.clone(), ..Self::default() };
+        let mut uses =
+            Self { unrounded: verdicts.unfit.clone(), unfit: verdicts.unfit.clone(), ..Self::default() };
         let name = |value: ValueId| flow.graph.name(value);
         let persistable = |value: ValueId| flow.var(value).is_some_and(Var::is_persistable);
         // The graph casts a computed value back for a subgraph, but cannot do so for one that it is given.
