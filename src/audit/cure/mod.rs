@@ -10,15 +10,20 @@ mod units;
 mod weights;
 mod words;
 
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+
+use indexmap::IndexSet;
+
 use super::measure::{Auditor, Measurement};
 use super::report::Report;
 use crate::error::Result;
-use crate::ir::DType;
-use crate::passes::{Amp, Policy, Target};
+use crate::ir::{DType, Tensor};
+use crate::passes::{Amp, Decision, Policy, Reason, Target};
 use crate::setting::setting;
 use crate::train::cause::Cause;
 
-/// One batch in this many is held out, counting up.
+/// One batch in this many is held out, rounding up.
 const HELD_OUT: usize = 4;
 
 pub(crate) enum Search {
@@ -34,6 +39,8 @@ pub(crate) struct Cure {
     pub added: Vec<String>,
     /// Those that it added to `half`, which name weights.
     added_half: Vec<String>,
+    /// How many ops `added` keeps in fp32.
+    kept: usize,
     /// With the policy, for each mode, on all batches.
     pub measurements: Vec<Measurement>,
     /// For each mode, the share of the weights' bytes that are in half precision.
@@ -78,19 +85,20 @@ impl Trials<'_, '_> {
         let foreign = reports.iter().filter(|report| report.amp.target != Target::Halfpass);
         plain.extend(foreign.map(|report| Amp { target: Target::Halfpass, ..report.amp.clone() }));
 
-        let batches = steps.len().div_ceil(HELD_OUT).min(steps.len() - 1);
-        let (mut seen, mut held_out) = (steps.len() - batches, HeldOut::Nothing);
+        let (mut seen, unseen, batches) = self.split(steps)?;
+        let mut unseen = Some(unseen).filter(|_| batches > 0);
+        let mut held_out = HeldOut::Nothing;
         loop {
-            let added = match self.choose(&plain, &steps[..seen])? {
+            let added = match self.choose(&plain, &seen)? {
                 Ok(added) => added,
                 Err(reason) => return Ok(Search::NotFound(reason)),
             };
             let amps = Vec::from_iter(plain.iter().map(|amp| with(amp, &added)));
-            if seen < steps.len() {
-                let unseen = self.measure(&amps, &steps[seen..])?;
-                let error = unseen.iter().map(Measurement::error).fold(0.0, f64::max);
-                if !unseen.iter().all(Measurement::passes) {
-                    (seen, held_out) = (steps.len(), HeldOut::TakenIn { batches, error });
+            if let Some(unseen) = unseen.take() {
+                let tried = self.measure(&amps, &unseen)?;
+                let error = tried.iter().map(Measurement::error).fold(0.0, f64::max);
+                if !tried.iter().all(Measurement::passes) {
+                    (seen, held_out) = (steps.to_vec(), HeldOut::TakenIn { batches, error });
                     continue;
                 }
                 held_out = HeldOut::Passed { batches, error };
@@ -102,19 +110,36 @@ impl Trials<'_, '_> {
                 return Ok(Search::NotFound(reason));
             }
             measurements.truncate(reports.len());
-            let share = |amp: &Amp| Ok(weights::half_share(&self.auditor.subject.rewrite(amp)?));
-            let half_weights = amps[..reports.len()].iter().map(share).collect::<Result<_>>()?;
+            let rewrites = amps[..reports.len()].iter().map(|amp| self.auditor.subject.rewrite(amp));
+            let rewrites = rewrites.collect::<Result<Vec<_>>>()?;
+            let half_weights = rewrites.iter().map(weights::half_share).collect();
+            let is_kept = |it: &&Decision| matches!(&it.reason, Reason::Policy { pattern } if added.fp32.contains(pattern));
+            let kept = rewrites[0].report.decisions.iter().filter(is_kept).count();
             let policy = with(&amps[0], &amps[0].keep).policy;
             let Policy { fp32: added, half: added_half, .. } = added;
             return Ok(Search::Found(Cure {
                 policy,
                 added,
                 added_half,
+                kept,
                 measurements,
                 half_weights,
                 held_out,
             }));
         }
+    }
+
+    /// The steps to search on, those to hold out, and how many batches the latter have. Steps may repeat a batch.
+    fn split(&self, steps: &[u64]) -> Result<(Vec<u64>, Vec<u64>, usize)> {
+        let (mut distinct, mut ranks) = (IndexSet::new(), HashMap::new());
+        for &step in steps {
+            let batch = self.auditor.batch(step)?;
+            let hash = distinct.hasher().hash_one(Vec::from_iter(batch.tensors.values().map(Tensor::bytes)));
+            ranks.insert(step, distinct.insert_full(hash).0);
+        }
+        let batches = distinct.len().div_ceil(HELD_OUT).min(distinct.len() - 1);
+        let (seen, unseen) = steps.iter().partition(|step| ranks[step] < distinct.len() - batches);
+        Ok((seen, unseen, batches))
     }
 
     /// The patterns that all of `plain` need on these batches, or why there are none. It looks at no other batch.
@@ -149,12 +174,6 @@ impl Trials<'_, '_> {
             let measurement = self.auditor.measure(amp, limit)?;
             (self.on_trial)()?;
             most = measurement.tolerance_used().max(most);
-            if std::env::var_os("CURE_DEBUG").is_some() {
-                eprintln!(
-                    "{:.3} limit {limit:.3} flops {:.3} {} {:?} {:?}",
-                    most, measurement.half_flops, amp.target, amp.policy.fp32, amp.policy.half
-                );
-            }
             if most > limit {
                 // The batch that ended this trial is the likeliest to end the next.
                 self.auditor.steps[..measurement.steps.len()].rotate_right(1);

@@ -23,7 +23,7 @@ impl Namer {
         let (owners, ops): (Vec<_>, Vec<_>) = owned.map(|(unit, op)| (unit, &model.nodes[op].op)).unzip();
         let mut namer = Self { choices: Vec::new(), selected: HashMap::new() };
         for (index, unit) in units.iter().enumerate() {
-            let op = &model.nodes[unit.ops[unit.ops.len() - 1]].op;
+            let op = &model.nodes[unit.last_op()].op;
             let modules = op.module().into_iter().flat_map(|path| [any_index(path), path.to_owned()]);
             let mut choices = vec![any_number(&unit.name), kind(op).to_owned()];
             choices.extend(modules.map(|path| format!("{}{path}", Policy::MODULE)));

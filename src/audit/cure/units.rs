@@ -5,12 +5,14 @@ use indexmap::IndexMap;
 use crate::audit::measure::Examination;
 use crate::audit::model::{Model, Subject};
 use crate::audit::report::HEADROOM;
-use crate::ir::{DType, Op, Role};
+use crate::ir::{DType, Op, Role, VarKind};
 use crate::ops::{self, Infer};
 use crate::passes::Reason;
 
 /// Values of one part that are this close are of a size.
 const ALIKE: f64 = 2.0;
+/// Matmuls with at most this share of the FLOPs are not worth a risk.
+const NEGLIGIBLE: f64 = 0.01;
 
 /// An ONNX node, or else one forward op. Gradients follow it.
 #[derive(Default)]
@@ -34,6 +36,12 @@ pub(super) struct Units {
     pub parts: Vec<Vec<usize>>,
     /// Above this, a value leaves too little room for other batches.
     limit: f64,
+}
+
+impl Unit {
+    pub fn last_op(&self) -> usize {
+        self.ops[self.ops.len() - 1]
+    }
 }
 
 impl Units {
@@ -86,19 +94,53 @@ impl Units {
         };
         part.iter().copied().filter(|&unit| is_at_risk(&self.all[unit])).collect()
     }
+
+    /// The matmuls that read floating data before any other does, if they cost next to nothing.
+    ///
+    /// Their error is the one that depends most on the batch: a filter that rejects a tone or an offset still passes
+    /// the rounding of it, and a norm then magnifies that.
+    pub fn first_layer(&self, model: &Model) -> Vec<usize> {
+        let mut is_raw = Vec::from_iter(model.values.iter().map(|value| value.kind == VarKind::Data));
+        let mut first = Vec::new();
+        for (index, unit) in self.all.iter().enumerate() {
+            for &op in &unit.ops {
+                let operands = &model.nodes[op].operands;
+                let is_given =
+                    |value: usize| model.values[value].is_constant || model.writer(value).is_none();
+                if !operands.iter().any(|&it| is_raw[it])
+                    || !operands.iter().all(|&it| is_raw[it] || is_given(it))
+                {
+                    continue;
+                }
+                if ops::describe(&model.nodes[op].op).is_some_and(|call| call.def.flops.is_some()) {
+                    first.extend(unit.may_be_half.then_some(index));
+                } else {
+                    model.writes(op).into_iter().for_each(|value| is_raw[value] = true);
+                }
+            }
+        }
+        if self.are_negligible(&first) { first } else { Vec::new() }
+    }
+
+    pub fn flops(&self, units: &[usize]) -> f64 {
+        units.iter().filter_map(|&unit| self.all[unit].flops).sum()
+    }
+
+    pub fn are_negligible(&self, units: &[usize]) -> bool {
+        self.flops(units) <= NEGLIGIBLE * self.all.iter().filter_map(|unit| unit.flops).sum::<f64>()
+    }
 }
 
 /// What units have in common if they play the same part: their type, and their module but for its indices.
 /// Where the file names no modules, the ops that come next stand in for that.
 fn part(subject: &Subject, unit: &Unit) -> String {
     let model = &subject.model;
-    let last = &unit.ops[unit.ops.len() - 1..];
-    let op = &model.nodes[last[0]].op;
+    let op = &model.nodes[unit.last_op()].op;
     let mut key = vec![kind(op).to_owned()];
     match op.module() {
         Some(module) => key.push(any_index(module)),
         None => {
-            let next = readers(model, last);
+            let next = readers(model, &[unit.last_op()]);
             let after = readers(model, &next);
             key.extend([next, after].map(|ops| ops.iter().map(|&op| kind(&model.nodes[op].op)).collect()));
         }

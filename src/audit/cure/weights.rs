@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::Trials;
 use super::patterns::{Namer, Set};
-use super::search::{cheap_aim, release};
+use super::search::{DEAR_SHARE, aim, release};
 use super::units::Units;
 use crate::audit::measure::Examination;
 use crate::audit::model::Rewrite;
@@ -52,8 +52,8 @@ pub(super) fn search(trials: &mut Trials, exams: &[Examination], amps: &[Amp]) -
     let parts =
         units.parts.iter().map(|part| Vec::from_iter(part.iter().copied().filter(|it| all.contains(it))));
     let mut kept = all.clone();
-    let target = cheap_aim(used(&kept, f64::INFINITY)?);
-    release(&mut kept, parts.filter(|part| !part.is_empty()).collect(), false, target, &mut used)?;
+    let target = aim(DEAR_SHARE, used(&kept, f64::INFINITY)?);
+    release(&mut kept, parts.filter(|part| !part.is_empty()).collect(), |_| false, target, &mut used)?;
     Ok(patterns(&kept))
 }
 

@@ -11,15 +11,11 @@ use crate::train::JsonNumber;
 impl Cure {
     /// Completes "found a policy, which".
     pub fn heading(&self) -> String {
+        let (ops, names) = (text::count(self.kept as u64, "op"), text::names(&self.added));
         match self.added.len() {
             0 => "needs to keep no more ops in fp32".to_owned(),
-            count => {
-                format!(
-                    "keeps {} in fp32: {}",
-                    text::count(count as u64, "pattern"),
-                    text::names(&self.added)
-                )
-            }
+            count if count == self.kept => format!("keeps {ops} in fp32: {names}"),
+            count => format!("keeps {ops} in fp32 by {}: {names}", text::count(count as u64, "pattern")),
         }
     }
 

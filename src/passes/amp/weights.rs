@@ -11,7 +11,7 @@ use crate::ir::graph::OpId;
 use crate::ops::Precision;
 
 impl Policy {
-    /// Before a pattern, it means the weights of that name, or else those that such ops read.
+    /// Before a pattern, it means the weights that such ops read, or else the weights of that name.
     pub(crate) const WEIGHT: &str = "weight:";
 }
 
@@ -37,8 +37,10 @@ pub(super) fn chosen<'a>(flow: &Flow<'a>, amp: &Amp) -> Result<HashMap<&'a str, 
                     }
                     continue;
                 };
-                let glob = WildMatch::new(rest);
-                let weights = Vec::from_iter(names().filter(|name| glob.matches(name)).chain(read_by(rest)));
+                let (mut weights, glob) = (Vec::from_iter(read_by(rest)), WildMatch::new(rest));
+                if weights.is_empty() {
+                    weights.extend(names().filter(|name| glob.matches(name)));
+                }
                 if weights.is_empty() {
                     return Err(Error::program(format!(
                         "the pattern `{pattern}` matches no weight, and no op that reads one (`show` lists them){}",

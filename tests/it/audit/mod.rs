@@ -1,6 +1,7 @@
 //! `halfpass audit`, and the drawings that it shares with `show`.
 
 mod causes;
+mod cure;
 mod page;
 mod places;
 mod planted;

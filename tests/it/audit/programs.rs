@@ -159,30 +159,6 @@ fn a_policy_leaves_room_for_batches_that_it_has_not_seen() {
 }
 
 #[test]
-fn a_policy_keeps_a_whole_running_sum_and_the_large_products_that_feed_it() {
-    let sandbox = Sandbox::new();
-    let scaled = |factor: f64, out: &str| {
-        let mut scale = op("scale", json!({"X": ["x"]}), out);
-        scale["attrs"] = json!({"scale": factor});
-        scale
-    };
-    let pair = |kind, x: &str, y: &str, out: &str| op(kind, json!({"X": [x], "Y": [y]}), out);
-    let mut ops = vec![scaled(500.0, "in0"), scaled(40_000.0, "in9")];
-    for layer in 0..10 {
-        let input = if layer % 9 == 0 { format!("in{layer}") } else { "x".to_owned() };
-        let (term, before) =
-            (format!("term{layer}"), if layer == 0 { "h".to_owned() } else { format!("sum{}", layer - 1) });
-        let sum = if layer == 9 { "out".to_owned() } else { format!("sum{layer}") };
-        ops.extend([pair("matmul_v2", &input, "w", &term), pair("elementwise_add", &before, &term, &sum)]);
-    }
-    after_matmul(&sandbox, [1.0, 1.0], ops.into());
-    let summary = sandbox.run(&format!("{NET} --policy-out policy.json")).ok().summary();
-    let kept = |name: &str| summary["policy"]["added"].as_array().unwrap().contains(&json!(name));
-    assert_eq!(["term9", "sum0", "sum5", "term0", "term5"].map(kept), [true, true, true, true, false]);
-    assert_close(&[number(&summary["half_flops"])], &[9.0 / 11.0], 1e-9, "half FLOPs");
-}
-
-#[test]
 fn it_starts_from_a_checkpoint_with_or_without_its_optimizer() {
     let sandbox = examples();
     let flags = "small_updates.json --synthetic --device cpu --dtype fp16 --json";
