@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use crate::audit::measure::Examination;
-use crate::audit::model::{Model, Subject};
+use crate::audit::model::{Model, Subject, Value};
 use crate::audit::report::HEADROOM;
 use crate::ir::{DType, Op, Role, VarKind};
 use crate::ops::{self, Infer};
@@ -36,6 +36,14 @@ pub(super) struct Units {
     pub parts: Vec<Vec<usize>>,
     /// Above this, a value leaves too little room for other batches.
     limit: f64,
+}
+
+/// The furthest that a value's sources have come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Weights,
+    Data,
+    Layer,
 }
 
 impl Unit {
@@ -100,23 +108,17 @@ impl Units {
     /// Their error is the one that depends most on the batch: a filter that rejects a tone or an offset still passes
     /// the rounding of it, and a norm then magnifies that.
     pub fn first_layer(&self, model: &Model) -> Vec<usize> {
-        let mut is_raw = Vec::from_iter(model.values.iter().map(|value| value.kind == VarKind::Data));
-        let mut first = Vec::new();
+        let source = |value: &Value| if value.kind == VarKind::Data { Source::Data } else { Source::Weights };
+        let (mut sources, mut first) = (Vec::from_iter(model.values.iter().map(source)), Vec::new());
         for (index, unit) in self.all.iter().enumerate() {
             for &op in &unit.ops {
-                let operands = &model.nodes[op].operands;
-                let is_given =
-                    |value: usize| model.values[value].is_constant || model.writer(value).is_none();
-                if !operands.iter().any(|&it| is_raw[it])
-                    || !operands.iter().all(|&it| is_raw[it] || is_given(it))
-                {
-                    continue;
+                let node = &model.nodes[op];
+                let mut source = node.operands.iter().map(|&it| sources[it]).max().unwrap_or(Source::Weights);
+                if ops::describe(&node.op).is_some_and(|call| call.def.flops.is_some()) {
+                    first.extend((source == Source::Data && unit.may_be_half).then_some(index));
+                    source = Source::Layer;
                 }
-                if ops::describe(&model.nodes[op].op).is_some_and(|call| call.def.flops.is_some()) {
-                    first.extend(unit.may_be_half.then_some(index));
-                } else {
-                    model.writes(op).into_iter().for_each(|value| is_raw[value] = true);
-                }
+                model.writes(op).into_iter().for_each(|value| sources[value] = source);
             }
         }
         if self.are_negligible(&first) { first } else { Vec::new() }

@@ -16,14 +16,16 @@ use crate::passes::{Amp, Policy};
 pub(super) fn search(trials: &mut Trials, exams: &[Examination], amps: &[Amp]) -> Result<Vec<String>> {
     let subject = &trials.auditor.subject;
     let (model, units) = (&subject.model, Units::of(subject, &exams[0]));
-    // A weight that is fp32 without the cure is so for a reason, and a trained one has a master anyway.
+    // A weight that is fp32 without the cure is so for a reason, a trained one has a master anyway,
+    // and a vector is not worth a cast.
     let (mut widened, mut wide) = (HashSet::new(), HashSet::new());
     for (exam, amp) in exams.iter().zip(amps) {
         let (plain, cured) = (&exam.rewrite, subject.rewrite(amp)?);
         for var in weights(&cured).filter(|var| !is_half(var)) {
             let was_half = plain.program.main.var(&var.name).is_some_and(is_half);
             let is_trained = plain.report.masters.iter().any(|(param, _)| *param == var.name);
-            if was_half && !is_trained && var.ty.as_ref().is_some_and(|ty| ty.shape.len() > 1) {
+            let axes = var.ty.iter().flat_map(|ty| ty.shape.iter()).filter(|&&size| size != 1).count();
+            if was_half && !is_trained && axes > 1 {
                 widened.insert(var.name.clone());
             } else if !was_half {
                 wide.insert(var.name.clone());

@@ -119,7 +119,8 @@ fn what_overflows_in_one_block_is_kept_in_all_where_it_stands_out() {
 #[test]
 fn a_cheap_first_layer_is_kept_for_data_that_it_mostly_rejects() {
     let wide = [500.0; 600];
-    let ops = [op("matmul_v2", "x", "edge", "edges"), op("matmul_v2", "edges", "wide", "out")];
+    let copy = json!({"type": "assign", "inputs": {"X": ["edge"]}, "outputs": {"Out": ["filter"]}});
+    let ops = [copy, op("matmul_v2", "x", "filter", "edges"), op("matmul_v2", "edges", "wide", "out")];
     let sandbox = net(&[("edge", &[1.0, 0.0, -1.0, 0.0]), ("wide", &wide)], &ops);
     assert_eq!(cure(&sandbox, &[[200.0, 0.0]])["policy"]["added"], json!(["matmul_v2"]));
     assert!(error_on(&sandbox, [1000.2, 1000.0], "--keep-fp32 out") > 0.5);
@@ -129,7 +130,7 @@ fn a_cheap_first_layer_is_kept_for_data_that_it_mostly_rejects() {
 /// `h` overflows. `out` is a small difference of two of its multiples, which rounding `close` wipes out.
 fn two_weights() -> Sandbox {
     let ops = [op("matmul_v2", "x", "large", "h"), op("matmul_v2", "h", "close", "out")];
-    net(&[("large", &[100.1, 100.1, 0.0, 0.0]), ("close", &[1.0002, -1.0])], &ops)
+    net(&[("large", &[100.1, 100.1, 0.0, 0.0]), ("close", &[1.0002, 0.0, -1.0, 0.0])], &ops)
 }
 
 #[test]
@@ -137,7 +138,7 @@ fn an_op_in_fp32_reads_a_half_weight_unless_its_rounding_is_the_fault() {
     let sandbox = two_weights();
     let policy = cure(&sandbox, &[[900.0, 1.0]])["policy"].take();
     assert_eq!(sandbox.read_json("policy.json")["half"], json!(["weight:h"]));
-    assert_close(&[number(&policy["half_weights"])], &[0.5], 1e-9, "8 bytes of 16");
+    assert_close(&[number(&policy["half_weights"])], &[1.0 / 3.0], 1e-9, "8 bytes of 24");
     assert!((1e-5..1e-2).contains(&error_on(&sandbox, [700.0, 1.0], "--policy policy.json")));
 }
 
