@@ -11,8 +11,8 @@ use crate::passes::Reason;
 
 /// Values of one part that are this close are of a size.
 const ALIKE: f64 = 2.0;
-/// Matmuls with at most this share of the FLOPs are not worth a risk.
-const NEGLIGIBLE: f64 = 0.01;
+/// A part with at most this share of the FLOPs or of the weights is not worth a risk.
+pub(super) const NEGLIGIBLE: f64 = 0.01;
 
 /// An ONNX node, or else one forward op. Gradients follow it.
 #[derive(Default)]
@@ -90,16 +90,16 @@ impl Units {
 
     /// The members of a part that stay in fp32 whatever the measured error, since other batches may overflow them.
     ///
-    /// What comes near the limit in one block may do so in any, on inputs that set that block off. Cheap ops are
-    /// therefore kept in all blocks, and matmuls in all but those where they are at their quietest.
+    /// What comes near the limit in one block may do so in any, on inputs that set that block off. A part that
+    /// costs next to no FLOPs is therefore kept in all blocks, and any other in all but those where it is quietest.
     pub fn at_risk(&self, part: &[usize]) -> Vec<usize> {
         let members = || part.iter().map(|&unit| &self.all[unit]);
         // A mask that stays in fp32 is large, but says nothing of other blocks.
         let spreads = members().any(|unit| unit.half_peak > self.limit);
         let quietest = members().map(|unit| unit.peak).fold(f64::INFINITY, f64::min);
-        let is_at_risk = |unit: &Unit| {
-            unit.peak > self.limit || spreads && (unit.flops.is_none() || unit.peak > ALIKE * quietest)
-        };
+        let is_cheap = self.are_negligible(part);
+        let is_at_risk =
+            |unit: &Unit| unit.peak > self.limit || spreads && (is_cheap || unit.peak > ALIKE * quietest);
         part.iter().copied().filter(|&unit| is_at_risk(&self.all[unit])).collect()
     }
 

@@ -98,10 +98,12 @@ impl Storage {
             Some(dtype)
         } else if !self.weights_may_be_half || uses.unknown.contains(name) || uses.wide.contains(name) {
             Some(DType::Fp32)
-        } else if uses.chosen.get(name) == Some(&Precision::Fp32) {
-            Some(DType::Fp32)
-        } else if uses.chosen.contains_key(name) && !uses.unfit.contains(name) {
-            Some(settings.dtype)
+        } else if let Some(&class) = uses.chosen.get(name) {
+            Some(if class == Precision::Half && !uses.unfit.contains(name) {
+                settings.dtype
+            } else {
+                DType::Fp32
+            })
         } else if dtype.is_half() {
             self.undecided.insert(name.to_owned());
             Some(settings.dtype)

@@ -122,7 +122,8 @@ fn a_cheap_first_layer_is_kept_for_data_that_it_mostly_rejects() {
     let copy = json!({"type": "assign", "inputs": {"X": ["edge"]}, "outputs": {"Out": ["filter"]}});
     let ops = [copy, op("matmul_v2", "x", "filter", "edges"), op("matmul_v2", "edges", "wide", "out")];
     let sandbox = net(&[("edge", &[1.0, 0.0, -1.0, 0.0]), ("wide", &wide)], &ops);
-    assert_eq!(cure(&sandbox, &[[200.0, 0.0]])["policy"]["added"], json!(["matmul_v2"]));
+    let policy = cure(&sandbox, &[[200.0, 0.0]])["policy"].take();
+    assert_eq!([&policy["added"], &policy["added_half"]], [&json!(["matmul_v2"]), &json!(["weight:out"])]);
     assert!(error_on(&sandbox, [1000.2, 1000.0], "--keep-fp32 out") > 0.5);
     assert!(error_on(&sandbox, [1000.2, 1000.0], "--policy policy.json") < 1e-2);
 }
