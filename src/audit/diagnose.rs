@@ -94,7 +94,7 @@ impl<'a> Case<'a> {
     }
 
     /// The half ops that lead from state's old value to `value`, its new one.
-    pub fn half_update(&self, value: usize) -> Vec<usize> {
+    fn half_update(&self, value: usize) -> Vec<usize> {
         let (graph, values) = (&self.model.graph, &self.model.values);
         let old = values.iter().position(|it| it.name == values[value].name).filter(|&old| old != value);
         let after = graph.walk_forward(old.map(ValueId), |_| true, |_| true);

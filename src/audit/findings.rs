@@ -39,8 +39,6 @@ pub(crate) struct Finding {
     pub remedy: String,
     /// The lowest and the highest loss scale that meet the tolerance.
     pub scales: Option<(f64, f64)>,
-    /// The ops that a cure most likely has to keep in fp32.
-    pub(super) suspects: Vec<usize>,
 }
 
 impl Auditor<'_> {
@@ -138,12 +136,7 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
     }
     let remedy = torch::remedy(like, dtype, cause, origin, model.form(op)).unwrap_or(remedy);
     let (first_bad_op, kind) = (name_op(model, origin), Some(model.nodes[op].op.kind.clone()));
-    let suspects = match origin {
-        Origin::Rounding { shows, .. } => (op..=shows.max(op)).collect(),
-        Origin::State { value, .. } => case.half_update(value),
-        _ => vec![op],
-    };
-    Finding { cause, first_bad_op, op: Some(op), kind, value, detail, remedy, scales, suspects }
+    Finding { cause, first_bad_op, op: Some(op), kind, value, detail, remedy, scales }
 }
 
 /// The op, with the other op or the input that shares the blame.

@@ -189,7 +189,7 @@ impl AuditReport {
             );
             let may_be_cured =
                 op.is_some() && finding.scales.is_none() && !finding.cause.is_beyond_precision();
-            if may_be_cured && self.search.is_none() {
+            if may_be_cured && self.search.is_none() && report.amp.like == Like::Halfpass {
                 let search = (self.spelling)("cure", None);
                 fields.push((
                     "or",

@@ -2,19 +2,21 @@
 
 use serde_json::{Value, json};
 
-use super::Cure;
-use crate::audit::report::Report;
+use super::{Cure, HeldOut};
+use crate::audit::report::{Report, figure, percent};
+use crate::passes::Like;
 use crate::setting::Spelling;
 use crate::text;
+use crate::train::JsonNumber;
 
 impl Cure {
     /// Completes "found a policy, which".
     pub fn heading(&self) -> String {
+        let (ops, names) = (text::count(self.kept as u64, "op"), text::names(&self.added));
         match self.added.len() {
             0 => "needs to keep no more ops in fp32".to_owned(),
-            count => {
-                format!("keeps {} in fp32: {}", text::count(count as u64, "op"), text::names(&self.added))
-            }
+            count if count == self.kept => format!("keeps {ops} in fp32: {names}"),
+            count => format!("keeps {ops} in fp32 by {}: {names}", text::count(count as u64, "pattern")),
         }
     }
 
@@ -28,7 +30,11 @@ impl Cure {
     ) -> Vec<(String, String)> {
         let measurement = &self.measurements[index];
         let given = |name: &str, value: &dyn ToString| spelling(name, Some(&value.to_string()));
-        let mut settings = vec![given("dtype", &measurement.dtype), given("level", &report.amp.level)];
+        let how = match report.amp.like {
+            Like::Halfpass => given("level", &report.amp.level),
+            like => given("like", &like),
+        };
+        let mut settings = vec![given("dtype", &measurement.dtype), how];
         settings.push(spelling("policy", file));
         settings.extend(
             measurement
@@ -36,11 +42,49 @@ impl Cure {
                 .iter()
                 .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
         );
-        vec![(report.mode(), measurement.summary()), ("use".to_owned(), settings.join(" "))]
+        let weights = percent(self.half_weights[index]);
+        let mut fields = vec![(report.mode(), format!("{}, half weights {weights}", measurement.summary()))];
+        fields.push(("use".to_owned(), settings.join(" ")));
+        if index + 1 == self.measurements.len() {
+            fields.push(("held out".to_owned(), self.held_out.words()));
+        }
+        fields
     }
 
     /// The summary's `policy`.
     pub fn json(&self) -> Value {
-        json!({"added": self.added})
+        let (batches, error, failed) = match self.held_out {
+            HeldOut::Nothing => (0, None, None),
+            HeldOut::Passed { batches, error } => (batches, Some(JsonNumber(error)), None),
+            HeldOut::TakenIn { error, .. } => (0, None, Some(JsonNumber(error))),
+        };
+        json!({
+            "added": self.added,
+            "added_half": self.added_half,
+            "half_weights": self.half_weights.iter().copied().reduce(f64::min),
+            "held_out_batches": batches,
+            "held_out_error": error,
+            "failed_held_out_error": failed,
+        })
+    }
+}
+
+impl HeldOut {
+    fn words(&self) -> String {
+        let counted =
+            |count: usize| if count == 1 { "1 batch".to_owned() } else { format!("{count} batches") };
+        let advice = "so audit other data with this policy";
+        match *self {
+            Self::Nothing => format!("nothing was held out of a single batch, {advice}"),
+            Self::Passed { batches, error } => {
+                format!("error {} on {} that the search did not see", figure(error), counted(batches))
+            }
+            Self::TakenIn { batches, error } => format!(
+                "a first policy failed on {} held out, with error {}. The search then took in all batches and \
+                 nothing was held out, {advice}",
+                counted(batches),
+                figure(error)
+            ),
+        }
     }
 }

@@ -24,6 +24,7 @@ mod storage;
 mod target;
 mod update;
 mod uses;
+mod weights;
 
 pub use like::Like;
 pub use options::{Amp, DynamicScale, Level, LossScale};

@@ -2,7 +2,7 @@
 
 use super::flow::Flow;
 use super::placement::Placement;
-use super::{Amp, Policy, Target};
+use super::{Amp, Policy, Target, weights};
 use crate::collections::{HashMap, HashSet};
 use crate::error::Result;
 use crate::ir::{DType, Names, Program, Role};
@@ -64,6 +64,9 @@ impl Amp {
             let counts = Policy::select(pattern, &ops)
                 .iter()
                 .any(|&op| !is_half || flow.sites[op].precision.is_some());
+            let alone =
+                Amp { policy: Policy { fp32: vec![pattern.to_owned()], half: Vec::new() }, ..Amp::default() };
+            let counts = counts || weights::chosen(&flow, &alone).is_ok_and(|chosen| !chosen.is_empty());
             patterns.extend(counts.then(|| (is_half, pattern.to_owned())));
             counts
         });

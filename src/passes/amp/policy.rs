@@ -15,6 +15,7 @@ const VERSION: u32 = 1;
 /// A pattern is matched against an op's type, its outputs' names and its ONNX node's name and type.
 /// If no op has such a label, or after `module:`, it is matched against the op's module and those around it.
 /// An op's gradient follows the op, and fp32 beats half.
+/// After `weight:`, a pattern means the weights that such ops read, or else the weights of that name.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Policy {
@@ -29,6 +30,7 @@ pub struct Policy {
 /// A pattern is an op's type, the name of one of its outputs, or its ONNX node's name or type.
 /// If no op has such a label, or after `module:`, it is the path of a module, and means all ops inside.
 /// `*` and `?` are wildcards. It must match some op.
+/// After `weight:`, a pattern means the weights that such ops read, or else the weights of that name.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "halfpass policy, version 1"))]
 #[serde(deny_unknown_fields)]

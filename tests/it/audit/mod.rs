@@ -1,6 +1,7 @@
 //! `halfpass audit`, and the drawings that it shares with `show`.
 
 mod causes;
+mod cure;
 mod gaps;
 mod judged;
 mod like;
