@@ -168,7 +168,7 @@ fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
         }
         Search::Found(cure) => {
             let heading = format!("The policy {}", cure.heading());
-            card(verdict(audit, true), &heading, &cure.fields(index, report, None, spelling))
+            card(verdict(audit, true), &heading, &cure.fields(index, report, file.as_deref(), spelling))
         }
     }
 }

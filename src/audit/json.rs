@@ -93,7 +93,7 @@ fn logits(model: &Model, report: &Report) -> Value {
 
 fn protected(model: &Model, report: &Report) -> Value {
     let each = report
-        .protections()
+        .protections(model)
         .into_iter()
         .map(|it| json!({"what": it.what, "ops": it.count, "first_op": model.describe(it.first, None)}));
     each.collect()

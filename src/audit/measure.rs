@@ -130,6 +130,7 @@ impl<'s> Auditor<'s> {
         let (mut measurement, mut scaler) = (self.empty_measurement(&rewrite), self.scaler(amp, &rewrite));
         let (mut readings, mut worst) = (Vec::<Option<Reading>>::new(), (0, Vec::new()));
         let scaled = self.with_trial(&rewrite, Probes::Computed, |this, trial| {
+            let mut broken = Vec::new();
             for number in this.steps.clone() {
                 let step = this.run_step(trial, number, &mut scaler, measurement.tolerance)?;
                 let latest = this.read(&trial.trace, &half_types, step.scale.unwrap_or(1.0));
@@ -139,13 +140,14 @@ impl<'s> Auditor<'s> {
                     let pairs = readings.iter_mut().flatten().zip(latest.iter().flatten());
                     pairs.for_each(|(all, one)| all.merge(one));
                 }
+                broken.push(latest.iter().flatten().filter(|it| it.new_non_finite > 0.0).count());
                 worst = (measurement.steps.len(), latest);
                 measurement.steps.push(step);
                 on_batch()?;
             }
             this.weigh_sensitivity(trial, &mut measurement)?;
             // Which batch is the worst depends on what fails, and that on all of them.
-            let index = measurement.worst_step();
+            let index = measurement.worst_step(&broken);
             if !measurement.passes() && index != worst.0 {
                 let Step { number, scale, .. } = measurement.steps[index];
                 let scale = scale.unwrap_or(1.0);

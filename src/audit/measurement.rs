@@ -165,13 +165,12 @@ impl Measurement {
         }
     }
 
-    /// The index of the batch in which the first of those failures is worst.
-    pub(super) fn worst_step(&self) -> usize {
-        let error = |step: &Step, part: usize| error_of(&step.parts[part]);
-        let worst = self.failures().first().and_then(|&Grade { part, .. }| {
-            self.steps.iter().enumerate().min_by(|a, b| error(b.1, part).total_cmp(&error(a.1, part)))
-        });
-        worst.map_or(0, |(index, _)| index)
+    /// The index of the batch in which the first of those failures is worst; of equals, that with the most `damage`.
+    pub(super) fn worst_step(&self, damage: &[usize]) -> usize {
+        let Some(&Grade { part, .. }) = self.failures().first() else { return 0 };
+        let error = |index: usize| error_of(&self.steps[index].parts[part]);
+        let order = |&a: &usize, &b: &usize| error(b).total_cmp(&error(a)).then(damage[b].cmp(&damage[a]));
+        (0..self.steps.len()).min_by(order).unwrap_or(0)
     }
 
     /// How much of the tolerance the worst part uses; above 1, the rewrite fails.

@@ -64,16 +64,16 @@ impl Report {
         self.measurement().grades().filter(is_known).filter_map(|it| Agreement::of(model, &it)).collect()
     }
 
-    pub fn protections(&self) -> Vec<Protection> {
+    pub fn protections(&self, model: &Model) -> Vec<Protection> {
         let mut found: IndexMap<&str, Protection> = IndexMap::new();
-        let decisions = self.exam.rewrite.report.decisions.iter().enumerate();
-        for (first, decision) in
-            decisions.filter(|(_, it)| it.role != Role::Backward && it.precision == Some(DType::Fp32))
-        {
-            let what = decision.reason.protects().filter(|_| self.measurement().dtype.is_half());
-            what.into_iter().for_each(|what| {
-                found.entry(what).or_insert(Protection { what, first, count: 0 }).count += 1
-            });
+        for (first, decision) in self.exam.rewrite.report.decisions.iter().enumerate() {
+            let is_kept = decision.precision == Some(DType::Fp32) && self.measurement().dtype.is_half();
+            let varies = model.output(first).is_some_and(|value| !model.values[value].is_constant);
+            if let Some(what) =
+                decision.reason.protects().filter(|_| is_kept && varies && decision.role != Role::Backward)
+            {
+                found.entry(what).or_insert(Protection { what, first, count: 0 }).count += 1;
+            }
         }
         found.into_values().collect()
     }

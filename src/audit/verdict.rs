@@ -197,9 +197,10 @@ impl AuditReport {
                 ));
             }
         }
-        let protections = Vec::from_iter(report.protections().iter().map(|it| {
+        let protections = Vec::from_iter(report.protections(&self.model).iter().map(|it| {
             let more = if it.count > 1 { format!(" and {} more", it.count - 1) } else { String::new() };
-            format!("{} ({}{more})", it.what, self.model.describe(it.first, None))
+            let node = self.model.nodes[it.first].op.node.clone();
+            format!("{} ({}{more})", it.what, node.unwrap_or_else(|| self.model.describe(it.first, None)))
         }));
         fields.extend((!protections.is_empty()).then(|| ("protected", protections.join("; "))));
         fields.extend(report.notes.iter().map(|note| ("note", note.clone())));
