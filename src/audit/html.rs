@@ -160,6 +160,7 @@ fn card(class: &str, heading: &str, fields: &[(impl AsRef<str>, String)]) -> Str
 
 fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
     let (report, spelling) = (&audit.reports[index], audit.spelling);
+    let file = audit.policy_file.as_ref().map(|path| path.to_string_lossy());
     match search {
         Search::Found(cure) if cure.added.is_empty() => String::new(),
         Search::NotFound(_) if report.passes() => String::new(),
