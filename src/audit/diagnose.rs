@@ -4,7 +4,7 @@ use super::distance::Distance;
 use super::judged::Measure;
 use super::measure::Examination;
 use super::measurement::{Grade, Step};
-use super::model::Model;
+use super::model::{Model, Value};
 use super::reading::Reading;
 use crate::ir::graph::{OpId, Use, ValueId};
 use crate::ir::{DType, Role, VarKind};
@@ -93,14 +93,17 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// The half ops that lead from state's old value to `value`, its new one.
-    fn half_update(&self, value: usize) -> Vec<usize> {
+    /// The ops that round state on its way from its old value to `value`, its new one.
+    pub fn half_update(&self, value: usize) -> Vec<usize> {
         let (graph, values) = (&self.model.graph, &self.model.values);
         let old = values.iter().position(|it| it.name == values[value].name).filter(|&old| old != value);
         let after = graph.walk_forward(old.map(ValueId), |_| true, |_| true);
         let between = graph.walk_back([ValueId(value)], |write| after.has(write.op), |_| true);
+        let rounded =
+            between.values.iter().map(|value| value.0).filter(|&value| self.exam.half_types[value].is_some());
+        let is_on_the_way = |&op: &usize| between.has(OpId(op)) && self.half_precision(op).is_some();
         let mut ops =
-            Vec::from_iter(between.ops.iter().map(|op| op.0).filter(|&op| self.half_precision(op).is_some()));
+            Vec::from_iter(rounded.filter_map(|value| self.model.writer(value)).filter(is_on_the_way));
         ops.sort_unstable();
         ops
     }
@@ -151,9 +154,37 @@ impl<'a> Case<'a> {
             (is_mask(value), self.model.writer(value).is_some(), !is_data(value), value)
         })?;
         Some(match self.model.writer(value) {
-            Some(op) => Origin::Reference { op, value },
+            Some(op) => self.rounded_on_export(op).unwrap_or(Origin::Reference { op, value }),
             None => Origin::Given { op: *self.model.readers(value).first()?, value },
         })
+    }
+
+    /// A model that was saved in half precision has its masks and epsilons rounded already, for fp32 too.
+    fn rounded_on_export(&self, op: usize) -> Option<Origin> {
+        let model = Some(self.model).filter(|model| model.came_in_half)?;
+        if model.form(op) == Form::Constant {
+            return Some(Origin::Constant { op, constant: f64::INFINITY });
+        }
+        let divisor =
+            model.nodes[op].operands.get(1).filter(|_| model.nodes[op].op.kind == "elementwise_div")?;
+        let is_guard = |op: usize| model.form(op).is_arithmetic();
+        let behind = model.graph.walk_back(
+            [ValueId(*divisor)],
+            |_| true,
+            |read| !is_guard(read.op.0) && !model.form(read.op.0).reduces(),
+        );
+        let is_zero =
+            |&value: &usize| self.is_fixed(value) && self.reading(value).is_some_and(|it| it.peak == 0.0);
+        let mut guards = behind.ops.iter().map(|op| op.0).filter(|&op| is_guard(op));
+        guards
+            .find(|&op| model.nodes[op].operands.iter().any(is_zero))
+            .map(|op| Origin::Constant { op, constant: 0.0 })
+    }
+
+    /// Whether the value is a constant, or is stored as an ONNX model's constants and weights alike are.
+    fn is_fixed(&self, value: usize) -> bool {
+        let Value { is_constant, kind, .. } = self.model.values[value];
+        is_constant || kind == VarKind::Param && self.model.writer(value).is_none()
     }
 
     fn half_precision(&self, op: usize) -> Option<DType> {
@@ -257,7 +288,8 @@ impl<'a> Case<'a> {
             return Origin::Underflow { op: writer.unwrap_or(shows), value };
         }
         let inherited = reads.iter().map(|&read| self.error(read)).fold(0.0, f64::max);
-        if self.error(value) < JUMP * inherited {
+        // A value that fails with little error fails once centred, or as a choice: one rounding is enough for that.
+        if (limit / 2.0..JUMP * inherited).contains(&self.error(value)) {
             return Origin::Accumulation { op: shows, value };
         }
         Origin::Rounding { op: rounder, value: rounded, shows }
@@ -272,7 +304,9 @@ impl<'a> Case<'a> {
         };
         let (mut reader, mut value) = (shows, noisiest(shows)?);
         while let Some(op) = self.model.writer(value) {
-            match noisiest(op).filter(|&read| JUMP * absolute(read) > absolute(value)) {
+            let call = ops::describe(&self.model.nodes[op].op).filter(|call| call.op.kind == "scale");
+            let gain = call.map_or(1.0, |call| call.float("scale").abs().min(1.0));
+            match noisiest(op).filter(|&read| JUMP * gain * absolute(read) > absolute(value)) {
                 Some(read) => (reader, value) = (op, read),
                 None => return Some((op, value)),
             }
@@ -285,7 +319,9 @@ impl<'a> Case<'a> {
         let (half, node) = (self.half_precision(op)?, &self.model.nodes[op]);
         let def = ops::find(&node.op.kind).filter(|_| node.op.role != Role::Backward)?;
         let touched = node.operands.iter().copied().chain(self.model.writes(op));
-        let fixed = touched.filter(|&value| self.model.values[value].is_constant);
+        let is_layer = self.model.is_layer(op);
+        let fixed = touched
+            .filter(|&value| self.model.values[value].is_constant || !is_layer && self.is_fixed(value));
         let peaks = fixed.filter_map(|value| self.reading(value)).map(|it| it.peak);
         let mut constants = (def.constants)(&Call { op: &node.op, def }).into_iter().chain(peaks);
         constants.find(|&it| {

@@ -9,7 +9,7 @@ use crate::ir::{DType, Tensor, non_float};
 pub(super) type Raw<'a> = (DType, &'a [u8]);
 
 /// A logit so far below its row's largest is a mask.
-const MASKED: f32 = 5e3;
+const MASKED: f32 = 500.0;
 
 /// The KL divergence is averaged over as many rows as have this many elements.
 const KL_SAMPLE: usize = 1 << 22;

@@ -35,6 +35,8 @@ pub(crate) struct Finding {
     pub kind: Option<String>,
     /// The value whose range tells the story.
     pub value: Option<usize>,
+    /// The constant at fault is one of fp32's limits, or near one.
+    pub is_of_finfo: bool,
     pub detail: String,
     pub remedy: String,
     /// The lowest and the highest loss scale that meet the tolerance.
@@ -135,8 +137,16 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
         remedy = format!("Use {}", setting_at("loss_scale", advised));
     }
     let remedy = torch::remedy(like, dtype, cause, origin, model.form(op)).unwrap_or(remedy);
+    let remedy = match origin {
+        Origin::Reference { .. } if model.came_in_half => {
+            "Check the op's inputs. The file is in half precision and may have lost an epsilon, so audit one in fp32 too".to_owned()
+        }
+        _ => remedy,
+    };
     let (first_bad_op, kind) = (name_op(model, origin), Some(model.nodes[op].op.kind.clone()));
-    Finding { cause, first_bad_op, op: Some(op), kind, value, detail, remedy, scales }
+    let is_of_finfo =
+        matches!(origin, Origin::Constant { constant, .. } if !(1e-37..1e38).contains(&constant.abs()));
+    Finding { cause, first_bad_op, is_of_finfo, op: Some(op), kind, value, detail, remedy, scales }
 }
 
 /// The op, with the other op or the input that shares the blame.
@@ -188,6 +198,11 @@ fn describe(case: &Case, origin: Origin, value: usize, batch: &Batch) -> String 
             let normal = figure(dtype.format_or_fp32().smallest_normal());
             format!(
                 "{range}, and {dtype} fades out below {normal}: {zero} of it is lost to zero and {subnormal} is subnormal"
+            )
+        }
+        Origin::Constant { constant, .. } if constant == 0.0 || constant.is_infinite() => {
+            format!(
+                "a constant is {constant} in the file, as saving in half precision leaves an epsilon or a mask; {range}"
             )
         }
         Origin::Constant { constant, .. } => {

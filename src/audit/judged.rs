@@ -115,7 +115,7 @@ impl Model {
         })
     }
 
-    fn is_layer(&self, op: usize) -> bool {
+    pub fn is_layer(&self, op: usize) -> bool {
         matches!(self.form(op), Form::Matmul | Form::Convolution)
     }
 

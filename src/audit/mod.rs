@@ -46,6 +46,7 @@ use crate::ir::Tensor;
 use crate::load::ProgramFile;
 use crate::passes::{Amp, Like, Pipeline, Target, require};
 use crate::setting::setting;
+use crate::text;
 use crate::train::{Batches, Checkpoint, Data, Event, Observer, Session, SessionOptions};
 
 /// The default number of batches, if the data has that many.
@@ -106,6 +107,11 @@ pub fn audit(
     options.check()?;
     let ProgramFile { program, target, onnx, path, .. } = program.into();
     options.pipeline.source_target.get_or_insert(target);
+    // A warmup's first updates are tiny, and say nothing of the run's.
+    if options.resume.is_none() {
+        options.pipeline.minimize.iter_mut().for_each(|minimize| minimize.optimizer.warmup = 0);
+        options.pipeline.learning_rate.iter_mut().for_each(|rate| rate.warmup = 0);
+    }
     let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
     if options.modes.is_empty() {
         options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
@@ -189,6 +195,14 @@ fn open<'s>(
     }
     let full = batches.count_full() as u64;
     let steps = if matches!(batches, Batches::List(_)) { full } else { steps.unwrap_or(full.min(STEPS)) };
+    if let Some(rest) =
+        (steps >= full && batches.count() as u64 > full).then(|| batches.get(full as usize)).transpose()?
+    {
+        let (rows, size) = (text::count(rest.rows.len() as u64, "row"), setting("batch_size"));
+        observer.note(format!(
+            "a last batch of {rows} is not full, and is not audited; another {size} takes it in"
+        ))?;
+    }
     let mut auditor = Auditor::new(subject, session, batches, steps, tolerance)?;
     (auditor.first_scale, auditor.is_synthetic) = (first_scale, is_synthetic);
     Ok((auditor, steps))

@@ -55,6 +55,8 @@ pub(crate) struct Model {
     pub judged: Vec<Judged>,
     /// What the optimizer reads.
     pub gradients: Vec<usize>,
+    /// Its file has weights or inputs in a half type.
+    pub came_in_half: bool,
 }
 
 pub(crate) struct Node {
@@ -278,6 +280,10 @@ impl Model {
         }
         gradients.sort_unstable();
         gradients.dedup();
+        let came_in_half = source
+            .main
+            .vars()
+            .any(|var| var.kind != VarKind::Temp && var.dtype().is_some_and(DType::is_half));
         let outside: HashSet<usize> = outside.collect();
         let mut model = Self {
             graph: graph.without_names(),
@@ -287,16 +293,10 @@ impl Model {
             loss,
             judged: Vec::new(),
             gradients,
+            came_in_half,
         };
         model.judged = model.find_judged(|op| outside.contains(&order[op]));
         model
-    }
-
-    /// Whether the op is the author's own cast to a half type.
-    pub fn casts_to_half(&self, node: usize) -> bool {
-        let op = &self.nodes[node].op;
-        op.kind == "cast"
-            && op.attrs.get("out_dtype").and_then(|it| it.as_dtype()).is_some_and(DType::is_half)
     }
 
     /// The op's main result.

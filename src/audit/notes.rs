@@ -82,8 +82,21 @@ impl Report {
     pub(super) fn remarks(&self, model: &Model) -> Vec<String> {
         let grades = Vec::from_iter(self.measurement().grades());
         let if_logits = grades.iter().filter_map(|grade| self.if_logits(model, grade));
+        let state = grades.iter().find_map(|grade| self.unjudged_state(model, grade));
         let of_ranges = self.harmless_overflows(model).into_iter().chain(self.close_call(model));
-        sensitivity(model, &grades).into_iter().chain(if_logits).chain(of_ranges).collect()
+        sensitivity(model, &grades).into_iter().chain(if_logits).chain(state).chain(of_ranges).collect()
+    }
+
+    /// State that is rounded, but whose change at these weights is too small to show whether that does harm.
+    fn unjudged_state(&self, model: &Model, grade: &Grade) -> Option<String> {
+        let is_unjudged = grade.measure == Measure::State && (grade.is_excused() || grade.total.norm == 0.0);
+        let value = grade.value(&model.judged).filter(|_| is_unjudged)?;
+        let op = *Case::new(model, &self.exam).half_update(value).first()?;
+        Some(format!(
+            "`{}` is updated in half precision, by {}, where small changes vanish. It changes too little here to judge that",
+            model.values[value].name,
+            model.describe(op, None)
+        ))
     }
 
     fn if_logits(&self, model: &Model, grade: &Grade) -> Option<String> {

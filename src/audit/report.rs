@@ -60,6 +60,7 @@ impl Auditor<'_> {
             report.finding = self.explain(amp, &report.exam)?;
             self.try_others(&mut report);
         }
+        report.notes.extend(torch::caveats(&self.subject.model, &report));
         report.notes.extend(self.is_synthetic.then(notes::synthetic));
         Ok(report)
     }
@@ -80,10 +81,6 @@ impl Auditor<'_> {
             Like::Half => &[Like::Autocast, Like::Halfpass],
         };
         report.instead = safer.iter().find_map(|&like| Some((like, passing(dtype, like)?)));
-        let model = &self.subject.model;
-        if like == Like::Half && !(0..model.nodes.len()).any(|op| model.casts_to_half(op)) {
-            report.notes.push(torch::UPCASTS.to_owned());
-        }
     }
 
     fn check_update(&mut self, report: &mut Report) -> Result<()> {

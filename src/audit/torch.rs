@@ -2,7 +2,9 @@
 
 use super::cause::Cause;
 use super::diagnose::Origin;
-use crate::ir::DType;
+use super::model::Model;
+use super::report::{Report, Row};
+use crate::ir::{DType, Role};
 use crate::ops::Form;
 use crate::passes::Like;
 
@@ -24,13 +26,11 @@ pub(super) fn remedy(like: Like, dtype: DType, cause: Cause, origin: Origin, for
         (Cause::GradientsLost | Cause::ScaleTooHigh, _) => {
             return Some(format!("Let `torch.amp.GradScaler` choose the scale{or_bf16}"));
         }
-        (_, Origin::Constant { constant, .. }) if constant.abs() > 1.0 => format!(
-            "Use a constant that leaves room, such as `torch.finfo(x.dtype).min / 2` for a mask, or compute this {in_fp32}"
-        ),
+        (_, Origin::Constant { constant, .. }) if constant.abs() > 1.0 => {
+            format!("Use a constant that leaves room, such as -1e4 for a mask, or compute this {in_fp32}")
+        }
         (_, Origin::Constant { .. }) => {
-            format!(
-                "Use an epsilon that {dtype} holds, such as `torch.finfo(x.dtype).tiny`, or compute this {in_fp32}{or_bf16}"
-            )
+            format!("Use an epsilon that {dtype} holds, such as 1e-4, or compute this {in_fp32}{or_bf16}")
         }
         (Cause::ForwardOverflow, _) if form == Form::Matmul => format!(
             "Scale the operands before the product, as `F.scaled_dot_product_attention` does, or compute it {in_fp32}{or_bf16}"
@@ -46,6 +46,38 @@ pub(super) fn remedy(like: Like, dtype: DType, cause: Cause, origin: Origin, for
 pub(super) const MASTERS: &str =
     "Keep the model in fp32 and use `torch.autocast`, so that the optimizer's state is fp32 too";
 
-/// An fp32 export has no trace of a cast that changes nothing in it.
-pub(super) const UPCASTS: &str = "an export in fp32 drops the model's own `.float()` calls; if it has one there, \
-    export it after `.half()` and audit that";
+/// What the imitation cannot know of the code behind the file, where that bears on this verdict.
+pub(super) fn caveats(model: &Model, report: &Report) -> Vec<String> {
+    let (like, finding, dtype) = (report.amp.like, report.finding.as_ref(), report.measurement().dtype);
+    let overflows = |row: &Row| row.role == Role::Forward && dtype.round(row.reading.peak).is_infinite();
+    let has_wide_mask = || {
+        let is_mask = |row: &Row| {
+            row.op.is_some_and(|op| op.kind != "fill_constant") && row.reading.least == row.reading.peak
+        };
+        report.rows(model).any(|row| row.half.is_none() && overflows(&row) && is_mask(&row))
+    };
+    let is_fp32_export = like != Like::Halfpass && !model.came_in_half;
+    let caveats = [
+        (
+            is_fp32_export && finding.is_some_and(|it| it.is_of_finfo),
+            "an export in fp32 turns `torch.finfo(x.dtype)` into fp32's limits. If your code takes the constant from there, \
+             PyTorch has a milder one: export the model after `.half()` and audit that",
+        ),
+        (
+            is_fp32_export
+                && finding
+                    .is_some_and(|it| matches!(it.cause, Cause::ForwardOverflow | Cause::PrecisionLost)),
+            "an export in fp32 drops the model's own `.float()` calls; if it has one there, export it after `.half()` and audit that",
+        ),
+        (
+            like == Like::Autocast && finding.is_none() && has_wide_mask(),
+            "a mask that half precision cannot hold is taken to stay in fp32. If your code casts it to an activation's dtype, \
+             it is infinite in PyTorch, as the imitation `half` has it",
+        ),
+        (
+            like != Like::Halfpass && model.nodes.iter().any(|node| !node.op.blocks.is_empty()),
+            "a branch or loop with no matmul or convolution keeps its dtypes, so what half precision does inside it was not measured",
+        ),
+    ];
+    caveats.into_iter().filter(|(applies, _)| *applies).map(|(_, words)| words.to_owned()).collect()
+}

@@ -132,8 +132,8 @@ impl Auditor<'_> {
 
     fn of_weight(&self, cause: Cause, weight: &str, first_bad_op: String, detail: String) -> Finding {
         let value = self.subject.model.values.iter().position(|value| value.name == weight);
-        let (op, kind, remedy, scales) = Default::default();
-        Finding { cause, first_bad_op, op, kind, value, detail, remedy, scales }
+        let (op, kind, remedy, scales, is_of_finfo) = Default::default();
+        Finding { cause, first_bad_op, op, kind, value, detail, remedy, scales, is_of_finfo }
     }
 
     /// Runs the whole of the first step. With `half_state`, it also finds what a half optimizer would divide by.

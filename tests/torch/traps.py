@@ -53,6 +53,13 @@ class Normalize(nn.Module):
         return F.normalize(x * mask.unsqueeze(-1), dim=-1)
 
 
+class Composite(nn.Module):
+    """The exporter spells out both kernels, and their inner values do not fit fp16."""
+
+    def forward(self, x, mask):
+        return x.std(-1, keepdim=True) + F.logsigmoid(x / 30)
+
+
 class RmsNorm(nn.Module):
     def forward(self, x, mask):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -84,6 +91,7 @@ CASES = {
     "pooling": (MeanPooling, 1, True),
     "normalize": (Normalize, 1, True),
     "normalize_large": (Normalize, 1000, False),
+    "composite": (Composite, 1000, False),
     "rms_norm": (RmsNorm, 1000, False),
 }
 
@@ -151,6 +159,8 @@ def main(folder):
         padded = torch.tensor([[1] * 5, [1, 1, 1, 0, 0], [0] * 5])
         masks = {name: padded, f"{name}.unpadded": full} if is_padded else {name: full}
         export(model, {"x": x, "mask": masks[name]}, folder / f"{name}.onnx")
+        if name in ("pooling", "normalize"):
+            export(copy.deepcopy(model).half(), {"x": x.half(), "mask": padded}, folder / f"{name}.half.onnx")
         for data, mask in masks.items():
             save_file({"x": x, "mask": mask}, folder / f"{data}.safetensors")
             truth[data] = errors(model, x, mask)

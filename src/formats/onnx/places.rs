@@ -131,7 +131,9 @@ fn aten(node: &NodeProto) -> Option<&str> {
         || property(node, "pkg.torch.onnx.fx_node")?.split_once("[target=torch.ops.")?.1.split(']').next();
     let spelt = || Some(property(node, "namespace")?.rsplit_once(": ")?.1);
     let mut targets = called().into_iter().chain(spelt());
-    targets.find_map(|target| target.strip_prefix("aten.")?.split('.').next()).filter(|name| !name.is_empty())
+    targets
+        .find_map(|target| target.strip_prefix("aten.").or(target.strip_prefix("prims."))?.split('.').next())
+        .filter(|name| !name.is_empty())
 }
 
 /// The older exporter names a node `/encoder/layer.0/attention/MatMul`; this is all before the last slash.
@@ -223,7 +225,8 @@ mod tests {
         assert_eq!(exported_module(&sliced).as_deref(), Some("a.7.fc"));
         assert_eq!(without_slices("a.slice(-2, None, None).0.fc"), "a");
         for key in ["namespace", "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.fx_node"] {
-            for value in ["", "['", "['']", "['add']", "é/é", "[target=torch.ops.aten.", "add: prims.add"] {
+            for value in ["", "['", "['']", "['add']", "é/é", "[target=torch.ops.aten.", "add: operator.add"]
+            {
                 let node = node(key, value);
                 assert_eq!((exported_module(&node), aten(&node)), (None, None), "{key}: {value}");
             }

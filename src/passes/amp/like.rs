@@ -50,12 +50,11 @@ pub(super) fn impose(like: Like, flow: &Flow, half: DType, verdicts: &mut [Verdi
                 verdict.class == Precision::Half
             }
             Like::Autocast if !flow.is_forward(op) => continue,
-            _ if inside.contains(&op) => false,
             Like::Half => !keeps_dtypes || site.precision.is_some_and(DType::is_half),
             _ => autocast(flow, op, &halves),
         };
         if !matches!(verdict.reason, Reason::Policy { .. }) {
-            *verdict = match is_half {
+            *verdict = match is_half && !inside.contains(&op) {
                 true => Verdict { class: Precision::Half, reason: Reason::HalfClass },
                 false => Verdict { class: Precision::Fp32, reason: Reason::Fp32Class },
             };
@@ -156,11 +155,16 @@ fn inside_kernels(flow: &Flow, half: DType) -> HashSet<OpId> {
     for ops in kernels.into_values() {
         let softmax = ops.iter().position(|&op| flow.makes(op) == Some(Makes::Probability));
         let has_product = ops.iter().any(|&op| is_product(flow, op));
-        let is_norm = ops.len() > 1 && !has_product && ops.iter().any(|&op| flow.sums(op));
+        // Two calls of one operator on one line look like one call, but for their having one kind of op.
+        let computing = ops.iter().filter(|&&op| !flow.form(op).moves() && flow.form(op) != Form::Constant);
+        let kinds: HashSet<&str> = computing.map(|op| flow.sites[op.0].op.kind.as_str()).collect();
+        let is_composite = kinds.len() > 1
+            && !has_product
+            && ops.iter().any(|&op| flow.sums(op) || flow.form(op) == Form::Function);
         match softmax.filter(|_| has_product) {
             // Fused attention rounds nothing before its product with the values.
             Some(softmax) => inside.extend(&ops[..=softmax]),
-            None => inside.extend(ops.iter().filter(|_| is_norm)),
+            None => inside.extend(ops.iter().filter(|_| is_composite)),
         }
     }
     inside

@@ -150,6 +150,36 @@ fn an_update_that_is_not_finite_fails() {
 }
 
 #[test]
+fn a_warmup_does_not_count_as_lost_updates() {
+    let audit =
+        "audit small_updates.json --synthetic --device cpu --level o3 --optimizer sgd --lr-warmup 10000 --lr";
+    super::examples().run(&format!("{audit} 0.1")).ok();
+    super::examples().run(&format!("{audit} 1e-5")).exits(1, &["updates too small"]);
+}
+
+#[test]
+fn damage_ahead_of_a_norm_is_not_blamed_on_its_statistics() {
+    let (sandbox, net) = (Sandbox::new(), Builder::new());
+    let shift = |bias: f32| Op::new("scale").attr("bias", bias);
+    let raised = net.data("x", DType::Fp32, &[-1, 32]).linear("layer", 32).apply(shift(6e3)).named("raised");
+    net.loss(raised.apply(shift(-6e3)).batch_norm("norm").mse(net.data("y", DType::Fp32, &[-1, 32])));
+    sandbox.write("net.json", net.finish().unwrap().to_json());
+    sandbox
+        .run("audit net.json --synthetic --keep-half scale --device cpu")
+        .exits(1, &["precision lost", "raised"]);
+}
+
+#[test]
+fn an_average_that_has_not_begun_to_move_gets_a_note_and_so_do_rows_that_are_left_out() {
+    let sandbox = Sandbox::with("faults/precision");
+    sandbox.write_tensors("w.safetensors", [("ema", floats(&[1, 1], &[1.25]))]);
+    sandbox.write_tensors("x.safetensors", [("x", floats(&[3, 1], &[1.0; 3]))]);
+    let audit = "audit average.json --data x.safetensors --batch-size 2 --weights w.safetensors --device cpu";
+    let outcome = sandbox.run(&format!("{audit} --keep-half blend")).exits(0, &["1 row is not full"]);
+    outcome.prints(&["`ema` is updated in half precision"]);
+}
+
+#[test]
 fn a_sensitive_model_does_not_hide_gradients_that_are_flushed() {
     let (sandbox, net) = (Sandbox::new(), Builder::new());
     let layers = (0..24).fold(net.data("x", DType::Fp32, &[-1, 32]), |x, layer| {

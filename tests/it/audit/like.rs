@@ -37,8 +37,8 @@ fn each_trap_gets_its_op_its_cause_and_a_fix_in_pytorchs_terms() {
     let sandbox = Sandbox::with("traps");
     let traps = [
         ("scores", "autocast", "forward_overflow", "q @ k", "scaled_dot_product_attention"),
-        ("mask_chosen", "autocast", "constant", "torch.where", "torch.finfo(x.dtype).min"),
-        ("mask_added", "half", "constant", "finfo(torch.float32).min", "torch.finfo(x.dtype).min"),
+        ("mask_chosen", "autocast", "constant", "torch.where", "-1e4 for a mask"),
+        ("mask_added", "half", "constant", "finfo(torch.float32).min", "-1e4 for a mask"),
         ("pooling", "half", "constant", "clamp(min=1e-9)", "epsilon"),
         ("normalize", "half", "constant", "F.normalize", "epsilon"),
         ("rms_norm", "half", "forward_overflow", "x.pow(2)", ".float()"),
@@ -50,6 +50,25 @@ fn each_trap_gets_its_op_its_cause_and_a_fix_in_pytorchs_terms() {
         let has = |key: &str, text: &str| finding[key].as_str().unwrap().contains(text);
         assert!(has("source", code) && has("message", fix) && !has("message", "--keep"), "{finding}");
     }
+}
+
+#[test]
+fn a_model_that_was_exported_in_half_has_lost_its_epsilon_already() {
+    let sandbox = Sandbox::with("traps");
+    for name in ["pooling", "normalize"] {
+        let command =
+            format!("audit {name}.half.onnx --data {name}.safetensors --like half --device cpu --json");
+        let summary = sandbox.run(&command).exits(1, &["elementwise_max"]).summary();
+        assert_eq!(summary["cause"], "constant", "{name}");
+    }
+}
+
+#[test]
+fn a_report_says_what_an_export_cannot_tell() {
+    let sandbox = Sandbox::with("traps");
+    audit(&sandbox, "mask_added", "--like half").prints(&["fp32's limits"]);
+    audit(&sandbox, "mask_added", "--like autocast").ok().prints(&["is taken to stay in fp32"]);
+    assert!(!audit(&sandbox, "pooling", "--like half").stdout.contains("note"));
 }
 
 #[test]
