@@ -164,7 +164,16 @@ fn inside_kernels(flow: &Flow, half: DType) -> HashSet<OpId> {
         match softmax.filter(|_| has_product) {
             // Fused attention rounds nothing before its product with the values.
             Some(softmax) => inside.extend(&ops[..=softmax]),
-            None => inside.extend(ops.iter().filter(|_| is_composite)),
+            // `std` is exported as `var` and a root, on one line.
+            None if is_composite => {
+                let source = |op: OpId| flow.program.main.ops[op.0].source();
+                let is_part = |Use { op, .. }| {
+                    let passes_on = flow.form(op) == Form::Copy || flow.makes(op) == Some(Makes::Root);
+                    passes_on && flow.is_forward(op) && source(op).is_some() && source(op) == source(ops[0])
+                };
+                inside.extend(flow.graph.walk_forward(ops.iter().copied(), is_part, |_| true).ops);
+            }
+            None => {}
         }
     }
     inside
