@@ -2,8 +2,8 @@
 
     python scripts/calibrate_audit.py [--halfpass BINARY] [--seed N] [--only NAME]...
 
-Each network is audited at its first weights, and then trained, in fp16 and in bf16. Half precision has done harm if
-the run dies, or if it makes less than 90% of the progress that fp32 makes on held-out data.
+Each network is audited at its first weights, and then trained, in fp16 and in bf16. Half precision has
+done harm if the run dies, or if it makes less than 90% of the progress that fp32 makes on held-out data.
 A miss is harm that the audit passed, and a false alarm is a failed audit of a run that came to none.
 """
 
@@ -303,10 +303,8 @@ def main() -> None:
                 outcome = outcomes[progress >= LEAST_PROGRESS][audit["passed"]]
                 counts[f"{dtype} {outcome.lower()}"] += 1
                 figures = f"error {float(audit['error']):.1e}, gradient {float(audit['gradient_error']):.1e}"
-                print(
-                    f"{name:27} {dtype}  progress {progress:5.2f}  {outcome:14}  {figures}  {audit['cause'] or ''}",
-                    flush=True,
-                )
+                verdict = f"{outcome:14}  {figures}  {audit['cause'] or ''}"
+                print(f"{name:27} {dtype}  progress {progress:5.2f}  {verdict}", flush=True)
     print(", ".join(f"{outcome}: {count}" for outcome, count in sorted(counts.items())))
 
 

@@ -2,8 +2,8 @@
 
     python tests/torch/traps.py tests/data/traps
 
-`half` is `model.half()` on the CPU. `autocast` is the graph that CUDA's autocast makes of the model, casts and all,
-traced on fake tensors and then run on the CPU. The tests hold `audit --like` to `pytorch.json`.
+`half` is `model.half()` on the CPU. `autocast` is the graph that CUDA's autocast makes of the model,
+casts and all, traced on fake tensors and then run on the CPU. The tests hold `--like` to it.
 """
 
 import copy
