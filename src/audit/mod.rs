@@ -134,7 +134,7 @@ pub fn audit(
         trials += 1;
         observer.progress(total, total, &format!("searching for a policy: {trials} measured"))
     };
-    let mut search = cure.then(|| auditor.cure(&reports, &mut on_trial)).transpose()?;
+    let mut search = cure.then(|| auditor.cure(&reports, &gaps, &mut on_trial)).transpose()?;
     if let Some(Search::Found(cure)) = &mut search {
         gaps.widen(&mut cure.policy, &cure.added);
     }

@@ -25,6 +25,8 @@ pub(crate) struct Supply {
     is_iterator: bool,
     /// By the data variable that each feeds.
     pub stand_ins: BTreeMap<String, StandIn>,
+    /// Says why all rows were made one batch.
+    pub note: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -46,6 +48,8 @@ pub(crate) struct Wanted<'a> {
     pub name: &'a str,
     pub dtype: Option<DType>,
     pub shape: Option<&'a [i64]>,
+    /// The axes that are declared to be as long as the first of an input, each with that input.
+    pub row_axes: Vec<(usize, &'a str)>,
     /// It differs from batch to batch.
     pub varies: bool,
 }
@@ -105,11 +109,12 @@ impl Data<'_> {
             (data.rows, data.batch_size) = (rows, self.batch_size.unwrap_or(rows));
         }
         data.batch_size = if self.is_iterator() { data.rows } else { data.batch_size.min(data.rows) };
-        Ok(Supply { data, inputs, is_iterator: self.is_iterator(), stand_ins: BTreeMap::new() })
+        Ok(Supply { data, inputs, is_iterator: self.is_iterator(), stand_ins: BTreeMap::new(), note: None })
     }
 
-    /// Makes all rows one batch, unless they are already or a batch size was asked for. Says whether it did.
-    pub(crate) fn make_one_batch(&self, supply: &mut Supply) -> bool {
+    /// Makes all rows one batch for the sake of a tensor, unless they are already or a batch size was asked for.
+    /// Says whether it did.
+    pub(crate) fn make_one_batch(&self, supply: &mut Supply, name: &str, shape: &[usize]) -> bool {
         let is_fixed =
             |input: &Input| input.ty.shape.first().is_some_and(|&it| it == supply.batch_size() as i64);
         let is_open = supply.inputs.iter().any(|input| input.ty.shape.first() == Some(&-1));
@@ -119,6 +124,11 @@ impl Data<'_> {
         if may {
             supply.data.batch_size = supply.data.rows;
             supply.stand_ins.clear();
+            supply.note = Some(format!(
+                "`{name}` has the shape {shape:?}, which cannot be shared out among the {} rows, so they are audited \
+                 as one batch; check that it was computed on just those rows",
+                supply.data.rows
+            ));
         }
         may
     }
@@ -146,6 +156,17 @@ impl Supply {
                 array.dtype()
             ));
         }
+        if given.contains(&0) && !wanted.shape.is_some_and(|shape| shape.contains(&0)) {
+            return unfit(format!(
+                "`{name}` has the shape {given:?}, so what reads it would be measured on nothing; \
+                 give rows for which it has elements"
+            ));
+        }
+        let is_fed =
+            |input: &str| self.inputs.iter().any(|it| it.name == input && it.ty.shape.first() == Some(&-1));
+        let row_axes = || wanted.row_axes.iter().filter(|(_, input)| is_fed(input));
+        let contradicts =
+            |shape: &[usize], len| row_axes().find(|it| shape.get(it.0).is_some_and(|it| it != len));
         let mut ways = Vec::new();
         if !wanted.varies || batch_size == rows {
             ways.push((given.to_vec(), None));
@@ -161,11 +182,17 @@ impl Supply {
         }
         let declared = wanted.shape.map(|shape| TensorType::new(dtype, shape));
         let fits = |shape: &[usize]| declared.as_ref().is_none_or(|it| it.shape_agrees(&typed(shape)));
-        let Some((shape, part)) = ways.into_iter().find(|(shape, _)| fits(shape)) else {
-            return unfit(match &declared {
-                Some(ty) if !fits(given) && ty.shape.len() + 1 != given.len() => {
+        let Some((shape, part)) =
+            ways.into_iter().find(|(shape, _)| fits(shape) && contradicts(shape, batch_size).is_none())
+        else {
+            return unfit(match (&declared, contradicts(given, rows)) {
+                (Some(ty), _) if !fits(given) && ty.shape.len() + 1 != given.len() => {
                     format!("`{name}` has the shape {given:?}, but its op gives {ty}")
                 }
+                (_, Some((axis, input))) => format!(
+                    "`{name}` has the shape {given:?}, but the model declares its axis {axis} as long as the first of \
+                     `{input}`, which has {rows} rows; compute it on the same rows"
+                ),
                 _ => format!(
                     "`{name}` has the shape {given:?}, which cannot be shared out among batches of {batch_size} of \
                      the {rows} rows; give it equally many entries for each row along its first axis, give the rows \

@@ -55,6 +55,25 @@ MODELS = {
         }""",
         ["sizes"],
     ),
+    # A rewrite runs the fused node in half precision, which cannot hold its result.
+    "fused": (
+        """(float[N,3,4] x) => (float[N,3,1] y) <float[N,3,4] large> {
+        h = MatMul(x, w1)
+        large = com.microsoft.FusedMatMul<alpha=30000.0>(h, w2)
+        y = ReduceMean<axes=[2]>(large)
+        }""",
+        ["large"],
+    ),
+    # The same of what it reads.
+    "fused_input": (
+        """(float[N,3,4] x) => (float[N,3,4] y) <float far = {12.0}> {
+        h = MatMul(x, w1)
+        moved = Add(h, far)
+        large = Exp(moved)
+        y = com.microsoft.FusedMatMul<alpha=0.0001>(large, w2)
+        }""",
+        [],
+    ),
     # The branch that is not taken looks up rows that the table lacks.
     "branch": (
         """(float[N,3,4] x, int64[N] counts) => (float[N,3,4] y) <int64 far = {100}> {
@@ -77,6 +96,8 @@ MODELS = {
 
 def build(text: str) -> onnx.ModelProto:
     model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "acme": 1]> model {text}')
+    if "com.microsoft" in text:
+        model.opset_import.add(domain="com.microsoft", version=1)
     random = np.random.default_rng(0)
     for name in ("w1", "w2"):
         model.graph.initializer.append(numpy_helper.from_array(random.normal(size=(4, 4)).astype("f"), name))

@@ -15,6 +15,8 @@ use std::hash::BuildHasher;
 
 use indexmap::IndexSet;
 
+use self::units::Units;
+use super::gaps::Gaps;
 use super::measure::Auditor;
 use super::measurement::Measurement;
 use super::report::Report;
@@ -43,7 +45,7 @@ pub(crate) struct Cure {
     kept: usize,
     /// With the policy, for each mode, on all batches.
     pub measurements: Vec<Measurement>,
-    /// For each mode, the share of the weights' bytes that are in half precision.
+    /// For each mode, the share of the weights' bytes that are in half precision. Empty if some op cannot run.
     half_weights: Vec<f64>,
     held_out: HeldOut,
 }
@@ -56,18 +58,26 @@ enum HeldOut {
     Passed { batches: usize, error: f64 },
     /// A first policy had this error on them, so a second search took them in.
     TakenIn { batches: usize, error: f64 },
+    /// A first policy passed on them with a value near the limit, so a second search took them in.
+    NearLimit { batches: usize },
 }
 
 /// Measures choices on the auditor's batches.
 struct Trials<'a, 's> {
     auditor: &'a mut Auditor<'s>,
+    gaps: &'a Gaps,
     on_trial: &'a mut dyn FnMut() -> Result<()>,
 }
 
 impl Auditor<'_> {
     /// Finds one policy under which all the reports' modes pass, for their targets and for ours.
     /// `on_trial` is called after each measurement.
-    pub fn cure(&mut self, reports: &[Report], on_trial: &mut dyn FnMut() -> Result<()>) -> Result<Search> {
+    pub fn cure(
+        &mut self,
+        reports: &[Report],
+        gaps: &Gaps,
+        on_trial: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Search> {
         let mut findings = reports.iter().filter_map(|report| report.finding.as_ref());
         // A finding with no op of the model is the update's.
         if let Some(cause) =
@@ -76,7 +86,7 @@ impl Auditor<'_> {
             return Ok(Search::NotFound(format!("keeping ops in fp32 does not help against {cause}")));
         }
         let steps = self.steps.clone();
-        let search = Trials { auditor: self, on_trial }.hold_out(reports, &steps);
+        let search = Trials { auditor: self, gaps, on_trial }.hold_out(reports, &steps);
         self.steps = steps;
         search
     }
@@ -102,13 +112,11 @@ impl Trials<'_, '_> {
             };
             let amps = Vec::from_iter(plain.iter().map(|amp| with(amp, &added)));
             if let Some(unseen) = unseen.take() {
-                let tried = self.measure(&amps, &unseen)?;
-                let error = tried.iter().map(Measurement::error).fold(0.0, f64::max);
-                if !tried.iter().all(Measurement::passes) {
-                    (seen, held_out) = (steps.to_vec(), HeldOut::TakenIn { batches, error });
+                held_out = self.try_on(&amps, unseen, batches)?;
+                if !matches!(held_out, HeldOut::Passed { .. }) {
+                    seen = steps.to_vec();
                     continue;
                 }
-                held_out = HeldOut::Passed { batches, error };
             }
             let mut measurements = self.measure(&amps, steps)?;
             if let Some((failed, amp)) = measurements.iter().zip(&amps).find(|(it, _)| !it.passes()) {
@@ -119,7 +127,8 @@ impl Trials<'_, '_> {
             measurements.truncate(reports.len());
             let rewrites = amps[..reports.len()].iter().map(|amp| self.auditor.subject.rewrite(amp));
             let rewrites = rewrites.collect::<Result<Vec<_>>>()?;
-            let half_weights = rewrites.iter().map(weights::half_share).collect();
+            let whole = rewrites.iter().filter(|_| self.gaps.read_elsewhere.is_none());
+            let half_weights = whole.map(weights::half_share).collect();
             let is_kept = |it: &&Decision| matches!(&it.reason, Reason::Policy { pattern } if added.fp32.contains(pattern));
             let kept = rewrites[0].report.decisions.iter().filter(is_kept).count();
             let policy = with(&amps[0], &amps[0].keep).policy;
@@ -134,6 +143,23 @@ impl Trials<'_, '_> {
                 held_out,
             }));
         }
+    }
+
+    /// How cured modes do on the held-out steps.
+    fn try_on(&mut self, amps: &[Amp], steps: Vec<u64>, batches: usize) -> Result<HeldOut> {
+        self.auditor.steps = steps;
+        let (mut error, mut passes, mut is_near) = (0f64, true, false);
+        for amp in amps {
+            let exam = self.auditor.examine(amp, &mut || Ok(()))?;
+            error = error.max(exam.measurement.error());
+            passes &= exam.measurement.passes();
+            is_near |= Units::of(&self.auditor.subject, &exam).come_near_limit();
+        }
+        Ok(match (passes, is_near) {
+            (false, _) => HeldOut::TakenIn { batches, error },
+            (true, true) => HeldOut::NearLimit { batches },
+            (true, false) => HeldOut::Passed { batches, error },
+        })
     }
 
     /// The steps to search on, those to hold out, and how many batches the latter have. Steps may repeat a batch.

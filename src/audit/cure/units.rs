@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use crate::audit::measure::Examination;
 use crate::audit::model::{Model, Subject, Value};
 use crate::audit::report::HEADROOM;
-use crate::ir::{DType, Op, Role, VarKind};
+use crate::ir::{DType, Dialect, Op, Role, VarKind};
 use crate::ops::{self, Infer};
 use crate::passes::Reason;
 
@@ -103,6 +103,11 @@ impl Units {
         part.iter().copied().filter(|&unit| is_at_risk(&self.all[unit])).collect()
     }
 
+    /// Whether some value in half precision leaves too little room for other batches.
+    pub fn come_near_limit(&self) -> bool {
+        self.all.iter().any(|unit| unit.half_peak > self.limit)
+    }
+
     /// The matmuls that read floating data before any other does, if they cost next to nothing.
     ///
     /// Their error is the one that depends most on the batch: a filter that rejects a tone or an offset still passes
@@ -134,12 +139,13 @@ impl Units {
 }
 
 /// What units have in common if they play the same part: their type, and their module but for its indices.
-/// Where the file names no modules, the ops that come next stand in for that.
+/// Where the file names no modules, the ops that come next stand in for that. So they do for Paddle, whose paths
+/// number a block's layers as they do the blocks (`Block_1.Linear_2`), or are scopes of any size.
 fn part(subject: &Subject, unit: &Unit) -> String {
     let model = &subject.model;
     let op = &model.nodes[unit.last_op()].op;
     let mut key = vec![kind(op).to_owned()];
-    match op.module() {
+    match op.module().filter(|_| !op.is_from(Dialect::Paddle)) {
         Some(module) => key.push(any_index(module)),
         None => {
             let next = readers(model, &[unit.last_op()]);

@@ -33,7 +33,13 @@ pub(super) fn search(trials: &mut Trials, exams: &[Examination], amps: &[Amp]) -
         let operands = units.all[unit].ops.iter().flat_map(|&op| &model.nodes[op].operands);
         operands.map(|&value| &model.values[value].name)
     };
-    let size = |&unit: &usize| reads(unit).filter_map(|name| widened.get(name)).sum::<f64>();
+    // Nothing is known of what rounding does to an op that cannot run.
+    let elsewhere = trials.gaps.read_elsewhere.as_ref();
+    let is_shared = |unit| elsewhere.is_some_and(|names| reads(unit).any(|name| names.contains(name)));
+    let size = |&unit: &usize| match is_shared(unit) {
+        true => 0.0,
+        false => reads(unit).filter_map(|name| widened.get(name)).sum::<f64>(),
+    };
     let least = NEGLIGIBLE * weights(&exams[0].rewrite).map(elements).sum::<f64>();
     let parts = units.parts.iter().filter(|part| part.iter().map(size).sum::<f64>() > least);
     let parts: Vec<Vec<usize>> =
@@ -46,7 +52,11 @@ pub(super) fn search(trials: &mut Trials, exams: &[Examination], amps: &[Amp]) -
     let barred: Set = (0..units.all.len()).filter(|&unit| reads(unit).any(is_wide)).collect();
     let namer = Namer::new(model, &units.all);
     let patterns = |kept: &Set| {
-        let patterns = namer.cover(&(&all - kept), |unit| !barred.contains(&unit));
+        let patterns = match elsewhere {
+            // Any wider pattern may also select such an op.
+            Some(_) => all.difference(kept).map(|&unit| units.all[unit].name.clone()).collect(),
+            None => namer.cover(&(&all - kept), |unit| !barred.contains(&unit)),
+        };
         Vec::from_iter(patterns.iter().map(|pattern| format!("{}{pattern}", Policy::WEIGHT)))
     };
     let mut used = |kept: &Set, limit: f64| {

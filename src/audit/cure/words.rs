@@ -42,10 +42,15 @@ impl Cure {
                 .iter()
                 .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
         );
-        let weights = percent(self.half_weights[index]);
-        let mut fields = vec![(report.mode(), format!("{}, half weights {weights}", measurement.summary()))];
+        let weights = self.half_weights.get(index).map(|&it| format!(", half weights {}", percent(it)));
+        let mut fields = vec![(report.mode(), measurement.summary() + &weights.unwrap_or_default())];
         fields.push(("use".to_owned(), settings.join(" ")));
         if index + 1 == self.measurements.len() {
+            if !self.added_half.is_empty() {
+                let names = text::names(&self.added_half);
+                fields
+                    .push(("weights".to_owned(), format!("ops in fp32 still read half weights, by {names}")));
+            }
             fields.push(("held out".to_owned(), self.held_out.words()));
         }
         fields
@@ -54,7 +59,7 @@ impl Cure {
     /// The summary's `policy`.
     pub fn json(&self) -> Value {
         let (batches, error, failed) = match self.held_out {
-            HeldOut::Nothing => (0, None, None),
+            HeldOut::Nothing | HeldOut::NearLimit { .. } => (0, None, None),
             HeldOut::Passed { batches, error } => (batches, Some(JsonNumber(error)), None),
             HeldOut::TakenIn { error, .. } => (0, None, Some(JsonNumber(error))),
         };
@@ -65,6 +70,7 @@ impl Cure {
             "held_out_batches": batches,
             "held_out_error": error,
             "failed_held_out_error": failed,
+            "held_out_near_limit": matches!(self.held_out, HeldOut::NearLimit { .. }),
         })
     }
 }
@@ -84,6 +90,11 @@ impl HeldOut {
                  nothing was held out, {advice}",
                 counted(batches),
                 figure(error)
+            ),
+            Self::NearLimit { batches } => format!(
+                "a first policy left a value near the limit on {} held out. The search then took in all batches and \
+                 nothing was held out, {advice}",
+                counted(batches)
             ),
         }
     }

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::find::{Gap, Survey, is_unguarded, read, written};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::{DType, Names, Op, Program, Role, Var, VarKind};
-use crate::ops::{self, Form, UNTRANSLATED};
+use crate::ops::{self, Form, Holds, UNTRANSLATED};
 use crate::passes::{select, training_of};
 use crate::train::supply::StandIn;
 
@@ -23,6 +23,8 @@ pub(super) struct Cut {
     pub hides_weights: bool,
     /// The outputs of the ops that give a supplied gradient the loss scale, which must be fp32.
     pub scalings: Vec<String>,
+    /// What the ops that do not run would read.
+    pub read_elsewhere: HashSet<String>,
 }
 
 struct Cutter<'a> {
@@ -56,10 +58,18 @@ pub(super) fn cut<'a>(
     let Survey { program: whole, in_update, needed, gaps } = survey;
     let (training, mut part) = (training_of(whole), whole.clone());
     part.main.ops.clear();
-    let (stand_ins, scalings) = Default::default();
+    let (stand_ins, scalings, read_elsewhere) = Default::default();
     let mut cutter = Cutter {
         whole,
-        cut: Cut { part, stand_ins, share: 0.0, has_gradients: false, hides_weights: false, scalings },
+        cut: Cut {
+            part,
+            stand_ins,
+            share: 0.0,
+            has_gradients: false,
+            hides_weights: false,
+            scalings,
+            read_elsewhere,
+        },
         names: Names::of(whole),
         seed: training.seed.clone(),
         lost,
@@ -86,6 +96,9 @@ pub(super) fn cut<'a>(
         }
         let is_bridged = bridged.contains_key(&span.start);
         let can_run = is_bridged || !span.clone().any(|at| open.contains(&at)) && !cutter.lacks_input(op);
+        if is_bridged {
+            cutter.round_operands(op);
+        }
         if can_run {
             let ops = cutter.bridge(op, span.start, &bridged, supplied);
             if !is_bridged {
@@ -141,6 +154,7 @@ impl<'a> Cutter<'a> {
     /// Notes that the op does not run. If it `counts`, what it would read is judged.
     fn leave_out(&mut self, op: &'a Op, counts: bool) {
         for name in read(op).filter(|_| counts) {
+            self.cut.read_elsewhere.insert(name.to_owned());
             let is_tensor =
                 self.whole.main.var(name).is_some_and(|var| var.kind == VarKind::Temp && var.ty.is_some());
             // A gradient op also reads the forward pass, which is judged by its loss.
@@ -159,6 +173,22 @@ impl<'a> Cutter<'a> {
         for name in written(op) {
             self.computed.remove(name);
             self.lost.insert(name);
+        }
+    }
+
+    /// Has what an ONNX node would read judged in that node's precision.
+    fn round_operands(&mut self, op: &Op) {
+        let Some(call) = ops::describe(op).filter(|_| op.node.is_some()) else { return };
+        for (slot, name) in op.inputs.entries() {
+            if call.holds(slot) == Holds::Data
+                && self.whole.main.ty(name).is_some_and(|ty| ty.dtype.is_float())
+                && self.computed.contains_key(name)
+                && !self.guards.contains_key(name)
+            {
+                let rounded = self.names.fresh(&format!("{name}.read"));
+                self.cut.part.main.ops.push(copy_as(op, name, &rounded));
+                self.frontier.insert((rounded, op.role));
+            }
         }
     }
 
@@ -215,20 +245,26 @@ impl<'a> Cutter<'a> {
     }
 
     /// Declares the data variable for one output of `op`, and returns the ops that put it in its place.
-    fn stand_in(&mut self, op: &Op, name: &str, stand_in: &StandIn) -> Vec<Op> {
+    fn stand_in(&mut self, op: &'a Op, name: &str, stand_in: &StandIn) -> Vec<Op> {
         self.lost.remove(name);
         self.trained.remove(name);
         self.supplied.insert(name.to_owned());
         let own = self.whole.main.nested_blocks().find_map(|block| block.var(name));
         let seed = self.seed.clone().filter(|_| op.role == Role::Backward && stand_in.ty.dtype.is_float());
         let is_alone = self.writers(name) == 1 && own.is_some_and(|var| var.kind == VarKind::Temp);
-        let fed = match is_alone && seed.is_none() {
+        let rounded = takes_precision(op, name)
+            .filter(|_| stand_in.ty.dtype.is_float() && self.whole.loss.as_deref() != Some(name));
+        let fed = match is_alone && seed.is_none() && rounded.is_none() {
             true => name.to_owned(),
             false => self.names.fresh(&format!("{name}.supplied")),
         };
         let ty = own.and_then(|var| var.ty.clone()).unwrap_or_else(|| stand_in.ty.clone());
         self.cut.part.main.declare(Var { stop_gradient: true, ..Var::new(&fed, VarKind::Data, ty.clone()) });
         self.cut.stand_ins.insert(fed.clone(), stand_in.clone());
+        if let Some(name) = rounded {
+            self.computed.extend(self.whole.main.var(name).map(|_| (name, op.role)));
+            return vec![copy_as(op, &fed, name)];
+        }
         let Some(seed) = seed else {
             return Vec::from_iter((fed != name).then(|| copy(&fed, name).with_role(op.role)));
         };
@@ -297,6 +333,19 @@ fn gate(names: &mut Names, condition: &str, value: &str, ops: &mut Vec<Op>) -> S
 
 fn copy(from: &str, to: &str) -> Op {
     Op::new("assign").input("X", from).output("Out", to)
+}
+
+/// A copy with the labels of `op`, so that it gets that op's precision, its blame and its place in a policy.
+fn copy_as(op: &Op, from: &str, to: &str) -> Op {
+    let node_type = op.node_type.clone().or_else(|| Some(op.kind.clone()));
+    Op { node: op.node.clone(), node_type, place: op.place.clone(), ..copy(from, to) }
+}
+
+/// The output of this name, if a rewrite may have the forward op write it in half precision.
+fn takes_precision<'a>(op: &'a Op, name: &str) -> Option<&'a str> {
+    let call = ops::describe(op).filter(|_| op.role == Role::Forward && op.blocks.is_empty())?;
+    let (slot, name) = op.outputs.entries().find(|(_, it)| *it == name)?;
+    (call.def.output_slot(slot)?.holds == Holds::Data).then_some(name)
 }
 
 fn drop_unread_constants(part: &mut Program) {

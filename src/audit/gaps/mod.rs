@@ -34,6 +34,8 @@ pub(crate) struct Unmeasured {
 pub(super) struct Gaps {
     pub notes: Vec<String>,
     pub unmeasured: Option<Unmeasured>,
+    /// What the ops that do not run would read, if there are any.
+    pub read_elsewhere: Option<HashSet<String>>,
     programs: Option<Programs>,
     /// The patterns that were given, and those that the part got instead.
     patterns: [Policy; 2],
@@ -102,19 +104,21 @@ impl Gaps {
                 &Vec::from_iter(types.keys().map(String::as_str)),
             )
         };
-        let (supply, last) = take_stand_ins(&first, &offered, data, translate)?.unzip();
+        let (supply, last) = take_stand_ins(&first, onnx, &offered, data, translate)?.unzip();
         let survey = last.as_ref().unwrap_or(&first);
 
         let supplied = supply.as_ref().map(|it| it.stand_ins.clone()).unwrap_or_default();
         let (bridged, open): (Vec<&Gap>, Vec<&Gap>) = partition(survey, |name| supplied.contains_key(name));
         let mut cut = cut(survey, &bridged, &supplied, unset.iter().map(String::as_str).collect());
         cut.part.main.retain_vars(|var| !unset.contains(&var.name));
-        let message = words::left_out(cut.share, &open, &offered, (&unset, &unset_reason));
+        let suspects = suspects(&first, survey, &open, |name| supplied.contains_key(name));
+        let message = words::left_out(cut.share, &open, &offered, &suspects, (&unset, &unset_reason));
         if cut.part.outputs.is_empty() && cut.part.loss.is_none() {
             let why =
                 if cut.share > 0.0 { message } else { words::stood_in(&bridged, false).unwrap_or_default() };
             return Err(Error::program(format!("nothing is left to measure: {why}")));
         }
+        let one_batch = supply.as_ref().and_then(|supply| supply.note.clone());
         if let Some(mut supply) = supply {
             supply.stand_ins = std::mem::take(&mut cut.stand_ins);
             data.set_supply(supply);
@@ -122,7 +126,8 @@ impl Gaps {
         let whole = &survey.program;
         let is_lent = whole.loss.is_some() && !whole.trains();
         let stood_in = words::stood_in(&bridged, is_lent && cut.hides_weights);
-        let mut notes = Vec::from_iter(stood_in.filter(|_| !supplied.is_empty()));
+        let mut notes =
+            Vec::from_iter(stood_in.filter(|_| !supplied.is_empty()).into_iter().chain(one_batch));
         let audited = if whole.loss.is_some() && !cut.has_gradients {
             notes.push(words::no_backward(cut.part.loss.is_some()));
             cut.part.clone()
@@ -132,7 +137,8 @@ impl Gaps {
         let unmeasured = (cut.share > 0.0).then_some(Unmeasured { share: cut.share, message });
         let (whole, first) = (whole.clone(), last.is_some().then_some(first.program));
         let programs = Some(Programs { whole, first, part: cut.part, scalings: cut.scalings });
-        Ok((audited, Self { notes, unmeasured, programs, patterns: Default::default() }))
+        let read_elsewhere = Some(cut.read_elsewhere);
+        Ok((audited, Self { notes, unmeasured, read_elsewhere, programs, patterns: Default::default() }))
     }
 
     /// Turns rewrites of the whole program into the same of the part that runs.
@@ -185,9 +191,25 @@ fn partition(survey: &Survey, is_supplied: impl Fn(&str) -> bool) -> (Vec<&Gap>,
     (bridged, open)
 }
 
+/// The supplied tensors behind those `open` gaps that had no fault of their own in the `first` survey.
+fn suspects(first: &Survey, last: &Survey, open: &[&Gap], is_supplied: impl Fn(&str) -> bool) -> Vec<String> {
+    let all = Vec::from_iter(last.program.main.nested_ops());
+    let was_innocent = |gap: &Gap| first.gaps.iter().all(|it| it.name != gap.name || it.reason.is_empty());
+    let refused = open.iter().filter(|gap| !gap.reason.is_empty() && was_innocent(gap));
+    let mut behind: HashSet<&str> = refused.flat_map(|gap| read(all[gap.ops.start])).collect();
+    for op in all.iter().rev() {
+        if written(op).any(|name| behind.contains(name) && !is_supplied(name)) {
+            behind.extend(read(op));
+        }
+    }
+    let tensors = last.gaps.iter().flat_map(|gap| &gap.tensors);
+    tensors.filter(|name| behind.contains(name.as_str()) && is_supplied(name)).cloned().collect()
+}
+
 /// Takes tensors for gaps until no more fit. Each round may tell an ONNX model's later nodes their sizes.
 fn take_stand_ins(
     first: &Survey,
+    onnx: Option<&OnnxModel>,
     offered: &Offered,
     data: &mut Data,
     translate: impl Fn(&Supply) -> Result<Survey>,
@@ -215,15 +237,17 @@ fn take_stand_ins(
             // In a translation, one open axis stands for a shape that is unknown.
             let shape = ty.map(|ty| ty.shape.as_slice()).filter(|shape| !is_onnx || *shape != [-1]);
             let varies = gap.varies || !is_onnx && shape.is_some_and(|shape| shape.first() == Some(&-1));
-            supply.add(&Wanted { name, dtype: ty.map(|ty| ty.dtype), shape, varies }, &offered[name])
+            let row_axes = onnx.map(|onnx| onnx.model.row_axes(output)).unwrap_or_default();
+            let wanted = Wanted { name, dtype: ty.map(|ty| ty.dtype), shape, row_axes, varies };
+            supply.add(&wanted, &offered[name]).map_err(|error| (name.to_owned(), error))
         };
         let taken = due.iter().try_for_each(|gap| {
             gap.outputs.iter().zip(&gap.tensors).try_for_each(|(output, name)| take(gap, output, name))
         });
         last = match taken {
             Ok(()) => Some(translate(&supply)?),
-            Err(_) if data.make_one_batch(&mut supply) => None,
-            Err(error) => return Err(error),
+            Err((name, _)) if data.make_one_batch(&mut supply, &name, offered[&name].0.shape()) => None,
+            Err((_, error)) => return Err(error),
         };
     }
 }

@@ -32,8 +32,14 @@ fn listed(names: &[String]) -> String {
     Vec::from_iter(names.iter().map(|name| format!("`{name}`"))).join(", ")
 }
 
-/// `unset` are the weights that startup cannot give a value, with the reason.
-pub(super) fn left_out(share: f64, open: &[&Gap], offered: &Offered, unset: (&[String], &str)) -> String {
+/// `suspects` are supplied tensors that may be to blame. `unset` are the weights that startup cannot give a value, with the reason.
+pub(super) fn left_out(
+    share: f64,
+    open: &[&Gap],
+    offered: &Offered,
+    suspects: &[String],
+    unset: (&[String], &str),
+) -> String {
     let (mut roots, waiting): (Vec<&Gap>, Vec<&Gap>) = open.iter().partition(|gap| !gap.reason.is_empty());
     // With tensors for all that is to blame, the next node must stand in for itself.
     roots.extend(waiting.first().filter(|_| roots.iter().all(|gap| gap.is_closed || gap.outputs.is_empty())));
@@ -41,6 +47,9 @@ pub(super) fn left_out(share: f64, open: &[&Gap], offered: &Offered, unset: (&[S
     if !roots.is_empty() {
         let ops = Vec::from_iter(roots.iter().map(|gap| (gap.name.clone(), gap.reason.as_str())));
         text += &format!(", since {}", cannot_run(&ops));
+    }
+    if !suspects.is_empty() {
+        text += &format!(". The supplied {} may not fit, so check that first", listed(suspects));
     }
     let (closed, roots): (Vec<&Gap>, Vec<&Gap>) = roots.into_iter().partition(|gap| gap.is_closed);
     let describe = |(output, tensor): (&String, &String)| match output == tensor {

@@ -11,7 +11,7 @@ use crate::ir::{DType, Names, Program, Role};
 struct Decided {
     /// The patterns that have an effect, each with whether it is one for half precision.
     patterns: HashSet<(bool, String)>,
-    /// By the first output of each forward op; `None` for a name that several write.
+    /// By the outputs of each forward op; `None` for a name that several write.
     precisions: HashMap<String, Option<DType>>,
     half_io: HashSet<String>,
 }
@@ -34,14 +34,27 @@ impl Amp {
             let is_in_other = || !Policy::select(pattern, &other_ops).is_empty();
             in_part.patterns.contains(&key) || !(in_whole.patterns.contains(&key) || is_in_other())
         });
-        for name in part.main.nested_ops().filter_map(|op| op.outputs.names().next()) {
-            if let (Some(Some(wanted)), Some(Some(found))) =
+        let ops = Vec::from_iter(whole.main.nested_ops());
+        let lost = in_whole.patterns.difference(&in_part.patterns).flat_map(|it| Policy::select(&it.1, &ops));
+        let lost: HashSet<&str> = lost.flat_map(|op| ops[op].outputs.names()).collect();
+        let supplied = part.data().map(|var| var.name.as_str()).filter(|name| whole.main.var(name).is_none());
+        let supplied: HashSet<&str> = supplied.collect();
+        for op in part.main.nested_ops() {
+            let Some(name) = op.outputs.names().next() else { continue };
+            let (Some(wanted), Some(Some(found))) =
                 (in_whole.precisions.get(name), in_part.precisions.get(name))
-                && wanted != found
-                && self.target != Target::Onnx
-            {
+            else {
+                continue;
+            };
+            // The copy that stands in for an op has neither its type nor its class.
+            let stands_in = op.inputs.names().any(|name| supplied.contains(name));
+            let is_pinned = match self.target {
+                Target::Onnx => stands_in && lost.contains(name),
+                _ => stands_in || wanted.is_some_and(|wanted| wanted != *found),
+            };
+            if is_pinned {
                 let Policy { fp32, half } = &mut amp.policy;
-                if wanted.is_half() { half } else { fp32 }.push(name.to_owned());
+                if wanted.is_some_and(DType::is_half) { half } else { fp32 }.push(name.to_owned());
             }
         }
         Ok(amp)
@@ -73,7 +86,7 @@ impl Amp {
         let placement = Placement::new(&program, &phases, &amp, &settings, None, &mut Names::default())?;
         let mut precisions = HashMap::default();
         for (site, &precision) in placement.flow.sites.iter().zip(&placement.precisions) {
-            if let Some(name) = site.op.outputs.names().next().filter(|_| site.op.role == Role::Forward) {
+            for name in site.op.outputs.names().filter(|_| site.op.role == Role::Forward) {
                 precisions.entry(name.to_owned()).and_modify(|it| *it = None).or_insert(precision);
             }
         }

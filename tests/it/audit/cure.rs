@@ -62,8 +62,7 @@ fn the_last_batches_are_held_out_and_their_error_is_reported() {
     let sandbox = two_branches();
     let seen = [[900.0, 1.0], [800.0, 1.0], [700.0, 1.0]];
     let alone = cure(&sandbox, &seen[..1])["policy"].take();
-    // The last row comes near the limit in `b`, which a search that saw it would keep.
-    let last = [0.3, 300.7];
+    let last = [0.3, 30.7];
     let policy = cure(&sandbox, &[&seen[..], &[last]].concat())["policy"].take();
     assert_eq!([&policy["added"], &alone["added"]], [&json!(["a", "out"]); 2]);
     assert_eq!(policy["held_out_batches"], 1);
@@ -91,6 +90,15 @@ fn held_out_batches_that_fail_are_taken_in_and_the_report_says_so() {
     let policy = cure(&sandbox, &[[900.0, 1.0], [1.0, 900.0]])["policy"].take();
     assert_eq!([&policy["held_out_error"], &policy["failed_held_out_error"]], [&Value::Null, &json!("inf")]);
     sandbox.run(&format!("{AUDIT} --policy-out policy.json")).ok().prints(&["a first policy failed"]);
+    assert!(error_on(&sandbox, [1.0, 900.0], "--policy policy.json") < 1e-2);
+}
+
+#[test]
+fn held_out_batches_that_come_near_the_limit_are_taken_in_too() {
+    let sandbox = two_branches();
+    let policy = cure(&sandbox, &[[1.0, 1.0], [1.0, 300.0]])["policy"].take();
+    assert_eq!([&policy["held_out_batches"], &policy["held_out_near_limit"]], [&json!(0), &json!(true)]);
+    sandbox.run(&format!("{AUDIT} --policy-out policy.json")).ok().prints(&["a value near the limit"]);
     assert!(error_on(&sandbox, [1.0, 900.0], "--policy policy.json") < 1e-2);
 }
 
@@ -140,6 +148,7 @@ fn an_op_in_fp32_reads_a_half_weight_unless_its_rounding_is_the_fault() {
     let policy = cure(&sandbox, &[[900.0, 1.0]])["policy"].take();
     assert_eq!(sandbox.read_json("policy.json")["half"], json!(["weight:h"]));
     assert_close(&[number(&policy["half_weights"])], &[1.0 / 3.0], 1e-9, "8 bytes of 24");
+    sandbox.run(&format!("{AUDIT} --policy-out policy.json")).ok().prints(&["half weights, by weight:h"]);
     assert!((1e-5..1e-2).contains(&error_on(&sandbox, [700.0, 1.0], "--policy policy.json")));
 }
 

@@ -103,6 +103,7 @@ fn a_stand_in_that_does_not_fit_is_refused() {
         (floats(&[4, 3], &[1.0; 12]), "[4, 3], but its op gives fp32[-1, 2]"),
         (floats(&[3, 2], &[1.0; 6]), "or use --batch-size 4"),
         (integers, "`t` is int64"),
+        (floats(&[0, 2], &[]), "measured on nothing"),
     ] {
         sandbox.write_tensors("bad.safetensors", [("t", stand_in)]);
         run(&sandbox, "net.json --data x.safetensors --data bad.safetensors --batch-size 2")
@@ -114,6 +115,63 @@ fn a_stand_in_that_does_not_fit_is_refused() {
         [("x", floats(&[40, 2], &[1.0; 80])), ("t", floats(&[3, 2], &[1.0; 6]))],
     );
     assert_eq!(run(&sandbox, "net.json --data all.safetensors --json").ok().column("fp32_loss"), [6.0]);
+    says(&run(&sandbox, "net.json --data all.safetensors"), &["`t` has the shape [3, 2]", "as one batch"]);
+}
+
+#[test]
+fn a_stand_in_is_blamed_if_it_contradicts_an_onnx_model() {
+    let sandbox = Sandbox::with("gaps");
+    let audit = |model: &str, name: &str, shape: &[usize]| {
+        let x = floats(&[40, 3, 4], &[0.5; 480]);
+        let stand_in = floats(shape, &vec![1.0; shape.iter().product()]);
+        sandbox.write_tensors("bad.safetensors", [("x", x), (name, stand_in)]);
+        run(&sandbox, &format!("{model}.onnx --data bad.safetensors"))
+    };
+    audit("fused", "large", &[40, 3, 4]).ok();
+    for rows in [32, 80] {
+        audit("fused", "large", &[rows, 3, 4]).exits(1, &["`large`", "`x`, which has 40 rows"]);
+    }
+    audit("fused", "large", &[0, 3, 4]).exits(1, &["`large`", "measured on nothing"]);
+    says(&audit("custom", "twisted", &[120, 7]).exits(1, &[]), &["The supplied `twisted` may not fit"]);
+}
+
+#[test]
+fn a_supplied_node_is_judged_in_the_precision_that_the_rewrite_gives_it() {
+    let sandbox = Sandbox::with("gaps");
+    for model in ["fused", "fused_input"] {
+        let fused = |flags: &str| {
+            let rewrite = sandbox.run(&format!("rewrite {model}.onnx -o half.onnx --json {flags}")).ok();
+            let decisions = rewrite.lines()[0]["decisions"].as_array().unwrap().clone();
+            decisions.into_iter().find(|it| it.to_string().contains("com.microsoft.FusedMatMul")).unwrap()
+        };
+        let (command, plain) = (format!("{model}.onnx --data {model}.safetensors"), fused(""));
+        assert_eq!(plain["precision"], "fp16");
+        let node = format!("(node {})", plain["node"].as_str().unwrap());
+        says(&run(&sandbox, &command).exits(1, &[]), &["FAILS", "forward overflow", &node]);
+        run(&sandbox, &format!("{command} --policy-out policy.json")).ok();
+        assert_eq!(fused("--policy policy.json")["precision"], "fp32");
+        for flags in ["--keep-fp32 FusedMatMul", "--keep-fp32 com.microsoft.FusedMatMul", "--dtype bf16"] {
+            run(&sandbox, &format!("{command} {flags}")).ok();
+        }
+    }
+    says(
+        &run(&sandbox, "fused.onnx --data fused.safetensors --like half").exits(1, &[]),
+        &["forward overflow"],
+    );
+}
+
+#[test]
+fn a_cure_rounds_no_weight_that_an_unmeasured_op_reads() {
+    for (last, rounded) in [("w2", json!(["weight:h1", "weight:h2"])), ("w1", json!([]))] {
+        let products = [op("matmul_v2", &["x", "w1"], "h1"), op("matmul_v2", &["h1", "w1"], "h2")];
+        let rest = [op("mystery", &["h2"], "t"), op("matmul_v2", &["t", last], "h3")];
+        let sandbox = sandbox(&program(&[products, rest].concat(), "h3"));
+        sandbox.write_tensors("large.safetensors", [("x", floats(&[4, 2], &[3e4; 8]))]);
+        let summary =
+            run(&sandbox, "net.json --data large.safetensors --policy-out policy.json --json").summary();
+        assert_eq!(sandbox.read_json("policy.json")["half"], rounded);
+        assert_eq!(summary["policy"].get("half_weights"), Some(&Value::Null));
+    }
 }
 
 #[test]

@@ -8,6 +8,8 @@ mod limits;
 mod nodes;
 pub(super) mod order;
 mod outline;
+#[cfg(feature = "run")]
+mod rows;
 mod walk;
 mod weights;
 
