@@ -41,13 +41,13 @@ impl Amp {
         let supplied: HashSet<&str> = supplied.collect();
         for op in part.main.nested_ops() {
             let Some(name) = op.outputs.names().next() else { continue };
-            let (Some(wanted), Some(Some(found))) =
-                (in_whole.precisions.get(name), in_part.precisions.get(name))
-            else {
-                continue;
-            };
-            // The copy that stands in for an op has neither its type nor its class.
-            let stands_in = op.inputs.names().any(|name| supplied.contains(name));
+            // The copies that stand in for an op have neither its type nor its class.
+            let is_operand = op.node.is_some() && whole.main.var(name).is_none();
+            let stands_in = is_operand || op.inputs.names().any(|name| supplied.contains(name));
+            let of_node = || ops.iter().rfind(|it| it.node == op.node)?.outputs.names().next();
+            let own = if is_operand { of_node() } else { Some(name) };
+            let wanted = own.and_then(|own| in_whole.precisions.get(own));
+            let (Some(wanted), Some(Some(found))) = (wanted, in_part.precisions.get(name)) else { continue };
             let is_pinned = match self.target {
                 Target::Onnx => stands_in && lost.contains(name),
                 _ => stands_in || wanted.is_some_and(|wanted| wanted != *found),

@@ -20,7 +20,7 @@ fn net(weights: &[(&str, &[f32])], ops: &[Value]) -> Sandbox {
         let attrs = json!({"shape": shape(values), "fp32_values": values});
         startup.push(json!({"type": "assign_value", "outputs": {"Out": [name]}, "attrs": attrs}));
     }
-    let program = json!({"format": "halfpass", "version": 1, "outputs": ["out"],
+    let program = json!({"format": "halfpass", "version": 2, "outputs": ["out"],
         "main": {"vars": vars, "ops": ops}, "startup": {"ops": startup}});
     let sandbox = Sandbox::new();
     sandbox.write("net.json", program.to_string());
@@ -122,6 +122,22 @@ fn what_overflows_in_one_block_is_kept_in_all_where_it_stands_out() {
     assert_eq!(summary["policy"]["added"], json!(["elementwise_add", "term3", "term7"]));
     assert_close(&[number(&summary["half_flops"])], &[10.0 / 12.0], 1e-9, "half FLOPs");
     assert!(error_on(&sandbox, [1.0, 100.0], "--policy policy.json") < 1e-2);
+}
+
+#[test]
+fn paddles_paths_do_not_join_layers_that_play_different_parts() {
+    for modules in [["Block_1.Linear_1", "Block_1.Linear_2", "Block_1.Linear_3"], ["net"; 3]] {
+        let relu = json!({"type": "relu", "inputs": {"X": ["plain"]}, "outputs": {"Out": ["h"]}});
+        let mut ops = vec![op("matmul_v2", "x", "one", "plain"), relu, op("matmul_v2", "h", "ten", "more")];
+        ops.push(op("matmul_v2", "more", "loud", "out"));
+        for (at, module) in [0, 2, 3].into_iter().zip(modules) {
+            (ops[at]["module"], ops[at]["origin"]) = (module.into(), "paddle".into());
+        }
+        let diagonal = |value| [value, 0.0, 0.0, value];
+        let weights = [("one", &diagonal(1.0)[..]), ("ten", &diagonal(10.0)), ("loud", &diagonal(900.0))];
+        let summary = cure(&net(&weights, &ops), &[[100.0, 1.0]]);
+        assert_close(&[number(&summary["half_flops"])], &[2.0 / 3.0], 1e-9, modules[0]);
+    }
 }
 
 #[test]

@@ -147,7 +147,9 @@ fn a_supplied_node_is_judged_in_the_precision_that_the_rewrite_gives_it() {
         let (command, plain) = (format!("{model}.onnx --data {model}.safetensors"), fused(""));
         assert_eq!(plain["precision"], "fp16");
         let node = format!("(node {})", plain["node"].as_str().unwrap());
-        says(&run(&sandbox, &command).exits(1, &[]), &["FAILS", "forward overflow", &node]);
+        for flags in ["", "--add-loss mse"] {
+            says(&run(&sandbox, &format!("{command} {flags}")).exits(1, &[]), &["forward overflow", &node]);
+        }
         run(&sandbox, &format!("{command} --policy-out policy.json")).ok();
         assert_eq!(fused("--policy policy.json")["precision"], "fp32");
         for flags in ["--keep-fp32 FusedMatMul", "--keep-fp32 com.microsoft.FusedMatMul", "--dtype bf16"] {
