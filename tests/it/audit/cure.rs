@@ -20,7 +20,7 @@ fn net(weights: &[(&str, &[f32])], ops: &[Value]) -> Sandbox {
         let attrs = json!({"shape": shape(values), "fp32_values": values});
         startup.push(json!({"type": "assign_value", "outputs": {"Out": [name]}, "attrs": attrs}));
     }
-    let program = json!({"format": "halfpass", "version": 1, "outputs": ["out"],
+    let program = json!({"format": "halfpass", "version": 2, "outputs": ["out"],
         "main": {"vars": vars, "ops": ops}, "startup": {"ops": startup}});
     let sandbox = Sandbox::new();
     sandbox.write("net.json", program.to_string());
@@ -62,8 +62,7 @@ fn the_last_batches_are_held_out_and_their_error_is_reported() {
     let sandbox = two_branches();
     let seen = [[900.0, 1.0], [800.0, 1.0], [700.0, 1.0]];
     let alone = cure(&sandbox, &seen[..1])["policy"].take();
-    // The last row comes near the limit in `b`, which a search that saw it would keep.
-    let last = [0.3, 300.7];
+    let last = [0.3, 30.7];
     let policy = cure(&sandbox, &[&seen[..], &[last]].concat())["policy"].take();
     assert_eq!([&policy["added"], &alone["added"]], [&json!(["a", "out"]); 2]);
     assert_eq!(policy["held_out_batches"], 1);
@@ -95,6 +94,15 @@ fn held_out_batches_that_fail_are_taken_in_and_the_report_says_so() {
 }
 
 #[test]
+fn held_out_batches_that_come_near_the_limit_are_taken_in_too() {
+    let sandbox = two_branches();
+    let policy = cure(&sandbox, &[[1.0, 1.0], [1.0, 300.0]])["policy"].take();
+    assert_eq!([&policy["held_out_batches"], &policy["held_out_near_limit"]], [&json!(0), &json!(true)]);
+    sandbox.run(&format!("{AUDIT} --policy-out policy.json")).ok().prints(&["a value near the limit"]);
+    assert!(error_on(&sandbox, [1.0, 900.0], "--policy policy.json") < 1e-2);
+}
+
+#[test]
 fn what_overflows_in_one_block_is_kept_in_all_where_it_stands_out() {
     let mut ops = Vec::new();
     for block in 0..12 {
@@ -114,6 +122,22 @@ fn what_overflows_in_one_block_is_kept_in_all_where_it_stands_out() {
     assert_eq!(summary["policy"]["added"], json!(["elementwise_add", "term3", "term7"]));
     assert_close(&[number(&summary["half_flops"])], &[10.0 / 12.0], 1e-9, "half FLOPs");
     assert!(error_on(&sandbox, [1.0, 100.0], "--policy policy.json") < 1e-2);
+}
+
+#[test]
+fn paddles_paths_do_not_join_layers_that_play_different_parts() {
+    for modules in [["Block_1.Linear_1", "Block_1.Linear_2", "Block_1.Linear_3"], ["net"; 3]] {
+        let relu = json!({"type": "relu", "inputs": {"X": ["plain"]}, "outputs": {"Out": ["h"]}});
+        let mut ops = vec![op("matmul_v2", "x", "one", "plain"), relu, op("matmul_v2", "h", "ten", "more")];
+        ops.push(op("matmul_v2", "more", "loud", "out"));
+        for (at, module) in [0, 2, 3].into_iter().zip(modules) {
+            (ops[at]["module"], ops[at]["origin"]) = (module.into(), "paddle".into());
+        }
+        let diagonal = |value| [value, 0.0, 0.0, value];
+        let weights = [("one", &diagonal(1.0)[..]), ("ten", &diagonal(10.0)), ("loud", &diagonal(900.0))];
+        let summary = cure(&net(&weights, &ops), &[[100.0, 1.0]]);
+        assert_close(&[number(&summary["half_flops"])], &[2.0 / 3.0], 1e-9, modules[0]);
+    }
 }
 
 #[test]
@@ -140,6 +164,7 @@ fn an_op_in_fp32_reads_a_half_weight_unless_its_rounding_is_the_fault() {
     let policy = cure(&sandbox, &[[900.0, 1.0]])["policy"].take();
     assert_eq!(sandbox.read_json("policy.json")["half"], json!(["weight:h"]));
     assert_close(&[number(&policy["half_weights"])], &[1.0 / 3.0], 1e-9, "8 bytes of 24");
+    sandbox.run(&format!("{AUDIT} --policy-out policy.json")).ok().prints(&["half weights, by weight:h"]);
     assert!((1e-5..1e-2).contains(&error_on(&sandbox, [700.0, 1.0], "--policy policy.json")));
 }
 
