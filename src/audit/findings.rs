@@ -128,7 +128,7 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
         _ => Cause::PrecisionLost,
     };
     let mut detail = value.map_or_else(String::new, |value| describe(case, origin, value, batch));
-    let mut remedy = cause.remedy(&model.nodes[op].op.kind, Some(dtype));
+    let mut remedy = cause.remedy(model.kind(op), Some(dtype));
     if let Some((lowest, highest)) = scales {
         detail += &format!(". Loss scales from {} to {} work", power(lowest), power(highest));
         let middle = ((lowest.log2() + highest.log2()) / 2.0).ceil().exp2();
@@ -143,7 +143,7 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
         }
         _ => remedy,
     };
-    let (first_bad_op, kind) = (name_op(model, origin), Some(model.nodes[op].op.kind.clone()));
+    let (first_bad_op, kind) = (name_op(model, origin), Some(model.kind(op).to_owned()));
     let is_of_finfo =
         matches!(origin, Origin::Constant { constant, .. } if !(1e-37..1e38).contains(&constant.abs()));
     Finding { cause, first_bad_op, is_of_finfo, op: Some(op), kind, value, detail, remedy, scales }

@@ -46,7 +46,6 @@ use crate::ir::Tensor;
 use crate::load::ProgramFile;
 use crate::passes::{Amp, Like, Pipeline, Target, require};
 use crate::setting::setting;
-use crate::text;
 use crate::train::{Batches, Checkpoint, Data, Event, Observer, Session, SessionOptions};
 
 /// The default number of batches, if the data has that many.
@@ -195,12 +194,10 @@ fn open<'s>(
     }
     let full = batches.count_full() as u64;
     let steps = if matches!(batches, Batches::List(_)) { full } else { steps.unwrap_or(full.min(STEPS)) };
-    if let Some(rest) =
-        (steps >= full && batches.count() as u64 > full).then(|| batches.get(full as usize)).transpose()?
-    {
-        let (rows, size) = (text::count(rest.rows.len() as u64, "row"), setting("batch_size"));
+    if steps >= full && batches.count() as u64 > full {
+        let size = setting("batch_size");
         observer.note(format!(
-            "a last batch of {rows} is not full, and is not audited; another {size} takes it in"
+            "the last batch is not full, and is not audited; another {size} takes its rows in"
         ))?;
     }
     let mut auditor = Auditor::new(subject, session, batches, steps, tolerance)?;

@@ -299,6 +299,12 @@ impl Model {
         model
     }
 
+    /// The op's type. A copy, such as stands in for an op that cannot run, goes by its ONNX node's.
+    pub fn kind(&self, node: usize) -> &str {
+        let op = &self.nodes[node].op;
+        op.node_type.as_ref().filter(|_| op.kind == "assign").unwrap_or(&op.kind)
+    }
+
     /// The op's main result.
     pub fn output(&self, node: usize) -> Option<usize> {
         let writes = self.writes(node);
@@ -311,7 +317,7 @@ impl Model {
         let output = output.filter(|value| self.writes(node).contains(value)).or(self.output(node));
         let name = output.map_or("", |value| &self.values[value].name);
         match &op.node {
-            Some(onnx) => format!("{} -> {name} (node {onnx})", op.kind),
+            Some(onnx) => format!("{} -> {name} (node {onnx})", self.kind(node)),
             None => format!("{} -> {name}", op.kind),
         }
     }

@@ -175,7 +175,8 @@ fn an_average_that_has_not_begun_to_move_gets_a_note_and_so_do_rows_that_are_lef
     sandbox.write_tensors("w.safetensors", [("ema", floats(&[1, 1], &[1.25]))]);
     sandbox.write_tensors("x.safetensors", [("x", floats(&[3, 1], &[1.0; 3]))]);
     let audit = "audit average.json --data x.safetensors --batch-size 2 --weights w.safetensors --device cpu";
-    let outcome = sandbox.run(&format!("{audit} --keep-half blend")).exits(0, &["1 row is not full"]);
+    let outcome =
+        sandbox.run(&format!("{audit} --keep-half blend")).exits(0, &["the last batch is not full"]);
     outcome.prints(&["`ema` is updated in half precision"]);
 }
 
