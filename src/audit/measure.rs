@@ -95,6 +95,13 @@ impl<'s> Auditor<'s> {
         self.subject
     }
 
+    /// The names of the results that have no elements.
+    pub(super) fn empty_results(&self) -> impl Iterator<Item = &str> {
+        let model = &self.subject.model;
+        let empty = model.results.iter().filter(|&&it| self.reference.shape(self.session, it).contains(&0));
+        empty.map(|&it| model.values[it].name.as_str())
+    }
+
     pub(super) fn batch(&self, step: u64) -> Result<Batch> {
         batch_of(&self.data, step)
     }

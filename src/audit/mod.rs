@@ -127,6 +127,7 @@ pub fn audit(
     let cure = options.cure;
     let mut session = Session::new(&subject.reference, options.session.clone())?;
     let (mut auditor, steps) = open(subject, &mut session, data, options, &mut observer)?;
+    gaps.check_outputs(auditor.empty_results())?;
 
     let (total, mut done, mut trials) = (steps.saturating_mul(amps.len() as u64), 0, 0);
     let mut on_batch = || {

@@ -32,7 +32,7 @@ pub(crate) struct Supply {
 #[derive(Debug, Clone)]
 pub(crate) struct StandIn {
     /// Its name in the data.
-    name: String,
+    pub name: String,
     pub(super) array: Array,
     pub(super) file: PathBuf,
     /// That of one batch's tensor.
@@ -154,12 +154,6 @@ impl Supply {
             return unfit(format!(
                 "`{name}` is {}, but its op gives {dtype}; store it as that",
                 array.dtype()
-            ));
-        }
-        if given.contains(&0) && !wanted.shape.is_some_and(|shape| shape.contains(&0)) {
-            return unfit(format!(
-                "`{name}` has the shape {given:?}, so what reads it would be measured on nothing; \
-                 give rows for which it has elements"
             ));
         }
         let is_fed =

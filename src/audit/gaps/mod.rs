@@ -36,6 +36,8 @@ pub(super) struct Gaps {
     pub unmeasured: Option<Unmeasured>,
     /// What the ops that do not run would read, if there are any.
     pub read_elsewhere: Option<HashSet<String>>,
+    /// The stand-ins without elements, such as the places of a mask that selects none.
+    empty: Vec<String>,
     programs: Option<Programs>,
     /// The patterns that were given, and those that the part got instead.
     patterns: [Policy; 2],
@@ -128,6 +130,9 @@ impl Gaps {
         let stood_in = words::stood_in(&bridged, is_lent && cut.hides_weights);
         let mut notes =
             Vec::from_iter(stood_in.filter(|_| !supplied.is_empty()).into_iter().chain(one_batch));
+        let empty = supplied.values().filter(|it| it.ty.shape.contains(&0));
+        let empty = Vec::from_iter(empty.map(|it| it.name.clone()));
+        notes.extend(words::ran_on_nothing(&empty));
         let audited = if whole.loss.is_some() && !cut.has_gradients {
             notes.push(words::no_backward(cut.part.loss.is_some()));
             cut.part.clone()
@@ -138,7 +143,16 @@ impl Gaps {
         let (whole, first) = (whole.clone(), last.is_some().then_some(first.program));
         let programs = Some(Programs { whole, first, part: cut.part, scalings: cut.scalings });
         let read_elsewhere = Some(cut.read_elsewhere);
-        Ok((audited, Self { notes, unmeasured, read_elsewhere, programs, patterns: Default::default() }))
+        Ok((audited, Self { notes, unmeasured, read_elsewhere, empty, programs, ..Self::default() }))
+    }
+
+    /// Refuses stand-ins that leave an output without elements, since it would pass whatever its ops do.
+    pub fn check_outputs<'a>(&self, mut empty_results: impl Iterator<Item = &'a str>) -> Result<()> {
+        let is_output = |name: &&str| self.read_elsewhere.as_ref().is_none_or(|it| !it.contains(*name));
+        match empty_results.find(is_output).filter(|_| !self.empty.is_empty()) {
+            Some(output) => Err(Error::data(words::empty_output(output, &self.empty))),
+            None => Ok(()),
+        }
     }
 
     /// Turns rewrites of the whole program into the same of the part that runs.

@@ -86,6 +86,22 @@ pub(super) fn stood_in(bridged: &[&Gap], hides_weights: bool) -> Option<String> 
     (!names.is_empty()).then_some(text)
 }
 
+fn supplied(names: &[String]) -> String {
+    let names = Vec::from_iter(names.iter().map(|name| format!("`{name}`")));
+    format!("the supplied {}", some_of(&Vec::from_iter(names.iter().map(String::as_str))))
+}
+
+pub(super) fn ran_on_nothing(empty: &[String]) -> Option<String> {
+    let verb = if empty.len() == 1 { "is" } else { "are" };
+    let text =
+        format!("{} {verb} empty, so some ops ran on nothing, as in a branch not taken", supplied(empty));
+    (!empty.is_empty()).then_some(text)
+}
+
+pub(super) fn empty_output(output: &str, empty: &[String]) -> String {
+    format!("`{output}` would be measured on nothing; give rows that leave elements in {}", supplied(empty))
+}
+
 pub(super) fn no_backward(has_loss: bool) -> String {
     let why = match has_loss {
         true => "every weight lies before an op that cannot run",

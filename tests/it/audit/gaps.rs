@@ -103,7 +103,7 @@ fn a_stand_in_that_does_not_fit_is_refused() {
         (floats(&[4, 3], &[1.0; 12]), "[4, 3], but its op gives fp32[-1, 2]"),
         (floats(&[3, 2], &[1.0; 6]), "or use --batch-size 4"),
         (integers, "`t` is int64"),
-        (floats(&[0, 2], &[]), "measured on nothing"),
+        (floats(&[0, 2], &[]), "cannot be shared out"),
     ] {
         sandbox.write_tensors("bad.safetensors", [("t", stand_in)]);
         run(&sandbox, "net.json --data x.safetensors --data bad.safetensors --batch-size 2")
@@ -119,6 +119,24 @@ fn a_stand_in_that_does_not_fit_is_refused() {
 }
 
 #[test]
+fn an_empty_stand_in_is_a_note_unless_it_leaves_an_output_empty() {
+    let mut ops = vec![
+        op("matmul_v2", &["x", "w1"], "h"),
+        op("mystery", &["h"], "t"),
+        op("matmul_v2", &["t", "w2"], "few"),
+        json!({"type": "concat", "inputs": {"X": ["h", "few"]}, "outputs": {"Out": ["all"]}}),
+    ];
+    let audit = |program: Value| {
+        let sandbox = sandbox(&program);
+        sandbox.write_tensors("none.safetensors", [("t", floats(&[0, 2], &[]))]);
+        run(&sandbox, "net.json --data x.safetensors --data none.safetensors")
+    };
+    says(&audit(program(&ops, "all")).ok(), &["all clear", "the supplied `t` is empty"]);
+    ops.pop();
+    audit(program(&ops, "few")).exits(1, &["`few` would be measured on nothing", "the supplied `t`"]);
+}
+
+#[test]
 fn a_stand_in_is_blamed_if_it_contradicts_an_onnx_model() {
     let sandbox = Sandbox::with("gaps");
     let audit = |model: &str, name: &str, shape: &[usize]| {
@@ -128,10 +146,9 @@ fn a_stand_in_is_blamed_if_it_contradicts_an_onnx_model() {
         run(&sandbox, &format!("{model}.onnx --data bad.safetensors"))
     };
     audit("fused", "large", &[40, 3, 4]).ok();
-    for rows in [32, 80] {
+    for rows in [0, 32, 80] {
         audit("fused", "large", &[rows, 3, 4]).exits(1, &["`large`", "`x`, which has 40 rows"]);
     }
-    audit("fused", "large", &[0, 3, 4]).exits(1, &["`large`", "measured on nothing"]);
     says(&audit("custom", "twisted", &[120, 7]).exits(1, &[]), &["The supplied `twisted` may not fit"]);
 }
 
