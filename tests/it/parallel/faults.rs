@@ -68,7 +68,8 @@ fn a_bad_row_on_one_rank_is_named_and_the_run_is_saved() {
 #[test]
 fn a_dead_run_is_diagnosed_on_the_rank_at_fault() {
     let outcome = with_rows(&[1.0, f32::NAN]).on_ranks(2, &format!("{ONE} --dtype bf16"));
-    outcome.exits(1, &["on rank 1, bad data: ", "row 1 of `x` holds NaN"]);
+    let cause = "on rank 1, bad data: the first op at fault is matmul_v2 -> y, on x; row 1 of `x` holds NaN";
+    outcome.exits(1, &[cause]);
 }
 
 #[test]
