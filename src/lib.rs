@@ -33,6 +33,7 @@ mod plan;
 mod schema_tests;
 mod setting;
 mod text;
+mod torch;
 #[cfg(feature = "run")]
 mod train;
 #[cfg(feature = "run")]
@@ -40,13 +41,15 @@ mod trainer;
 mod verify;
 
 #[cfg(feature = "run")]
-pub use audit::{AuditOptions, AuditReport, ModeReport, audit};
+pub use audit::{AuditOptions, AuditReport, ModeReport, audit, audit_each};
 pub use build::{Builder, Conv2d, Init, Value};
 #[cfg(feature = "cli")]
-pub use cli::command_line;
+pub use cli::{Flags, command_line, command_line_with};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
-pub use ir::{Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Tensor, TensorType, Var, VarKind};
+pub use ir::{
+    Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Template, Tensor, TensorType, Var, VarKind,
+};
 pub use load::{LoadOptions, ProgramFile};
 pub use onnx::OnnxModel;
 pub use ops::{CustomOp, Precision, SlotPrecision};

@@ -26,7 +26,7 @@ pub struct LoadOptions {
 }
 
 /// A program with what it was read from. Any [`Program`] converts into one.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ProgramFile {
     /// The program, not yet verified.

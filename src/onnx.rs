@@ -20,7 +20,7 @@ use crate::passes::{Amp, AmpReport};
 /// model.save("half.onnx")?;
 /// # Ok::<(), halfpass::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct OnnxModel {
     pub(crate) model: Model,
     /// The external data that it came with, which the original still needs after a save.

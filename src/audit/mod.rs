@@ -22,6 +22,7 @@ mod model;
 mod modules;
 mod notes;
 mod outline;
+mod parts;
 mod probe;
 mod reading;
 mod report;
@@ -38,6 +39,7 @@ use self::cure::Search;
 use self::gaps::Gaps;
 use self::measure::Auditor;
 use self::model::Subject;
+pub use self::parts::audit_each;
 pub(crate) use self::run::explain_step;
 pub use self::verdict::{AuditReport, ModeReport};
 use crate::error::Result;
@@ -81,6 +83,8 @@ pub struct AuditOptions {
 /// A forward-only [`ProgramFile`] is measured as its own format would hold the rewrite, unless the pipeline has a
 /// `source_target`.
 ///
+/// Batches of several shapes, or several files, are audited apart. The report is that of the worst.
+///
 /// Tensors in `data` that are named as the outputs of an op that cannot run stand in for it. Without them, what does
 /// not depend on that op is measured, and the audit does not pass: see [`AuditReport::unmeasured`].
 ///
@@ -98,13 +102,24 @@ pub struct AuditOptions {
 /// If nothing of the program can run, or the data does not fit. A rewrite that is outside the tolerance is no error.
 pub fn audit(
     program: impl Into<ProgramFile>,
-    mut data: Data<'_>,
-    mut options: AuditOptions,
+    data: Data<'_>,
+    options: AuditOptions,
     mut observer: impl FnMut(Event<'_>) -> Result<()>,
 ) -> Result<AuditReport> {
-    let mut observer = Observer { send: &mut observer, spelling: options.session.spelling };
+    let observer = Observer { send: &mut observer, spelling: options.session.spelling };
+    parts::audit_all(program.into(), data, options, observer)
+}
+
+/// All batches have the sizes that the program has.
+fn audit_one(
+    file: ProgramFile,
+    mut data: Data,
+    mut options: AuditOptions,
+    mut observer: Observer,
+) -> Result<AuditReport> {
     options.check()?;
-    let ProgramFile { program, target, onnx, path, .. } = program.into();
+    let ProgramFile { mut program, target, onnx, path, .. } = file;
+    program.sizing.source = None;
     options.pipeline.source_target.get_or_insert(target);
     // A warmup's first updates are tiny, and say nothing of the run's.
     if options.resume.is_none() {
@@ -112,9 +127,7 @@ pub fn audit(
         options.pipeline.learning_rate.iter_mut().for_each(|rate| rate.warmup = 0);
     }
     let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
-    if options.modes.is_empty() {
-        options.modes.push(options.pipeline.amp.clone().unwrap_or_default());
-    }
+    options.settle_modes();
     let aimed = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program));
     let amps = gaps.fit(aimed.map(|amp| amp.imitating(options.like)).collect())?;
     let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
@@ -149,6 +162,12 @@ pub fn audit(
 }
 
 impl AuditOptions {
+    fn settle_modes(&mut self) {
+        if self.modes.is_empty() {
+            self.modes.push(self.pipeline.amp.clone().unwrap_or_default());
+        }
+    }
+
     fn check(&self) -> Result<()> {
         let steps = self.steps.unwrap_or(STEPS);
         require(steps > 0, "steps", steps, "1 or more")?;
@@ -181,18 +200,8 @@ fn open<'s>(
     let feed = data.open(session, &inputs, 1, None, |session, types| {
         session.compile_block(&subject.reference.main, &types, &judged).map(|plan| session.unload_block(plan))
     })?;
-    feed.notes().iter().try_for_each(|note| observer.note(note))?;
-    let mut batches = feed.into_batches(steps.unwrap_or(STEPS))?;
-    if let Batches::List(list) = &mut batches {
-        let (types, count) = (list[0].types(), list.len());
-        list.retain(|batch| batch.types() == types);
-        if list.len() < count {
-            let kept = list.len();
-            observer.note(format!(
-                "only {kept} of {count} batches have the first one's shapes, and are audited"
-            ))?;
-        }
-    }
+    feed.notes().try_for_each(|note| observer.note(note))?;
+    let batches = feed.into_batches(steps.unwrap_or(STEPS), session)?;
     let full = batches.count_full() as u64;
     let steps = if matches!(batches, Batches::List(_)) { full } else { steps.unwrap_or(full.min(STEPS)) };
     if steps >= full && batches.count() as u64 > full {

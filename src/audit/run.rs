@@ -15,6 +15,10 @@ pub(crate) fn explain_step(
     batch: &Batch,
     report: &StepReport,
 ) -> Result<Option<String>> {
+    session.sized_for(batch, |session| explain(session, batch, report))
+}
+
+fn explain(session: &mut Session, batch: &Batch, report: &StepReport) -> Result<Option<String>> {
     let (subject, dtype) = Subject::of_run(session);
     let amp = Amp { loss_scale: report.scale_used.map(LossScale::Static), ..Amp::new(dtype) };
     let mut auditor = Auditor::new(subject, session, Batches::List(vec![batch.clone()]), 1, None)?;

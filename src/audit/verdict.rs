@@ -131,12 +131,17 @@ impl AuditReport {
         Err(Error::new(ErrorKind::Training, message))
     }
 
-    /// Writes the report as one page that needs no script, no other file and no network.
+    /// The report as one page that needs no script, no other file and no network.
+    pub fn to_html(&self) -> String {
+        html::page(self)
+    }
+
+    /// Writes [`Self::to_html`].
     ///
     /// # Errors
     /// If the file cannot be written, which leaves it as it was.
     pub fn save_html(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomic(path.as_ref(), html::page(self))
+        write_atomic(path.as_ref(), self.to_html())
     }
 
     /// Writes [`Self::policy`] for [`Policy::load`]. The report then names that file in its advice.

@@ -13,8 +13,10 @@ mod flags;
 mod inspect;
 mod rewrite;
 mod run;
+mod settings;
 mod signals;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -22,6 +24,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use halfpass::{Error, ErrorKind, Result};
 
 use self::console::Console;
+pub use self::settings::Flags;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,27 +66,34 @@ enum Command {
 /// Runs the `halfpass` binary on the process's arguments. Not part of the library's API.
 #[doc(hidden)]
 pub fn command_line() -> ExitCode {
+    command_line_with(std::env::args_os().collect()).into()
+}
+
+/// Runs the `halfpass` command, and returns its exit status. The first argument is the command's own name.
+///
+/// It takes over the process's signals, so call it only from a program's entry point.
+pub fn command_line_with(arguments: Vec<OsString>) -> u8 {
     let mut console = Console::new();
     signals::survive_file_size_limit();
-    let outcome = match Cli::try_parse() {
+    let outcome = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli.command.execute(&mut console),
         Err(usage) => {
             let printed = usage.print().or_else(console::allow_closed_pipe);
-            return ExitCode::from(if usage.use_stderr() { 2 } else { u8::from(printed.is_err()) });
+            return if usage.use_stderr() { 2 } else { u8::from(printed.is_err()) };
         }
     };
     let flushed = console.finish();
     match outcome.and(flushed) {
         Ok(()) => {
             console.world.leave();
-            ExitCode::SUCCESS
+            0
         }
         Err(error) => fail(&error, &console),
     }
 }
 
 /// Reports an error once, and sees to it that no rank is left waiting for this one.
-fn fail(error: &Error, console: &Console) -> ExitCode {
+fn fail(error: &Error, console: &Console) -> u8 {
     let (world, status) = (console.world, if error.kind() == ErrorKind::Setting { 2 } else { 1 });
     if world.rank() == 0 {
         console.error(error.spelled(flags::as_flag));
@@ -96,7 +106,7 @@ fn fail(error: &Error, console: &Console) -> ExitCode {
         world.abort(status);
     }
     world.leave();
-    ExitCode::from(status)
+    status
 }
 
 impl Command {

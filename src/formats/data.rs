@@ -1,6 +1,6 @@
 //! Tensor files of any format, and how they are bound to a program's data variables.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::array::{Array, Arrays, read_all};
@@ -13,7 +13,7 @@ use crate::ir::{Program, Role, Var};
 use crate::setting::{setting, setting_at};
 
 /// What a set of data files holds for a program.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Data {
     /// For each data variable, its array and the file that holds it.
     pub arrays: BTreeMap<String, (Array, PathBuf)>,
@@ -21,6 +21,55 @@ pub(crate) struct Data {
     pub headers: Vec<Header>,
     /// What was passed over or assumed. Each names its file.
     pub notes: Vec<String>,
+}
+
+#[cfg(feature = "run")]
+impl Data {
+    /// `source` stands for their file in messages.
+    pub fn in_memory(source: &str, tensors: &Tensors) -> Self {
+        let arrays = tensors.iter().map(|(name, tensor)| (name.clone(), (tensor.into(), source.into())));
+        Self { arrays: arrays.collect(), ..Self::default() }
+    }
+
+    /// The shapes of its batches, given the program that it was read for. Rows are not a size of the model.
+    pub fn batch_shapes(&self, program: &Program) -> crate::ir::Shapes {
+        let shape = |(name, (array, _)): (&String, &(Array, PathBuf))| {
+            let rows = usize::try_from(*program.main.ty(name)?.shape.first()?).unwrap_or(1);
+            Some((name.clone(), [&[rows], array.shape().get(1..)?].concat()))
+        };
+        self.arrays.iter().filter_map(shape).collect()
+    }
+}
+
+/// Deals the sources out into shards: the second that has a variable goes into the second shard, and so on.
+///
+/// Unless every shard then has the same variables, all are one, and [`read_data`] says what is wrong.
+pub(crate) fn split_sources(sources: &[String], program: &Program) -> Vec<Vec<String>> {
+    let parts = Vec::from_iter(sources.iter().filter_map(|text| Source::split(text, program).ok()));
+    let is_bound = |var: &&Var| parts.iter().any(|(own, _)| own.is_some_and(|own| own.name == var.name));
+    let unbound = Vec::from_iter(program.data().filter(|var| !is_bound(var)));
+    let names = |text: &str| -> Option<BTreeSet<String>> {
+        match Source::split(text, program).ok()? {
+            (Some(var), _) => Some([var.name.clone()].into()),
+            // A pipe can be read only once.
+            (None, path) if !path.is_file() => Some(unbound.iter().map(|var| var.name.clone()).collect()),
+            (None, _) => Source::open(text, program).ok()?.names(&unbound),
+        }
+    };
+    let deal = || {
+        let mut shards: Vec<(BTreeSet<String>, Vec<String>)> = Vec::new();
+        for text in sources {
+            let names = names(text)?;
+            let place = shards.iter().position(|(held, _)| held.is_disjoint(&names)).unwrap_or(shards.len());
+            shards.resize_with(shards.len().max(place + 1), Default::default);
+            shards[place].0.extend(names);
+            shards[place].1.push(text.clone());
+        }
+        let is_repeated = HashSet::<&String>::from_iter(sources).len() < sources.len();
+        let agree = shards.iter().all(|(names, _)| *names == shards[0].0);
+        (agree && !is_repeated).then(|| shards.into_iter().map(|(_, sources)| sources).collect())
+    };
+    (sources.len() > 1).then(deal).flatten().unwrap_or_else(|| vec![sources.to_vec()])
 }
 
 /// Opens each source, a `FILE` or `NAME=FILE`.
@@ -208,6 +257,17 @@ impl<'a> Source<'a> {
                 )))
             }
         }
+    }
+
+    /// Which of `unbound` the file has; `None` if it cannot be read.
+    fn names(&self, unbound: &[&Var]) -> Option<BTreeSet<String>> {
+        let mut names = BTreeSet::from_iter(unbound.iter().map(|var| var.name.clone()));
+        if matches!(self.format, TensorFormat::Safetensors | TensorFormat::Npz) {
+            let mut offered = Vec::new();
+            self.read(&[], &mut offered).ok()?;
+            names.retain(|name| offered.contains(name));
+        }
+        Some(names)
     }
 
     /// `unbound` are the variables that no source names. The table's header and notes are added to `data`.

@@ -22,15 +22,16 @@ mod stack;
 pub(crate) mod tensorboard;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod torch;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-pub(crate) use self::data::read_data;
 #[cfg(feature = "run")]
 pub(crate) use self::data::take_offered;
+pub(crate) use self::data::{read_data, split_sources};
 pub(crate) use self::input::{read_bytes, read_text};
 pub(crate) use self::output::Outputs;
 pub(crate) use self::safetensors::{Metadata, write_safetensors};

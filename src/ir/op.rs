@@ -102,6 +102,8 @@ pub(crate) struct Origin {
     /// A number by which to find the op again after a rewrite. Inserted ops have none, and files keep none.
     pub id: Option<usize>,
     pub dialect: Dialect,
+    /// Its author has switched `torch.autocast` off around it. Files keep none.
+    pub without_autocast: bool,
 }
 
 /// The format that an op was first written in, whose conventions it keeps in any file.
@@ -114,6 +116,8 @@ pub(crate) enum Dialect {
     Paddle,
     /// Translated from a node, with the model's fixed sizes folded into constants.
     Onnx,
+    /// Translated from an ATen operator, for one shape of batch.
+    Torch,
 }
 
 impl Dialect {
@@ -123,6 +127,7 @@ impl Dialect {
             Self::Native => "native",
             Self::Paddle => "paddle",
             Self::Onnx => "onnx",
+            Self::Torch => "torch",
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Block, DType, GraphLimits, Opaque, Record, Role, Tensor, Var, VarKind};
+use super::{Block, DType, GraphLimits, Opaque, Record, Role, Sizing, Tensor, Var, VarKind};
 use crate::collections::{HashMap, HashSet};
 
 /// A main program that runs once a step, and a startup program that initialises its state.
@@ -28,6 +28,7 @@ pub struct Program {
     pub(crate) originals: Originals,
     /// Set if the program was read from an ONNX file.
     pub(crate) graph_limits: Option<Arc<GraphLimits>>,
+    pub(crate) sizing: Sizing,
 }
 
 impl Program {
@@ -39,6 +40,12 @@ impl Program {
     /// The parameters, trainable or not.
     pub fn params(&self) -> impl Iterator<Item = &Var> {
         self.main.vars().filter(|var| var.kind == VarKind::Param)
+    }
+
+    /// Whether any op was first written in this format.
+    #[cfg(feature = "run")]
+    pub(crate) fn is_from(&self, dialect: super::Dialect) -> bool {
+        self.main.ops.iter().any(|op| op.is_from(dialect))
     }
 
     /// Whether any op of the main program has this role.

@@ -9,6 +9,7 @@ mod dropout;
 mod edit;
 #[cfg(feature = "run")]
 mod evaluation;
+mod groups;
 mod guard;
 mod loss;
 mod minimize;
@@ -35,6 +36,7 @@ pub(crate) use branches::select;
 pub(crate) use edit::widen;
 #[cfg(feature = "run")]
 pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
+pub(crate) use groups::{ParamGroup, minimize_in_groups};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;
 pub use optimizer::{Optimizer, OptimizerKind, append_optimizer};

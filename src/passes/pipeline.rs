@@ -1,10 +1,13 @@
 //! The built-in passes, in their one order.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use super::{
     AddLoss, Amp, AmpReport, DataParallel, LearningRate, Minimize, Pass, PassManager, Target, UpdateRule,
 };
 use crate::error::{Error, Result, suggest};
-use crate::ir::Program;
+use crate::ir::{Program, Shapes, Specialise, State, Template, Tensor, shapes_of};
 use crate::setting::setting;
 use crate::verify::verify;
 
@@ -98,6 +101,7 @@ impl Pipeline {
         if report.is_none() {
             verify(&program)?;
         }
+        program.sizing.source.iter_mut().for_each(|(template, _)| *template = template.then(self));
         Ok((program, report))
     }
 
@@ -134,6 +138,34 @@ impl Pass for Pipeline {
 
     fn run(&mut self, program: &mut Program) -> Result<()> {
         self.apply(program.clone()).map(|(edited, _)| *program = edited)
+    }
+}
+
+impl Template {
+    /// The template whose programs have also been through `pipeline`.
+    #[must_use]
+    pub fn then(&self, pipeline: &Pipeline) -> Self {
+        Self(Arc::new(Then(self.clone(), pipeline.clone())))
+    }
+
+    /// The program for inputs of the shapes that `batch` has. It comes with `weights`, beside any of the model's own.
+    ///
+    /// # Errors
+    /// If the model cannot take these sizes, or a pass fails.
+    pub fn program(
+        &self,
+        batch: &BTreeMap<String, Tensor>,
+        weights: &BTreeMap<String, Tensor>,
+    ) -> Result<Program> {
+        self.specialise(&shapes_of(batch), State::Weights(weights))
+    }
+}
+
+struct Then(Template, Pipeline);
+
+impl Specialise for Then {
+    fn specialise(&self, shapes: &Shapes, state: State) -> Result<Program> {
+        Ok(self.1.apply(self.0.specialise(shapes, state)?)?.0)
     }
 }
 

@@ -65,8 +65,10 @@ impl Session {
 
     /// Whether `step` would have a finite loss on `batch`, with the state as it is now.
     pub(super) fn has_finite_loss(&mut self, batch: &Batch, step: u64) -> Result<bool> {
-        let loss = Vec::from_iter(self.program.loss.clone());
-        Ok(!self.are_finite(loss, batch, step, None)?.contains(&false))
+        self.sized_for(batch, |session| {
+            let loss = Vec::from_iter(session.program.loss.clone());
+            Ok(!session.are_finite(loss, batch, step, None)?.contains(&false))
+        })
     }
 
     fn are_finite(

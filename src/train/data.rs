@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::domain::Domain;
 use super::supply::StandIn;
 use crate::error::{Error, Result, suggest};
-use crate::formats::{self, Array, Data, Header};
-use crate::ir::{DType, Program, Tensor, TensorType};
+use crate::formats::{Array, Data, Header};
+use crate::ir::{DType, Template, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
 use crate::memory;
 use crate::plan::BadIndex;
@@ -37,7 +37,9 @@ pub(crate) struct Batch {
     pub tensors: BTreeMap<String, Tensor>,
     /// The data set's rows, in the order they appear here.
     pub rows: Vec<usize>,
-    source: Arc<str>,
+    pub source: Arc<str>,
+    /// Gives the program for it, if that is not the session's own template.
+    pub template: Option<Template>,
 }
 
 impl Batch {
@@ -77,7 +79,7 @@ pub(crate) struct Dataset {
     pub batch_size: usize,
     /// What the reader passed over or assumed, for the user to see. Each names its file.
     pub notes: Vec<String>,
-    headers: Vec<Header>,
+    pub headers: Vec<Header>,
 }
 
 #[derive(Debug, Clone)]
@@ -109,23 +111,7 @@ impl Dataset {
         inputs: &[Input],
         batch_size: Option<usize>,
     ) -> Result<Self> {
-        let arrays = tensors.iter().map(|(name, tensor)| (name.clone(), (tensor.into(), source.into())));
-        Self::of(source, Data { arrays: arrays.collect(), ..Data::default() }, inputs, batch_size)
-    }
-
-    /// Opens `files`, each a `FILE` or `NAME=FILE`. The batch size is as for [`Dataset::new`].
-    ///
-    /// Where both have headers, the columns of a CSV file are taken in the order of those in `like`.
-    pub fn read(
-        files: &[String],
-        label_column: Option<&str>,
-        program: &Program,
-        inputs: &[Input],
-        batch_size: Option<usize>,
-        like: Option<&Self>,
-    ) -> Result<Self> {
-        let data = formats::read_data(files, label_column, program, like.map_or(&[], |like| &like.headers))?;
-        Self::of(&files.join(", "), data, inputs, batch_size)
+        Self::of(source, Data::in_memory(source, tensors), inputs, batch_size)
     }
 
     pub(super) fn of(source: &str, data: Data, inputs: &[Input], batch_size: Option<usize>) -> Result<Self> {
@@ -226,16 +212,8 @@ impl Dataset {
 
     /// The order of the rows in one epoch of training.
     pub fn shuffled_rows(&self, seed: u64, epoch: u64) -> Vec<usize> {
-        let mut order: Vec<usize> = (0..self.rows).collect();
         // One batch of everything needs no order, and must stay in step with inputs that are fed whole.
-        if self.batch_size < self.rows {
-            let key = derive_key(super::Stream::Shuffle.key(seed), epoch);
-            for last in (1..self.rows).rev() {
-                let chosen = (u128::from(derive_key(key, last as u64)) * (last as u128 + 1)) >> 64;
-                order.swap(last, chosen as usize);
-            }
-        }
-        order
+        if self.batch_size < self.rows { shuffled(self.rows, seed, epoch) } else { (0..self.rows).collect() }
     }
 
     /// The number of batches that hold each row once; the last may be smaller.
@@ -247,8 +225,17 @@ impl Dataset {
     pub fn batch(&self, rows: Vec<usize>) -> Result<Batch> {
         let take = |column: &Column| Ok((column.input.name.clone(), column.take(&rows)?));
         let tensors = self.columns.iter().map(take).collect::<Result<_>>()?;
-        Ok(Batch { tensors, rows, source: self.source.clone() })
+        Ok(Batch { tensors, rows, source: self.source.clone(), template: None })
     }
+}
+
+pub(super) fn shuffled(count: usize, seed: u64, epoch: u64) -> Vec<usize> {
+    let (mut order, key) = (Vec::from_iter(0..count), derive_key(super::Stream::Shuffle.key(seed), epoch));
+    for last in (1..count).rev() {
+        let chosen = (u128::from(derive_key(key, last as u64)) * (last as u128 + 1)) >> 64;
+        order.swap(last, chosen as usize);
+    }
+    order
 }
 
 /// Fails unless there is room for a batch of `rows` with tensors of these dtypes and shapes.
@@ -532,14 +519,15 @@ mod tests {
         crate::write_tensors(&path, &[counting("x", DType::Fp32, &[200_000, 2])].into()).unwrap();
         let program = with_inputs(&[("x", DType::Fp32, &[-1, 2])]);
         let (files, inputs) = ([path.display().to_string()], [input("x", DType::Fp32, &[-1, 2])]);
-        (path, Dataset::read(&files, None, &program, &inputs, None, None).unwrap())
+        let read = crate::formats::read_data(&files, None, &program, &[]).unwrap();
+        (path, Dataset::of(&files[0], read, &inputs, None).unwrap())
     }
 
     #[test]
     fn rows_come_from_the_file_that_was_opened_even_once_it_is_replaced() {
         let folder = Folder::new();
         let (path, data) = large_file(&folder);
-        formats::write_atomic(&path, "other").unwrap();
+        crate::formats::write_atomic(&path, "other").unwrap();
         let batch = data.batch(vec![199_999, 3, 4, 0]).unwrap();
         assert_eq!(batch.tensors["x"].to_f64(), [399_998.0, 399_999.0, 6.0, 7.0, 8.0, 9.0, 0.0, 1.0]);
     }

@@ -129,7 +129,9 @@ impl Engine {
             })
             .collect();
         let (reads, addresses, regions) = (Vec::with_capacity(results.len()), Vec::new(), Vec::new());
-        self.plans.push(Some(Loaded {
+        let id = PlanId(self.plans.iter().position(Option::is_none).unwrap_or(self.plans.len()));
+        self.plans.resize_with(self.plans.len().max(id.0 + 1), || None);
+        self.plans[id.0] = Some(Loaded {
             plan,
             ops,
             executable: None,
@@ -139,8 +141,7 @@ impl Engine {
             results,
             reads,
             has_run: false,
-        }));
-        let id = PlanId(self.plans.len() - 1);
+        });
         self.load(id).inspect_err(|_| self.unload(id))?;
         Ok(id)
     }

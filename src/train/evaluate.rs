@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::data::{Batch, Dataset, FeedTypes};
+use super::data::{Batch, FeedTypes};
 use super::session::{Plan, Purpose};
-use super::source::Batches;
-use super::{Evaluation, Session, World};
+use super::source::{Batches, Feed};
+use super::{Data, Evaluation, Event, Observer, Session, World};
 use crate::error::Result;
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Reduction, Tensor};
@@ -79,8 +79,39 @@ impl Session {
     /// # Errors
     /// If the data does not fit the program, or the device fails.
     pub fn evaluate(&mut self, data: &BTreeMap<String, Tensor>, batch_size: usize) -> Result<Evaluation> {
+        self.evaluate_on(Data::tensors(data.clone()).batch_size(batch_size), |_| Ok(()))
+    }
+
+    /// As [`Self::evaluate`], for any data. The observer gets the progress after each batch.
+    ///
+    /// # Errors
+    /// As [`Self::evaluate`].
+    pub fn evaluate_on(
+        &mut self,
+        data: Data<'_>,
+        mut observer: impl FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<Evaluation> {
+        let mut observer = Observer { send: &mut observer, spelling: self.options.spelling };
+        let batches = self.open_for_evaluation(data, None, &mut observer)?;
+        let mut done = 0;
+        self.evaluate_all(&batches, &mut || {
+            done += 1;
+            observer.progress(done, batches.count() as u64, "evaluating")
+        })
+    }
+
+    /// A table's columns are matched by name to those of `like`.
+    pub(crate) fn open_for_evaluation(
+        &mut self,
+        data: Data,
+        like: Option<&Feed>,
+        observer: &mut Observer,
+    ) -> Result<Batches> {
         let inputs = self.evaluation_inputs(&[]);
-        self.evaluate_all(&Batches::Rows(Dataset::new("the data", data, &inputs, Some(batch_size))?))
+        let feed = data
+            .open(self, &inputs, 1, like, |session, types| session.evaluation_plan(types, &[]).map(drop))?;
+        feed.notes().try_for_each(|note| observer.note(note))?;
+        feed.into_batches(u64::MAX, self)
     }
 
     /// Computes variables of the forward pass for one batch, as evaluation does, and changes no state.
@@ -89,19 +120,25 @@ impl Session {
     /// If the forward pass lacks one of the variables, the batch does not fit, or the device fails.
     pub fn predict(&mut self, batch: &BTreeMap<String, Tensor>, names: &[&str]) -> Result<Vec<Tensor>> {
         let names: Vec<String> = names.iter().map(|&name| name.to_owned()).collect();
-        let inputs = self.inputs_behind(&names);
-        let batch = Dataset::single_batch("the batch", batch, &inputs)?;
-        let plan = self.plan(Purpose::Evaluate, batch.types(), names)?;
-        self.run(&plan, self.step, &batch)
+        let batch = self.batch_of(("the batch", batch), None, |session| session.inputs_behind(&names))?;
+        self.sized_for(&batch, |session| {
+            let plan = session.plan(Purpose::Evaluate, batch.types(), names)?;
+            session.run(&plan, session.step, &batch)
+        })
     }
 
-    pub(crate) fn evaluate_all(&mut self, data: &Batches) -> Result<Evaluation> {
+    pub(crate) fn evaluate_all(
+        &mut self,
+        data: &Batches,
+        on_batch: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Evaluation> {
         // Ranks take the batches in turn, unless the forward pass itself needs them to keep in step.
         let world = if has_collectives(&self.forward().block) { World::default() } else { self.world() };
         self.share_statistics()?;
         let mut tally = Tally::default();
         for index in data.share(world) {
             tally.add(self.evaluate_batch(&data.get(index)?, &[])?.0);
+            on_batch()?;
         }
         Ok(tally.summed_over(&world)?.evaluation())
     }
@@ -118,6 +155,10 @@ impl Session {
 
     /// Measures one batch, and also returns the variables called `fetch`.
     pub(crate) fn evaluate_batch(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
+        self.sized_for(batch, |session| session.measure(batch, fetch))
+    }
+
+    fn measure(&mut self, batch: &Batch, fetch: &[String]) -> Result<(Tally, Vec<Tensor>)> {
         let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
         let plan = self.evaluation_plan(batch.types(), fetch)?;
         let mut fetched = self.run(&plan, self.step, batch)?;

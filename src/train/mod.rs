@@ -16,11 +16,13 @@ pub(crate) mod health;
 mod ranks;
 mod report;
 mod session;
+mod shards;
 pub(crate) mod source;
 mod stage;
 mod state;
 pub(crate) mod supply;
 mod synthetic;
+mod variants;
 
 pub use crate::backend::World;
 pub use bench::{BenchOptions, BenchReport, bench};

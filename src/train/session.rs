@@ -1,15 +1,16 @@
 //! A program with its state on a device.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 
-use super::data::{Batch, Dataset, FeedTypes, Input};
+use super::data::{Batch, FeedTypes, Input};
 use super::domain::domains;
 use super::engine::{Engine, EngineOptions, PlanId};
 use super::evaluate::Metrics;
 use super::ranks::require_same_program;
+use super::variants::{MOST_KEPT, Variants};
 use super::{DeviceChoice, StepReport, Stream, World};
 use crate::error::{Error, Result, suggest};
 use crate::ir::graph::{DefUse, OpId};
@@ -64,14 +65,37 @@ pub struct Session {
     /// The automatic choice of a device fell back to the CPU.
     pub(crate) fell_back: bool,
 
+    pub(super) reported: Reported,
+    /// The most recently used comes last.
+    pub(super) plans: IndexMap<PlanKey, Plan>,
+    pub(super) forward: Option<Forward>,
+    pub(super) variants: Variants,
+}
+
+/// What a step reads back for its report.
+pub(super) struct Reported {
+    fetches: Vec<String>,
+    /// Those of them that the caller gets.
+    asked: Vec<String>,
     /// The program has an optimizer.
     updates: bool,
-    step_fetches: Vec<String>,
     /// Holds in the steps that clip, which with accumulation are not all.
     clips: Option<String>,
-    plans: HashMap<(Purpose, FeedTypes, Vec<String>), Plan>,
-    forward: Option<Forward>,
 }
+
+impl Reported {
+    pub fn of(program: &Program, training: &Training, fetch: &[String]) -> Self {
+        let clips = training.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
+        // What a PyTorch model returns beside its loss is what its author wants to see.
+        let returned = program.outputs.iter().filter(|_| program.is_from(Dialect::Torch));
+        let asked = Vec::from_iter(fetch.iter().chain(returned).cloned());
+        let fetches = step_fetches(program, training, asked.iter().chain(&clips));
+        Self { fetches, asked, updates: program.has_optimizer(), clips }
+    }
+}
+
+/// The block, the types of the batch, and what is fetched.
+pub(super) type PlanKey = (Purpose, FeedTypes, Vec<String>);
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -165,7 +189,6 @@ impl Session {
         let originals = program.take_originals();
         let mut weights = std::mem::take(&mut program.weights);
         let training = training_of(&program);
-        let clips = training.grad_norm.as_deref().and_then(|norm| condition_of(&program.main, norm));
 
         require_same_program(&options.world, &program, format!("{:?}", options.device).to_lowercase())?;
         options.seed = options.world.first(options.seed)?;
@@ -185,11 +208,10 @@ impl Session {
             rate_is_driven: false,
             fell_back,
 
-            updates: program.has_optimizer(),
-            step_fetches: step_fetches(&program, &training, options.fetch.iter().chain(&clips)),
-            clips,
-            plans: HashMap::new(),
+            reported: Reported::of(&program, &training, &options.fetch),
+            plans: IndexMap::new(),
             forward: None,
+            variants: Variants::default(),
             program,
             training,
             options,
@@ -212,12 +234,13 @@ impl Session {
 
     /// Runs the main program once. `batch` has a tensor for each data variable that the program reads.
     ///
-    /// The first step with a new batch shape also compiles a plan for that shape.
+    /// The first step with a new batch shape also compiles a plan for that shape, and the last 32 are kept. A program
+    /// that came from a [`Template`](crate::Template) is first made again for those sizes.
     ///
     /// # Errors
     /// If the batch does not fit the program, an index in it is out of range, or the device fails.
     pub fn step(&mut self, batch: &BTreeMap<String, Tensor>) -> Result<StepReport> {
-        let batch = Dataset::single_batch("the batch", batch, &self.inputs)?;
+        let batch = self.batch_of(("the batch", batch), None, |session| session.inputs.clone())?;
         self.train_on(&batch)
     }
 
@@ -237,8 +260,18 @@ impl Session {
             }
             None => return Err(Error::setting("the program has no optimizer, and so no learning rate")),
         };
-        self.rate_is_driven = true;
-        self.engine.set(&name, &Tensor::from_values(DType::Fp64, &[], std::iter::once(lr))?)
+        self.set_number(&name, lr)
+    }
+
+    /// Sets a floating persistable that holds one number, such as the rate of a group of parameters.
+    ///
+    /// # Errors
+    /// If there is no such variable.
+    pub fn set_number(&mut self, name: &str, value: f64) -> Result<()> {
+        self.engine.set(name, &Tensor::from_values(DType::Fp64, &[], std::iter::once(value))?)?;
+        self.rate_is_driven |= self.training.learning_rate.as_deref() == Some(name);
+        self.scale.take_if(|_| self.training.loss_scale.as_deref() == Some(name));
+        Ok(())
     }
 
     fn is_given_state(&self, name: &str) -> bool {
@@ -260,6 +293,10 @@ impl Session {
 
     /// A step that also finds out, if it is skipped, which gradients are to blame.
     pub(crate) fn train_on(&mut self, batch: &Batch) -> Result<StepReport> {
+        self.sized_for(batch, |session| session.advance_and_blame(batch))
+    }
+
+    fn advance_and_blame(&mut self, batch: &Batch) -> Result<StepReport> {
         let mut report = self.advance(batch)?;
         if report.skipped {
             // That needs memory of its own; a run that cannot spare it only goes without the names.
@@ -277,9 +314,10 @@ impl Session {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
         let values = self.run(&plan, self.step, batch).inspect_err(|_| self.spoiled = true)?;
-        let value = |name: &str| self.step_fetches.iter().position(|it| it == name).map(|at| &values[at]);
+        let value = |name: &str| self.reported.fetches.iter().position(|it| it == name).map(|at| &values[at]);
         let number = |name: &Option<String>| name.as_deref().and_then(value).map(mean);
-        let fetched = self.options.fetch.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
+        let fetched =
+            self.reported.asked.iter().filter_map(|name| Some((name.clone(), value(name)?.clone())));
         let skipped = number(&self.training.found_infinite).is_some_and(|flag| flag != 0.0);
         let due = self.training.accumulation.as_ref().and_then(|it| value(&it.due)).map(mean);
         let mut report = StepReport {
@@ -288,30 +326,37 @@ impl Session {
             loss: number(&self.program.loss),
             loss_scale: number(&self.training.loss_scale),
             skipped,
-            updated: self.updates && !skipped && due.is_none_or(|due| due != 0.0),
+            updated: self.reported.updates && !skipped && due.is_none_or(|due| due != 0.0),
             non_finite: Vec::new(),
             evaluation: None,
             lr: number(&self.training.learning_rate),
             grad_norm: number(&self.training.grad_norm)
-                .filter(|_| !skipped && number(&self.clips) != Some(0.0)),
+                .filter(|_| !skipped && number(&self.reported.clips) != Some(0.0)),
             fetched: fetched.collect(),
             scale_used: self.scale,
         };
         self.pool(&mut report, self.training.rank_count().and_then(|name| value(name)).map(mean))?;
-        self.scale = report.loss_scale;
-        self.step += 1;
+        // Another template's forward pass, between two steps, is no step.
+        if batch.template.is_none() || self.reported.updates {
+            self.scale = report.loss_scale;
+            self.step += 1;
+        }
         Ok(report)
     }
 
     pub(crate) fn step_plan(&mut self, feeds: FeedTypes) -> Result<Plan> {
-        self.plan(Purpose::Step, feeds, self.step_fetches.clone())
+        self.plan(Purpose::Step, feeds, self.reported.fetches.clone())
     }
 
     /// The plan for batches of these types, compiled on first use.
     pub(super) fn plan(&mut self, purpose: Purpose, feeds: FeedTypes, fetch: Vec<String>) -> Result<Plan> {
         let key = (purpose, feeds, fetch);
-        if let Some(plan) = self.plans.get(&key) {
-            return Ok(*plan);
+        if let Some((place, _, &plan)) = self.plans.get_full(&key) {
+            self.plans.move_index(place, self.plans.len() - 1);
+            return Ok(plan);
+        }
+        if self.plans.len() >= MOST_KEPT {
+            self.plans.shift_remove_index(0).into_iter().for_each(|(_, plan)| self.engine.unload(plan.id));
         }
         let (_, feeds, fetch) = &key;
         let id = match purpose {
@@ -381,7 +426,7 @@ impl Program {
     }
 
     /// Drops the ops that cannot run, unless a step needs one.
-    fn make_runnable(&mut self, fetch: &[String]) -> Result<()> {
+    pub(super) fn make_runnable(&mut self, fetch: &[String]) -> Result<()> {
         let needed = self.needed_by_step(fetch)?;
         self.drop_obstacles(&needed);
         Ok(())
@@ -419,7 +464,7 @@ pub(super) fn mean(tensor: &Tensor) -> f64 {
     tensor.values().sum::<f64>() / tensor.len() as f64
 }
 
-fn inputs_of(block: &Block) -> Vec<Input> {
+pub(super) fn inputs_of(block: &Block) -> Vec<Input> {
     let needs_full_batch = block.ops.iter().any(|op| op.is_from(Dialect::Onnx));
     let mut domains = domains(block);
     let input = |var: &Var| {

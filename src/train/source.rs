@@ -7,12 +7,13 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::data::{Batch, Dataset, FeedTypes, Input};
+use super::shards::{Order, Shards};
 use super::supply::Supply;
 use super::synthetic::synthetic_types;
 use super::{Session, World};
 use crate::error::{Error, Result};
-use crate::formats::Tensors;
-use crate::ir::Tensor;
+use crate::formats::{self, Tensors};
+use crate::ir::{Program, Shapes, Tensor};
 use crate::setting::{setting, setting_at};
 
 /// What a run or an audit reads. `default()` is no data, which suits a program that has no inputs.
@@ -45,6 +46,8 @@ pub(super) type Stream<'a> = Box<dyn Iterator<Item = Result<Tensors>> + Send + '
 
 impl<'a> Data<'a> {
     /// Safetensors, `.npz` or CSV files with a tensor for each data variable, or `NAME=FILE.npy` for one of them.
+    ///
+    /// Files that have the same variables are read one after another, and may differ in the sizes that the program leaves open.
     pub fn files(files: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         Self::of(Source::Files(files.into_iter().map(|file| file.as_ref().display().to_string()).collect()))
     }
@@ -107,6 +110,42 @@ impl<'a> Data<'a> {
         self.shuffle
     }
 
+    pub(crate) fn named_files(&self) -> Option<&[String]> {
+        if let Source::Files(files) = &self.source { Some(files) } else { None }
+    }
+
+    /// The shapes of the batches of its tensors, or of some of its files. Files that cannot be read, or only once, tell nothing.
+    pub(crate) fn row_shapes(&self, files: &[String], program: &Program) -> Shapes {
+        let is_pipe = |text: &String| {
+            let paths = [text.as_str()].into_iter().chain(text.split_once('=').map(|(_, path)| path));
+            !paths.map(Path::new).any(Path::is_file)
+        };
+        if let Source::Tensors(tensors) = &self.source {
+            return formats::Data::in_memory("", tensors).batch_shapes(program);
+        }
+        if program.sizing.source.is_none() || files.iter().any(is_pipe) {
+            return Shapes::new();
+        }
+        let read = formats::read_data(files, self.label_column.as_deref(), program, &[]);
+        read.map(|data| data.batch_shapes(program)).unwrap_or_default()
+    }
+
+    /// At most so many of an iterator's batches.
+    pub(crate) fn take_batches(&mut self, most: u64) -> Result<Option<Vec<Tensors>>> {
+        let Source::Batches(batches) = &mut self.source else { return Ok(None) };
+        batches.take(most as usize).collect::<Result<_>>().map(Some)
+    }
+
+    /// This data with the settings of another.
+    pub(crate) fn like(self, other: &Data) -> Self {
+        Self {
+            batch_size: other.batch_size,
+            shuffle: other.shuffle,
+            label_column: other.label_column.clone(),
+            ..self
+        }
+    }
+
     /// The same data in the batches that one of `ranks` takes.
     pub(crate) fn sliced(self, ranks: usize) -> Self {
         Self { batch_size: self.batch_size.map(|size| size.div_ceil(ranks)), ..self }
@@ -139,26 +178,54 @@ impl<'a> Data<'a> {
             (Source::Synthetic, _) => plan(session, synthetic_types(inputs, batch_size, ranks))?,
             _ => {}
         }
-        let (program, seed) = (&session.program, session.options.seed);
-        let like = like.and_then(Feed::dataset);
-        let cut = |make: &dyn Fn(Option<usize>) -> Result<Dataset>| {
-            Dataset::for_ranks(ranks, inputs, batch_size, make)
-        };
-        let data = match source {
+        let shards = match source {
             Source::Batches(batches) => {
                 return Ok(Feed::Stream { batches, inputs: inputs.to_vec(), supply, taken: 0 });
             }
-            _ if let Some(Supply { data, stand_ins, .. }) = supply => data.with_stand_ins(stand_ins, inputs),
-            Source::Files(files) => {
-                cut(&|size| Dataset::read(&files, label_column.as_deref(), program, inputs, size, like))
+            _ if let Some(Supply { data, stand_ins, .. }) = supply => {
+                vec![data.with_stand_ins(stand_ins, inputs)?]
             }
-            Source::Tensors(tensors) => cut(&|size| Dataset::new("the data", &tensors, inputs, size)),
-            Source::Synthetic | Source::Nothing => cut(&|size| Dataset::synthetic(inputs, size, seed)),
-        }?;
+            Source::Files(files) => {
+                let mut shards: Vec<Dataset> = Vec::new();
+                for files in formats::split_sources(&files, &session.program) {
+                    let like = like.and_then(Feed::shards).map(Shards::first).or(shards.first());
+                    let headers = like.map_or(&[][..], |like| &like.headers);
+                    let read =
+                        formats::read_data(&files, label_column.as_deref(), &session.program, headers)?;
+                    let size = batch_size.or(shards.first().map(|first| first.batch_size));
+                    shards.push(session.dataset(&files.join(", "), read, inputs, ranks, size)?);
+                }
+                shards
+            }
+            Source::Tensors(tensors) => {
+                let held = formats::Data::in_memory("the data", &tensors);
+                vec![session.dataset("the data", held, inputs, ranks, batch_size)?]
+            }
+            Source::Synthetic | Source::Nothing => {
+                let make = |size| Dataset::synthetic(inputs, size, session.options.seed);
+                vec![Dataset::for_ranks(ranks, inputs, batch_size, make)?]
+            }
+        };
         if shuffle {
-            data.check_shuffle()?;
+            shards.iter().try_for_each(Dataset::check_shuffle)?;
         }
-        Ok(Feed::Rows { data, shuffle, shuffled: None })
+        Ok(Feed::Rows { data: Shards(shards), shuffle, order: None })
+    }
+}
+
+impl Session {
+    /// Fits rows to `inputs`, as the program for their sizes has those.
+    fn dataset(
+        &mut self,
+        source: &str,
+        rows: formats::Data,
+        inputs: &[Input],
+        ranks: usize,
+        batch_size: Option<usize>,
+    ) -> Result<Dataset> {
+        let inputs =
+            self.resized(inputs, &rows.batch_shapes(&self.program)).map_err(|error| error.context(source))?;
+        Dataset::for_ranks(ranks, &inputs, batch_size, |size| Dataset::of(source, rows, &inputs, size))
     }
 }
 
@@ -173,11 +240,11 @@ impl fmt::Debug for Data<'_> {
 
 /// Data that has been fitted to a program.
 pub(crate) enum Feed<'a> {
-    /// `shuffled` is the epoch whose order is at hand, and that order.
     Rows {
-        data: Dataset,
+        data: Shards,
         shuffle: bool,
-        shuffled: Option<(u64, Vec<usize>)>,
+        /// That of the last epoch that was shuffled.
+        order: Option<Order>,
     },
     Stream {
         batches: Stream<'a>,
@@ -197,69 +264,62 @@ pub(crate) struct DataOrder {
 
 /// Batches that can be read again and again.
 pub(crate) enum Batches {
-    Rows(Dataset),
+    Rows(Shards),
     List(Vec<Batch>),
 }
 
 impl Feed<'_> {
-    pub fn dataset(&self) -> Option<&Dataset> {
+    pub fn shards(&self) -> Option<&Shards> {
         if let Self::Rows { data, .. } = self { Some(data) } else { None }
     }
 
     /// What the reader passed over, or had doubts about.
-    pub fn notes(&self) -> &[String] {
-        self.dataset().map_or(&[], |data| &data.notes)
+    pub fn notes(&self) -> impl Iterator<Item = &String> {
+        self.shards().into_iter().flat_map(|shards| &shards.0).flat_map(|data| &data.notes)
     }
 
     pub fn order(&self) -> DataOrder {
         let Self::Rows { data, shuffle, .. } = self else { return DataOrder::default() };
-        DataOrder { rows: data.rows, batch_size: data.batch_size, shuffle: *shuffle }
+        DataOrder { rows: data.rows(), batch_size: data.first().batch_size, shuffle: *shuffle }
     }
 
     /// The full batches in an epoch of training. There must be one.
     pub fn steps_per_epoch(&self) -> Result<Option<u64>> {
-        let Some(Dataset { source, rows, batch_size, .. }) = self.dataset() else { return Ok(None) };
-        if rows < batch_size {
-            return Err(Error::data(format!(
-                "{source}: its {rows} rows do not fill one batch of {batch_size}; lower {}",
-                setting("batch_size")
-            )));
-        }
-        Ok(Some((rows / batch_size) as u64))
+        self.shards()
+            .map(|data| data.check_each_fills_a_batch().map(|()| data.full_batches() as u64))
+            .transpose()
     }
 
     /// This rank's slice of the batch that a step trains on; `None` once an iterator has ended on any rank.
-    pub fn for_training(&mut self, step: u64, seed: u64, world: World) -> Result<Option<Batch>> {
-        let Self::Rows { data, shuffle, shuffled } = self else {
-            return self.for_evaluation(step, world);
+    pub fn for_training(&mut self, step: u64, session: &mut Session) -> Result<Option<Batch>> {
+        let Self::Rows { data, shuffle, order } = self else {
+            return self.for_evaluation(step, session);
         };
-        let per_epoch = (data.rows / data.batch_size) as u64;
-        let (epoch, start) = (step / per_epoch, (step % per_epoch) as usize * data.batch_size);
-        let span = start..start + data.batch_size;
-        let rows = if *shuffle {
-            shuffled.take_if(|(known, _)| *known != epoch);
-            shuffled.get_or_insert_with(|| (epoch, data.shuffled_rows(seed, epoch))).1[span].to_vec()
-        } else {
-            span.collect()
-        };
-        world.agree(data.batch(world.slice(&rows).to_vec())).map(Some)
+        let (world, per_epoch) = (session.world(), data.full_batches() as u64);
+        let epoch = step / per_epoch;
+        if *shuffle && order.as_ref().is_none_or(|order| order.epoch != epoch) {
+            *order = Some(data.shuffle(session.options.seed, epoch));
+        }
+        let (shard, rows) = data.full_batch((step % per_epoch) as usize, order.as_ref());
+        world.agree(shard.batch(world.slice(&rows).to_vec())).map(Some)
     }
 
-    /// The batches in their order, a last partial one included. Rows start again, and an iterator ends on all ranks at once.
-    pub fn for_evaluation(&mut self, step: u64, world: World) -> Result<Option<Batch>> {
-        let batch = world.agree(self.next_in_order(step))?;
+    /// The batches in their order, partial ones included. Rows start again, and an iterator ends on all ranks at once.
+    pub fn for_evaluation(&mut self, step: u64, session: &mut Session) -> Result<Option<Batch>> {
+        let world = session.world();
+        let batch = world.agree(self.next_in_order(step, session))?;
         Ok(if world.any(batch.is_none())? { None } else { batch })
     }
 
-    fn next_in_order(&mut self, step: u64) -> Result<Option<Batch>> {
+    fn next_in_order(&mut self, step: u64, session: &mut Session) -> Result<Option<Batch>> {
         match self {
-            Self::Rows { data, .. } => nth_batch(data, (step % data.batch_count() as u64) as usize).map(Some),
+            Self::Rows { data, .. } => data.batch((step % data.batch_count() as u64) as usize).map(Some),
             Self::Stream { batches, inputs, supply, taken } => {
                 let source = format!("batch {taken} of the iterator");
                 *taken += 1;
                 let batch = |tensors: Result<Tensors>| match supply {
                     Some(supply) => supply.batch(&source, &tensors?, inputs),
-                    None => Dataset::single_batch(&source, &tensors?, inputs),
+                    None => session.batch_of((&source, &tensors?), None, |session| session.own(inputs)),
                 };
                 batches.next().map(batch).transpose()
             }
@@ -267,12 +327,13 @@ impl Feed<'_> {
     }
 
     /// Takes at most `most` batches from an iterator.
-    pub fn into_batches(mut self, most: u64) -> Result<Batches> {
+    pub fn into_batches(mut self, most: u64, session: &mut Session) -> Result<Batches> {
         if let Self::Rows { data, .. } = self {
             return Ok(Batches::Rows(data));
         }
-        let list: Vec<Batch> =
-            (0..most).map_while(|step| self.next_in_order(step).transpose()).collect::<Result<_>>()?;
+        let list: Vec<Batch> = (0..most)
+            .map_while(|step| self.next_in_order(step, session).transpose())
+            .collect::<Result<_>>()?;
         if list.is_empty() { Err(Error::data("the iterator gave no batch")) } else { Ok(Batches::List(list)) }
     }
 }
@@ -295,22 +356,17 @@ impl Batches {
     /// The number of those that are not smaller, or 1.
     pub fn count_full(&self) -> usize {
         match self {
-            Self::Rows(data) => (data.rows / data.batch_size).max(1),
+            Self::Rows(data) => data.full_batches().max(1),
             Self::List(list) => list.len(),
         }
     }
 
     pub fn get(&self, index: usize) -> Result<Batch> {
         match self {
-            Self::Rows(data) => nth_batch(data, index),
+            Self::Rows(data) => data.batch(index),
             Self::List(list) => Ok(list[index].clone()),
         }
     }
-}
-
-fn nth_batch(data: &Dataset, index: usize) -> Result<Batch> {
-    let start = index * data.batch_size;
-    data.batch((start..data.rows.min(start.saturating_add(data.batch_size))).collect())
 }
 
 impl fmt::Display for DataOrder {

@@ -54,10 +54,6 @@ pub(crate) struct Wanted<'a> {
     pub varies: bool,
 }
 
-fn arrays(source: &str, tensors: &Tensors) -> Offered {
-    tensors.iter().map(|(name, tensor)| (name.clone(), (tensor.into(), source.into()))).collect()
-}
-
 impl Data<'_> {
     /// What the data holds of these outputs.
     pub(crate) fn offered(&mut self, wanted: &[&str]) -> Result<Offered> {
@@ -81,10 +77,7 @@ impl Data<'_> {
             }
             _ => ("", Tensors::new()),
         };
-        Ok((
-            source.to_owned(),
-            formats::Data { arrays: arrays(source, &tensors), ..formats::Data::default() },
-        ))
+        Ok((source.to_owned(), formats::Data::in_memory(source, &tensors)))
     }
 
     /// Fits the data to those of the program's inputs that it has. `rows` counts only if it has none.

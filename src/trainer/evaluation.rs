@@ -31,7 +31,7 @@ impl Run<'_> {
             self.batches(feed, &fetch)?;
         }
         if let Some(held_out) = self.held_out.as_ref().filter(|_| !self.report.stopped) {
-            self.report.evaluation = Some(self.trainer.session.evaluate_all(held_out)?);
+            self.report.evaluation = Some(self.trainer.session.evaluate_all(held_out, &mut || Ok(()))?);
         }
         let Trainer { session, options, .. } = &mut *self.trainer;
         let mut notes = Vec::new();
@@ -50,12 +50,12 @@ impl Run<'_> {
 
     fn batches(&mut self, feed: &mut Feed, fetch: &[String]) -> Result<()> {
         let options = &self.trainer.options;
-        let once = feed.dataset().map(|data| data.batch_count() as u64);
+        let once = feed.shards().map(|data| data.batch_count() as u64);
         let total = options.steps.or(once.map(|once| once.saturating_mul(options.epochs.unwrap_or(1))));
         let mut tally = Tally::default();
         self.start(feed, 0, total)?;
         for step in 0..total.unwrap_or(u64::MAX) {
-            let Some(batch) = feed.for_evaluation(step, self.world)? else { break };
+            let Some(batch) = feed.for_evaluation(step, &mut self.trainer.session)? else { break };
             let (measured, values) = self.trainer.session.evaluate_batch(&batch, fetch)?;
             let (loss, fetched) = (measured.evaluation().loss, fetch.iter().cloned().zip(values).collect());
             self.tell(&StepReport { step, rows: batch.rows.len(), loss, fetched, ..StepReport::default() })?;

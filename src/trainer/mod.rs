@@ -7,6 +7,7 @@ mod run;
 mod saving;
 mod trouble;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,12 +15,13 @@ use std::sync::atomic::AtomicBool;
 pub use self::outputs::check_outputs;
 use self::run::Run;
 use crate::error::{Error, Result};
+use crate::ir::{Template, Tensor};
 use crate::onnx::OnnxModel;
 use crate::setting::{setting, setting_at};
 use crate::text;
 use crate::train::health::{Health, MOST_BAD_STEPS, Progress};
 use crate::train::source::DataOrder;
-use crate::train::{Checkpoint, Data, Event, Observer, Session, TrainReport};
+use crate::train::{Checkpoint, Data, Event, Observer, Session, StepReport, TrainReport};
 
 /// When a [`Trainer`] stops, and what it writes. Start from `default()` and set fields.
 #[derive(Debug, Default)]
@@ -80,13 +82,15 @@ pub struct Trainer {
     order: DataOrder,
     /// What a resume has to say, for the next run's observer.
     notes: Vec<String>,
+    /// [`Self::step`] has given the advice that a run begins with.
+    has_advised: bool,
 }
 
 impl Trainer {
     /// Takes a session whose weights are loaded.
     pub fn new(session: Session, options: TrainOptions) -> Self {
-        let (health, order, notes) = Default::default();
-        Self { session, options, health, order, notes }
+        let (health, order, notes, has_advised) = Default::default();
+        Self { session, options, health, order, notes, has_advised }
     }
 
     /// Goes on from a checkpoint: bit for bit if the program, the data and [`Checkpoint::seed`] are the same.
@@ -131,6 +135,35 @@ impl Trainer {
     pub fn checkpoint(&mut self) -> Result<Checkpoint> {
         self.health.begin(&mut self.session)?;
         Checkpoint::capture(&mut self.session, &self.health, self.order).map(|(checkpoint, _)| checkpoint)
+    }
+
+    /// One step, for a caller that has a loop of its own. It counts in [`Self::checkpoint`], and `options` play no part.
+    ///
+    /// With a `template`, that gives the program, which [must share the state](Session::shares_state). If that one does
+    /// not train, it is run without counting as a step.
+    ///
+    /// # Errors
+    /// As [`Session::step`], and with the cause if 100 steps in a row are skipped.
+    pub fn step(
+        &mut self,
+        template: Option<&Template>,
+        batch: &BTreeMap<String, Tensor>,
+        mut observer: impl FnMut(Event<'_>) -> Result<()>,
+    ) -> Result<StepReport> {
+        let Self { session, health, notes, has_advised, .. } = self;
+        let mut observer = Observer { send: &mut observer, spelling: session.options.spelling };
+        let batch = session.batch_of(("the batch", batch), template, |session| session.inputs.clone())?;
+        notes.drain(..).try_for_each(|note| observer.note(note))?;
+        if !std::mem::replace(has_advised, true) {
+            observer.note_fallback(session.fell_back)?;
+            session.advise(&mut observer)?;
+        }
+        let report = session.train_on(&batch)?;
+        if session.step > report.step {
+            health.record(batch, &report);
+            trouble::check_alive(health, session, false)?;
+        }
+        Ok(report)
     }
 
     /// Trains on `data`, evaluates on `eval`, and writes the outputs. A program with no optimizer is only evaluated.

@@ -10,7 +10,7 @@ use crate::setting::{setting, setting_at};
 use crate::train::checkpoint::Checkpointer;
 use crate::train::health::{Divergence, MOST_BAD_STEPS};
 use crate::train::source::{Batches, DataOrder, Feed};
-use crate::train::{Data, Event, Observer, Session, StepReport, TrainReport, World};
+use crate::train::{Data, Event, Observer, StepReport, TrainReport, World};
 
 /// Without files there are no epochs, so this many steps are the default.
 const SYNTHETIC_STEPS: u64 = 10;
@@ -83,11 +83,7 @@ impl<'a> Run<'a> {
             let [eval, name, add] = [setting("eval"), setting_at("loss", "NAME"), setting("add_loss")];
             return Err(Error::setting(format!("{eval} needs a loss to measure; give {name} or {add}")));
         }
-        let inputs = session.evaluation_inputs(&[]);
-        let plan = |session: &mut Session, types| session.evaluation_plan(types, &[]).map(drop);
-        let feed = eval.sliced(self.world.size).open(session, &inputs, 1, like, plan)?;
-        feed.notes().iter().try_for_each(|note| self.observer.note(note))?;
-        let batches = feed.into_batches(u64::MAX)?;
+        let batches = session.open_for_evaluation(eval.sliced(self.world.size), like, &mut self.observer)?;
         // A bad row should not wait to be found until the training is over.
         (0..batches.count()).try_for_each(|index| batches.get(index).map(drop))?;
         self.held_out = Some(batches);
@@ -97,7 +93,7 @@ impl<'a> Run<'a> {
     fn begin_training(&mut self, feed: &Feed, total: Option<u64>) -> Result<()> {
         let Trainer { session, options, health, order, notes, .. } = &mut *self.trainer;
         let (done, now) = (session.step, feed.order());
-        let has_rows = feed.dataset().is_some_and(|data| !data.is_empty());
+        let has_rows = feed.shards().is_some_and(|data| !data.first().is_empty());
         if has_rows && ![now, DataOrder::default()].contains(order) {
             notes.push(format!("the data was {order} and is now {now}, so the batches will differ"));
         }
@@ -128,7 +124,7 @@ impl<'a> Run<'a> {
     }
 
     pub(super) fn start(&mut self, feed: &Feed, done: u64, total: Option<u64>) -> Result<()> {
-        feed.notes().iter().try_for_each(|note| self.observer.note(note))?;
+        feed.notes().try_for_each(|note| self.observer.note(note))?;
         let folder = self.trainer.options.log_dir.as_deref().filter(|_| self.world.is_first());
         self.log = self.world.agree(Log::create(folder, done))?;
         self.began = Instant::now();
@@ -138,7 +134,7 @@ impl<'a> Run<'a> {
     fn steps(&mut self, feed: &mut Feed, total: Option<u64>) -> Result<()> {
         while total.is_none_or(|total| self.trainer.session.step < total) && !self.is_stopped()? {
             let Trainer { session, options, health, .. } = &mut *self.trainer;
-            let Some(batch) = feed.for_training(session.step, session.options.seed, self.world)? else {
+            let Some(batch) = feed.for_training(session.step, session)? else {
                 break;
             };
             let mut report = session.train_on(&batch)?;
@@ -146,7 +142,7 @@ impl<'a> Run<'a> {
             self.report.steps.get_or_insert_default();
             let is_due = options.eval_every.is_some_and(|every| session.step.is_multiple_of(every));
             let due = self.held_out.as_ref().filter(|_| is_due);
-            report.evaluation = due.map(|data| session.evaluate_all(data)).transpose()?;
+            report.evaluation = due.map(|data| session.evaluate_all(data, &mut || Ok(()))).transpose()?;
             self.report.evaluation = report.evaluation;
             self.tell(&report)?;
             self.warn_of_loss(&report)?;

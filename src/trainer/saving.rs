@@ -65,7 +65,7 @@ impl Run<'_> {
             self.observer.warn(format!("the ranks differ in {names}; some gradient is not all-reduced"))?;
         }
         if let Some(held_out) = self.held_out.as_ref().filter(|_| self.report.evaluation.is_none()) {
-            match self.trainer.session.evaluate_all(held_out) {
+            match self.trainer.session.evaluate_all(held_out, &mut || Ok(())) {
                 Ok(evaluation) => self.report.evaluation = Some(evaluation),
                 Err(error) if self.world.is_cut_off_by(&error) => return Err(error),
                 Err(error) => failures.push(error),

@@ -245,7 +245,7 @@ fn take_stand_ins(
         if due.is_empty() {
             return Ok(last.map(|last| (supply, last)));
         }
-        let is_onnx = program.main.ops.iter().any(|op| op.is_from(Dialect::Onnx));
+        let is_onnx = program.is_from(Dialect::Onnx);
         let mut take = |gap: &Gap, output: &str, name: &str| {
             let ty = program.main.nested_blocks().find_map(|block| block.ty(output));
             // In a translation, one open axis stands for a shape that is unknown.

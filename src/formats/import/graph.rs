@@ -249,7 +249,7 @@ impl Graph {
 }
 
 /// The op that makes a constant, if it is uniform or small. The rewrite reads such an op's values.
-fn constant_op(value: &Value, tensor: &Tensor, most_listed: usize) -> Option<Op> {
+pub(super) fn constant_op(value: &Value, tensor: &Tensor, most_listed: usize) -> Option<Op> {
     let (bytes, size) = (tensor.bytes(), tensor.dtype().size());
     let first = value.element(0).unwrap_or(Element::int(0));
     let op = if bytes.chunks(size).all(|element| bytes.starts_with(element)) {

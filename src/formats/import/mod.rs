@@ -5,9 +5,11 @@
 //! while the batch axis stays open.
 
 mod arithmetic;
+mod attention;
 pub(crate) mod graph;
 mod layout;
 pub(crate) mod size;
+mod state;
 pub(crate) mod value;
 
 /// A result, or why an op cannot be translated.

@@ -21,7 +21,7 @@ use crate::ops;
 pub(super) const KINDS: [VarKind; 4] = [VarKind::Data, VarKind::Param, VarKind::State, VarKind::Temp];
 pub(super) const ROLES: [Role; 4] = [Role::Forward, Role::Backward, Role::Optimize, Role::Lr];
 const PIR: &str = "this is a Paddle 3 PIR program, not native JSON; read its file with `Program::load`";
-pub(super) const DIALECTS: [Dialect; 3] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx];
+pub(super) const DIALECTS: [Dialect; 4] = [Dialect::Native, Dialect::Paddle, Dialect::Onnx, Dialect::Torch];
 
 /// The program, and the name of its weights file if it has one.
 pub(in crate::formats) fn parse(text: &str) -> Result<(Program, Option<String>), String> {

@@ -25,6 +25,7 @@ pub(super) fn def() -> OpDef {
         .attr("is_test", false)
         .attr("use_global_stats", false)
         .attr("trainable_statistics", false)
+        .tolerates("unbiased")
         .shape_rule(|cx| {
             let (x, per_channel) = (cx.input("X")?, channel_type(cx)?);
             cx.set("Y", x.clone());
@@ -135,9 +136,10 @@ fn forward(cx: &mut Lower) -> OpResult {
     let moved = |old: Expr, new: &Expr| old * momentum + new * (1.0 - momentum);
     let inverse = inverse_deviation(cx, &variance);
     let (saved_inverse, factor) = (cx.output_as("SavedVariance", shape, x)?, channels.temporary(cx));
+    let sampled = if cx.switch("unbiased") { &variance * (count / (count - 1.0)) } else { variance.clone() };
     let mut stores = wanted([
         (&mean_out, moved(old_mean, &mean)),
-        (&variance_out, moved(old_variance, &variance)),
+        (&variance_out, moved(old_variance, &sampled)),
         (&saved_inverse, inverse.clone()),
     ]);
     stores.push((&factor, times(inverse, &spread(cx, "Scale", shape, x))));

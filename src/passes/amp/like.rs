@@ -76,6 +76,9 @@ pub(super) fn impose(like: Like, flow: &Flow, half: DType, verdicts: &mut [Verdi
 fn autocast(flow: &Flow, op: OpId, halves: &HashSet<ValueId>) -> bool {
     let site = &flow.sites[op.0];
     let is_in = |list: &str| list.split_whitespace().any(|kind| kind == site.op.kind);
+    if site.op.origin.without_autocast {
+        return false;
+    }
     if is_product(flow, op) || is_in(AUTOCAST_HALF) {
         return true;
     }

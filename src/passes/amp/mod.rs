@@ -111,6 +111,7 @@ impl Amp {
         restate_cast_inputs(&mut program.main, &[]);
         parallel::agree_on_skips(program, &training);
         report.finish(program, &storage, &training);
+        program.sizing.unfit = storage.unfit;
         program.set_record(training);
         verify(program).map_err(|error| error.context("the rewrite went wrong; please report this"))?;
         Ok(report)

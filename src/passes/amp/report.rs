@@ -145,6 +145,8 @@ pub enum Reason {
     OwnCast,
     /// It normalises fp32 data, or leads that data to a norm.
     DataIntoNorm,
+    /// The PyTorch model switches autocast off around it.
+    WithoutAutocast,
 }
 
 #[cfg(feature = "run")]
@@ -162,6 +164,7 @@ impl Reason {
             Self::FromIntegers => "positions or counts",
             Self::Square => "a summed square",
             Self::OwnCast => "the model's own cast to fp32",
+            Self::WithoutAutocast => "what the model keeps out of autocast",
             Self::DataIntoNorm => "data on its way into a norm",
             _ => return None,
         })
@@ -207,6 +210,7 @@ impl Display for Reason {
             Self::FromIntegers => write!(f, "computes on integers such as positions, which would collapse"),
             Self::Square => write!(f, "lies between a summed square and its root, which would overflow"),
             Self::OwnCast => write!(f, "lies between the program's own casts to fp32 and back"),
+            Self::WithoutAutocast => write!(f, "lies where the model switches autocast off"),
             Self::DataIntoNorm => write!(f, "leads fp32 data into a norm, where close values cancel"),
             Self::Untouched => write!(f, "reads no fp32 or half data"),
         }

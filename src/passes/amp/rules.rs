@@ -62,6 +62,8 @@ pub(super) fn verdicts<'a>(flow: &Flow<'a>, amp: &Amp, settings: &Settings) -> R
     rules.protect_loss();
     let findings = uses::find(flow, &lineage, settings);
     findings.ops.iter().for_each(|(reason, ops)| rules.protect_use(ops, reason));
+    let is_exempt = |op: &OpId| flow.sites[op.0].op.origin.without_autocast;
+    rules.protect_use(&Vec::from_iter(flow.forward_ops().filter(is_exempt)), &Reason::WithoutAutocast);
     rules.protect_weight_gradients();
     let unfit = unfit.into_iter().map(|value| flow.graph.name(value)).collect();
     Ok(Verdicts { ops: rules.verdicts, running: findings.running.into_iter().collect(), unfit })
@@ -104,7 +106,8 @@ fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<u
     let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
     let matched: Vec<(usize, &Site)> =
         Policy::select(pattern, &ops).into_iter().map(|op| (op, &flow.sites[op])).collect();
-    if matched.is_empty() && pattern.starts_with(Policy::WEIGHT) {
+    // The session's own program has vouched for the pattern, and this one may lack its ops, as evaluation lacks dropout.
+    if matched.is_empty() && (pattern.starts_with(Policy::WEIGHT) || flow.program.sizing.held.is_some()) {
         return Ok(Vec::new());
     }
     if matched.is_empty() {
@@ -194,6 +197,7 @@ impl Rules<'_> {
                     .weights
                     .get(name)
                     .map(Tensor::largest_finite)
+                    .or_else(|| flow.program.sizing.held.as_ref()?.unfit.get(name).copied())
                     .or_else(|| fills.get(name).copied())
             }
         };

@@ -24,6 +24,8 @@ pub(super) struct Storage {
     /// At o3 a master is a temporary.
     pub masters_last: bool,
     pub weights_may_be_half: bool,
+    /// The largest magnitude in each frozen weight that half precision cannot hold.
+    pub unfit: HashMap<String, f64>,
 }
 
 impl Storage {
@@ -34,7 +36,10 @@ impl Storage {
         settings: &Settings,
     ) -> Result<Self> {
         let uses = Uses { chosen: weights::chosen(flow, amp)?, ..Uses::of(flow, verdicts) };
+        let largest =
+            |name: &&str| Some(((*name).to_owned(), flow.program.weights.get(*name)?.largest_finite()));
         let mut storage = Self {
+            unfit: verdicts.unfit.iter().filter_map(largest).collect(),
             pinned: HashMap::default(),
             undecided: HashSet::default(),
             updated: uses.updated.iter().map(|name| (*name).to_owned()).collect(),
@@ -139,6 +144,12 @@ impl Storage {
         }
         for name in self.undecided.drain() {
             self.pinned.entry(name).or_insert(DType::Fp32);
+        }
+        // Only now, so that each op's precision is what it would be had this program come first.
+        if let Some(held) = &flow.program.sizing.held {
+            for (name, dtype) in &mut self.pinned {
+                *dtype = held.dtypes.get(name).copied().unwrap_or(*dtype);
+            }
         }
         for var in flow.program.params() {
             if self.updated.contains(&var.name) && self.pinned(&var.name).is_some_and(DType::is_half) {

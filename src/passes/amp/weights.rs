@@ -41,7 +41,7 @@ pub(super) fn chosen<'a>(flow: &Flow<'a>, amp: &Amp) -> Result<HashMap<&'a str, 
                 if weights.is_empty() {
                     weights.extend(names().filter(|name| glob.matches(name)));
                 }
-                if weights.is_empty() {
+                if weights.is_empty() && flow.program.sizing.held.is_none() {
                     return Err(Error::program(format!(
                         "the pattern `{pattern}` matches no weight, and no op that reads one (`show` lists them){}",
                         suggest(rest, names())

@@ -41,7 +41,7 @@ impl Measurement {
         work: &BenchOptions,
         began: Instant,
     ) -> Result<Self> {
-        let (seed, earlier_peak) = (options.seed, process_bytes("VmHWM"));
+        let earlier_peak = process_bytes("VmHWM");
         let mut session = Session::new(program, options)?;
         let (world, inputs) = (session.world(), session.inputs.clone());
         let mut paused = Instant::now();
@@ -50,7 +50,7 @@ impl Measurement {
             session.step_plan(types).map(|_| paused = Instant::now())
         })?;
         let batch =
-            feed.for_training(0, seed, world)?.ok_or_else(|| Error::data("there is no batch to time"))?;
+            feed.for_training(0, &mut session)?.ok_or_else(|| Error::data("there is no batch to time"))?;
         let plan = session.step_plan(batch.types())?;
         world.require_same(&[("numbers of steps", format!("{} and {}", work.warmup, work.steps))])?;
         let began = began + paused.elapsed();

@@ -75,6 +75,9 @@ impl Identity {
         let added_ops = forward_ops(program).filter(|op| op.node.is_none()).map(signature);
         let nodes =
             program.graph_limits.as_ref().map(|it| it.outline.iter().cloned().chain(added_ops).collect());
+        // Its ops change with the batch and the mode. Like its `state_dict`, it is known by names and shapes.
+        let nodes =
+            nodes.or_else(|| program.is_from(Dialect::Torch).then(|| vec!["a PyTorch model".to_owned()]));
         let optimizers = program.main.nested_ops().filter(|op| op.is_optimizer());
         Self {
             shapes: own.filter_map(|var| Some((var.name.clone(), var.ty.clone()?.shape))).collect(),

@@ -12,7 +12,7 @@ use crate::formats::import::size::Size;
 use crate::formats::onnx::Model;
 use crate::formats::onnx::tensor::dtype_of;
 use crate::formats::onnx::wire::ValueInfoProto;
-use crate::formats::{limits, read_data};
+use crate::formats::{limits, read_data, split_sources};
 use crate::ir::{Program, Tensor, TensorType, Var, VarKind};
 
 /// How to size a model's symbolic axes. The batch axis, which is any input's first, stays open if it can.
@@ -134,7 +134,7 @@ impl Model {
     }
 }
 
-/// What data files, given like `--data`, have for these inputs.
+/// What data files, given like `--data`, have for these inputs in their first shard.
 fn read_inputs<'a>(
     declared: impl Iterator<Item = &'a ValueInfoProto>,
     data: &[String],
@@ -154,5 +154,5 @@ fn read_inputs<'a>(
         !is_table && !source.split_once('=').is_some_and(is_other)
     };
     let sources = Vec::from_iter(data.iter().filter(tells).cloned());
-    read_data(&sources, None, &inputs, &[]).map(|data| data.arrays)
+    read_data(&split_sources(&sources, &inputs)[0], None, &inputs, &[]).map(|data| data.arrays)
 }

@@ -10,6 +10,7 @@ pub(super) mod order;
 mod outline;
 #[cfg(feature = "run")]
 mod rows;
+mod template;
 mod walk;
 mod weights;
 
@@ -35,7 +36,11 @@ const STAND_INS: [usize; 3] = [32, 224, 1];
 impl Model {
     /// Values keep their names, and each op remembers its node. A folded node leaves no op.
     pub fn translate(&self, dims: &Dims) -> Result<Program> {
-        self.inlined()?.fed_from(&dims.data).translate_graph(dims)
+        let inlined = self.inlined()?;
+        let model = inlined.fed_from(&dims.data);
+        let mut program = model.translate_graph(dims)?;
+        model.attach_template(&mut program);
+        Ok(program)
     }
 
     /// Translates it again with the inputs of `earlier`, for batches of one size, now that the types of some

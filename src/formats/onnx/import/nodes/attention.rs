@@ -39,17 +39,6 @@ fn join_heads(graph: &mut Graph, node: &Node, x: &Value) -> Outcome<Value> {
     graph.reshape(&moved, &[moved.shape[0], moved.shape[1], Size::product(&moved.shape[2..])?])
 }
 
-/// Repeats each head of keys or values for the query heads that share it.
-fn share_heads(graph: &mut Graph, x: &Value, heads: i64) -> Outcome<Value> {
-    let own = x.fixed_size(1)?;
-    if own == heads {
-        return Ok(x.clone());
-    }
-    let single = graph.unsqueeze(x, 2)?;
-    let copies = graph.expand(&single, &replaced(&single.shape, 2, &[(heads / own.max(1)).into()]))?;
-    graph.reshape(&copies, &replaced(&x.shape, 1, &[heads.into()]))
-}
-
 fn attention(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
     let queries = split_heads(graph, node.input(0)?, node.int("q_num_heads", 0))?;
     let mut present = |position: usize| {
@@ -60,8 +49,7 @@ fn attention(graph: &mut Graph, node: &Node) -> Outcome<Vec<Value>> {
         }
     };
     let (keys, values, heads) = (present(1)?, present(2)?, queries.fixed_size(1)?);
-    let (shared_keys, shared_values) =
-        (share_heads(graph, &keys, heads)?, share_heads(graph, &values, heads)?);
+    let (shared_keys, shared_values) = (graph.share_heads(&keys, heads)?, graph.share_heads(&values, heads)?);
     let scale = node.float("scale", 1.0 / (queries.fixed_size(3)? as f32).sqrt());
     let queries = graph.affine(&queries, scale, 0.0)?;
     let scores = graph.matmul(&queries, &shared_keys, true)?;
@@ -151,18 +139,8 @@ fn weights(graph: &mut Graph, node: &Node, scores: &Value) -> Outcome<Value> {
     let may_be_blind =
         node.optional(3).or(node.optional(6)).is_some() || node.int("left_window_size", -1) >= 0;
     let weights =
-        if may_be_blind { masked_softmax(graph, &given)? } else { graph.unary("softmax", &given)? };
+        if may_be_blind { graph.masked_softmax(&given, 3)? } else { graph.unary("softmax", &given)? };
     graph.cast(&weights, scores.dtype)
-}
-
-/// A row that sees no key gives zeros, and no NaN in either pass.
-fn masked_softmax(graph: &mut Graph, scores: &Value) -> Outcome<Value> {
-    let is_hidden = graph.with_number("equal", scores, f64::NEG_INFINITY)?;
-    let is_blind = graph.reduce("reduce_all", &is_hidden, &[3], true)?;
-    let zero = graph.number(scores.dtype, 0.0)?;
-    let finite = graph.select(&is_blind, &zero, scores)?;
-    let weights = graph.unary("softmax", &finite)?;
-    graph.select(&is_blind, &zero, &weights)
 }
 
 fn rotary(graph: &mut Graph, node: &Node) -> Outcome<Value> {

@@ -1,0 +1,134 @@
+"""A program with its state on a device."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._events import Events
+from ._options import DeviceOptions, Path, count, listed, to_flags
+from ._program import Program, native_of
+from ._tensors import Array, Data, Tensors, from_native, to_data, to_native
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ._native import _Step, _Tensors
+
+
+@dataclasses.dataclass(slots=True)
+class StepResult:
+    """What one step did."""
+
+    #: Its number, from 0.
+    step: int
+    #: The unscaled loss, before the update; NaN if the program has none.
+    loss: float
+    #: The loss scale after the step; 1 if there is none.
+    loss_scale: float
+    #: A gradient was not finite, so nothing changed but the loss scale.
+    skipped: bool
+    #: The optimizer ran. It does not in a step that is skipped, or that only accumulates.
+    updated: bool
+    #: The gradients that caused a skip.
+    non_finite: list[str]
+    #: The learning rate; of the first group, if there are several.
+    lr: float | None
+    #: The norm of the unscaled gradients before clipping, in a step that clips.
+    grad_norm: float | None
+    #: The variables in `fetch`, or what a PyTorch loss function returns beside the loss.
+    outputs: dict[str, Any]
+
+
+def result_of(step: _Step, convert: Callable[[_Tensors], dict[str, Any]]) -> StepResult:
+    number, loss, scale, skipped, updated, non_finite, lr, grad_norm, fetched = step
+    loss, scale = float("nan") if loss is None else loss, 1.0 if scale is None else scale
+    return StepResult(number, loss, scale, skipped, updated, non_finite, lr, grad_norm, convert(fetched))
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """How a program does on a data set."""
+
+    #: The loss that one batch of all the rows would give.
+    loss: float | None
+    #: For a classifier, the share of labels that it predicts.
+    accuracy: float | None
+    rows: int
+
+
+class Session:
+    """Runs a program: trains it step by step, evaluates it, and reads and writes its state.
+
+    Each step returns the variables in `fetch`. With `resume`, it goes on from that checkpoint, with its seed.
+    Threads may share a session, and take turns.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        fetch: str | Iterable[str] = (),
+        resume: Path | None = None,
+        **options: Unpack[DeviceOptions],
+    ) -> None:
+        checkpoint = None if resume is None else _native.Checkpoint(resume)
+        self._native = _native.Session(native_of(program), to_flags(options)[0], listed(fetch), checkpoint)
+        self._outputs = program.outputs
+        #: The number of steps done, counting those before a resume.
+        self.steps_done = checkpoint.step if checkpoint else 0
+
+    @property
+    def device(self) -> str:
+        """`cpu` or `cuda`."""
+        return self._native.device()
+
+    def step(self, batch: Tensors) -> StepResult:
+        """Runs the main program once. A batch of a new shape takes longer, since it needs a plan."""
+        result = result_of(self._native.step(None, to_native(batch), Events()), from_native)
+        self.steps_done = result.step + 1
+        return result
+
+    def evaluate(
+        self, data: Data, *, batch_size: int | None = None, label_column: str | int | None = None
+    ) -> Evaluation:
+        """Reads each row once, with running statistics and no dropout, and changes no state."""
+        size = None if batch_size is None else count("batch_size", batch_size)
+        with Events() as events:
+            return Evaluation(*self._native.evaluate(to_data(data, label_column), size, events))
+
+    def predict(self, batch: Tensors, names: str | Iterable[str] | None = None) -> dict[str, Array]:
+        """Computes these variables, by default the program's outputs, as `evaluate` would."""
+        wanted = self._outputs if names is None else listed(names)
+        if not wanted:
+            raise _native.Error("the program lists no outputs; give the `names` of the variables to compute")
+        values = from_native(self._native.predict(to_native(batch), wanted))
+        return {name: values[name] for name in wanted}
+
+    def set_lr(self, lr: float) -> None:
+        """Sets the learning rate for the steps that follow."""
+        self._native.set_lr(lr)
+
+    def load_weights(self, weights: Tensors | Path) -> list[str]:
+        """Sets parameters and other state by name, with their masters. Returns the parameters that were not set."""
+        is_file = isinstance(weights, str | os.PathLike)
+        return self._native.load(_native.read_tensors(weights) if is_file else to_native(weights))  # type: ignore[arg-type]
+
+    def get(self, name: str) -> Array:
+        """The value of a parameter or other state. NumPy has no bf16, so that comes as fp32."""
+        return from_native(self._native.get(name))[name]
+
+    def state(self) -> dict[str, Array]:
+        """Every variable that lasts: half weights, masters, the optimizer's state and all."""
+        return from_native(self._native.state())
+
+    def export(self) -> dict[str, Array]:
+        """The trained model: its weights in fp32, from their masters, and its statistics."""
+        return from_native(self._native.export())
+
+    def save_checkpoint(self, path: Path) -> None:
+        """Writes all that `resume` needs, unless training has diverged. The old file lasts until the new is whole."""
+        self._native.save_checkpoint(path)

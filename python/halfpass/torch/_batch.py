@@ -1,0 +1,66 @@
+"""A batch taken apart into named tensors, and put together again."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._native import Error
+
+PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
+
+
+class Batch:
+    """Tensors in dicts, lists, tuples and dataclasses. Any other value in it is fixed when the model is traced."""
+
+    def __init__(self, batch: Any) -> None:
+        self._given = batch
+        #: By their paths, such as `batch['labels']`.
+        self.tensors: dict[str, torch.Tensor] = {}
+        #: All that a trace depends on but the sizes.
+        self.facts: dict[str, Hashable] = {}
+        _map(batch, "batch", self._note, rebuilds=False)
+        self.shapes = tuple(tensor.shape for tensor in self.tensors.values())
+
+    def _note(self, path: str, leaf: Any) -> None:
+        if isinstance(leaf, np.ndarray):
+            leaf = torch.tensor(np.ascontiguousarray(leaf).reshape(leaf.shape))
+        if isinstance(leaf, torch.Tensor):
+            self.tensors[path] = leaf
+            self.facts[path] = (leaf.dtype, leaf.ndim)
+        elif isinstance(leaf, (*PLAIN, np.generic)):
+            self.facts[path] = repr(leaf)
+        else:
+            raise Error(
+                f"`{path}` is a {type(leaf).__name__}; a batch holds tensors in dicts, lists and tuples"
+            )
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Any:
+        return _map(self._given, "batch", lambda path, leaf: tensors.get(path, leaf), rebuilds=True)
+
+
+def _map(item: Any, path: str, change: Callable[[str, Any], Any], rebuilds: bool) -> Any:
+    if isinstance(item, torch.Tensor):
+        return change(path, item)
+    if isinstance(item, Mapping):
+        values = {key: _map(value, f"{path}[{key!r}]", change, rebuilds) for key, value in item.items()}
+        if not rebuilds or not hasattr(item, "__setitem__"):
+            return values
+        # A tokenizer's batch also has its keys as attributes.
+        rebuilt: Any = copy.copy(item)
+        for key, value in values.items():
+            rebuilt[key] = value
+        return rebuilt
+    if isinstance(item, list | tuple):
+        items = [_map(value, f"{path}[{place}]", change, rebuilds) for place, value in enumerate(item)]
+        return getattr(type(item), "_make", type(item))(items) if rebuilds else None
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        names = [field.name for field in dataclasses.fields(item) if field.init]
+        fields = {name: _map(getattr(item, name), f"{path}.{name}", change, rebuilds) for name in names}
+        return dataclasses.replace(item, **fields) if rebuilds else None
+    return change(path, item)

@@ -1,0 +1,186 @@
+"""Exports a model with its loss, once for all the sizes that take the same path through its code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from .. import _native
+from .._events import warn
+from .._native import Error
+from ._batch import Batch
+from ._graph import ATEN, Graph
+from ._survey import Survey, first_change
+from ._watch import Watch, refusal, refuse_custom_gradients, source_of
+
+# Export changes the state of torch for the whole process.
+_LOCK = threading.RLock()
+
+
+class Trace:
+    """The graph, and the sizes that it holds for. With `evaluates`, every module is in eval mode."""
+
+    def __init__(
+        self, survey: Survey, batch: Batch, evaluates: bool = False, marks_float: bool = False
+    ) -> None:
+        results: list[str] = []
+        changes: list[str | None] = []
+
+        def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            before = _plain_attributes(survey)
+            with Watch(marks_float).tracing():
+                returned = _results(
+                    survey.loss(survey.model, batch.with_tensors(dict(zip(batch.tensors, tensors))))
+                )
+            refuse_custom_gradients(returned["loss"])
+            results[:], changes[:] = returned, [first_change(before, _plain_attributes(survey))]
+            return tuple(returned.values())
+
+        root = _Root([survey.modules[path] for path in survey.roots], run)
+        with _LOCK, _quiet(), _eval_mode(survey, evaluates), torch.inference_mode(False), torch.enable_grad():
+            exported = _export(root, batch)
+        if changes[0]:
+            warn(f"the forward pass changes `{changes[0]}`, which a step will not do; keep it in a buffer")
+        self.graph = Graph(exported, root, survey, list(batch.tensors), results)
+        self._shapes = batch.shapes
+        inputs = set(exported.graph_signature.user_inputs)
+        fakes = [
+            node.meta["val"] for node in exported.graph.find_nodes(op="placeholder") if node.name in inputs
+        ]
+        symbols = [size for fake in fakes for size in fake.shape if isinstance(size, torch.SymInt)]
+        self._solver = symbols[0].node.shape_env if symbols else None
+        self._guards = self._solver and self._solver.produce_guards_expression(fakes, ignore_static=False)
+        self.fits = functools.lru_cache(maxsize=1024)(self._fits)
+
+    def _fits(self, shapes: tuple[torch.Size, ...]) -> bool:
+        if not self._solver or not self._guards:
+            return shapes == self._shapes
+        return self._solver.evaluate_guards_expression(
+            self._guards, [torch.empty(it, device="meta") for it in shapes]
+        )
+
+
+class _Root(nn.Module):
+    """The model and the modules that the loss function refers to, as one that takes plain tensors."""
+
+    def __init__(self, parts: list[nn.Module], run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.parts, self.run = nn.ModuleList(parts), run
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.run(*tensors)
+
+
+def _plain_attributes(survey: Survey) -> dict[str, Any]:
+    modules = survey.modules.items()
+    own = ((path and f"{path}.") + name for path, module in modules for name in vars(module))
+    values = (value for _, module in modules for value in vars(module).values())
+    return {
+        name: value for name, value in zip(own, values) if isinstance(value, int | float) and value == value
+    }
+
+
+def _results(returned: Any) -> dict[str, torch.Tensor]:
+    results = returned if isinstance(returned, Mapping) else {"loss": returned}
+    loss = results.get("loss")
+    if not isinstance(loss, torch.Tensor) or not loss.is_floating_point() or loss.numel() != 1:
+        what = (
+            f"{loss.dtype} with {loss.ndim} axes" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        )
+        fix = "a Hugging Face model needs `labels` in the batch" if loss is None else "take its mean"
+        raise Error(
+            f"the loss is {what}, and must be one floating number, or a dict with that as `loss`; {fix}"
+        )
+    others = {str(name): it for name, it in results.items() if isinstance(it, torch.Tensor)}
+    return {"loss": loss, **others}
+
+
+def _export(root: _Root, batch: Batch) -> ExportedProgram:
+    try:
+        try:
+            return _export_with(root, batch, Dim.AUTO)
+        except (Error, GuardOnDataDependentSymNode):
+            raise
+        except Exception:
+            # Some code works only on plain sizes.
+            return _export_with(root, batch, Dim.STATIC)
+    except Error:
+        raise
+    except Exception as error:
+        source = source_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+        if isinstance(error, GuardOnDataDependentSymNode):
+            fix = "use `torch.where` or a mask; in a Hugging Face model, set `layerdrop` to 0"
+            raise refusal(
+                f"the code takes a path that depends on the values in a tensor; {fix}", source
+            ) from error
+        first = next(iter(str(error).strip().splitlines()), "")
+        raise refusal(
+            f"`torch.export` cannot trace the model: {type(error).__name__}: {first}", source
+        ) from error
+
+
+def _export_with(root: _Root, batch: Batch, dim: Any) -> ExportedProgram:
+    # Export would take two inputs that are one tensor, as `labels` often is, for the same in every batch.
+    examples = tuple(
+        it.detach().clone(memory_format=torch.contiguous_format) for it in batch.tensors.values()
+    )
+    sizes = tuple(dict.fromkeys(range(example.ndim), dim) for example in examples)
+    exported = torch.export.export(
+        root, examples, dynamic_shapes=(sizes,) if examples else None, strict=False
+    )
+    for node in exported.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.meta["custom"] = {**node.meta.get("custom", {}), ATEN: node.target.overloadpacket.__name__}
+    return exported.run_decompositions(_decompositions())
+
+
+def _decompositions() -> dict[Any, Any]:
+    """Core ATen's, and any other that PyTorch has for an operator that we do not translate."""
+    ours = set(_native.torch_operators())
+    others = {op: rule for op, rule in torch._decomp.decomposition_table.items() if _is_worth_decomposing(op)}
+    table = {**others, **torch.export.default_decompositions().materialize()}
+    return {op: rule for op, rule in table.items() if str(op) not in ours}
+
+
+def _is_worth_decomposing(op: Any) -> bool:
+    is_functional = (
+        isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+    )
+    return is_functional and not op.name().startswith(("aten::sym_", "aten::as_strided", "aten::_assert"))
+
+
+@contextlib.contextmanager
+def _eval_mode(survey: Survey, evaluates: bool) -> Iterator[None]:
+    modes = [(module, module.training) for module in survey.modules.values()]
+    try:
+        if evaluates:
+            survey.model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Export warns of, and on a failure prints, things that only make sense to someone who has called it."""
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    level = log.level
+    log.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\.(_?export|fx|_subclasses)|contextlib|copyreg")
+            yield
+    finally:
+        log.setLevel(level)
