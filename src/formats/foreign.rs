@@ -1,8 +1,8 @@
 //! Recognises files that people bring by mistake, and says what to do with them.
 
-const PICKLE: &str = "this is a Python pickle, such as Paddle's .pdparams, which only Python can read. There, \
-    `halfpass.paddle.from_state_dict` opens it with paddle.load and finds the variable for each key, and \
-    `halfpass.write_tensors` or safetensors' save_file writes the result";
+const PICKLE: &str = "this is a Python pickle, such as Paddle's .pdparams, which only Python can read. \
+    There, `halfpass.paddle.from_state_dict` opens it with paddle.load and finds the variable for each key, \
+    and `halfpass.write_tensors` or safetensors' save_file writes the result";
 
 /// What the file is and how to make it usable, if its first bytes tell.
 pub(super) fn explain(bytes: &[u8]) -> Option<String> {
