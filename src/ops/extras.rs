@@ -31,6 +31,7 @@ const HINTS: &[&str] = &[
 pub(crate) const EDGES: &[&str] = &[
     "clamp",
     "finite_at_zero",
+    "flat_at_border",
     "inclusive",
     "leaks_at_zero",
     "nan_if_empty",

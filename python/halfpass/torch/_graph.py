@@ -139,6 +139,8 @@ class Graph:
         given, defaults = _arguments(node)
         is_operator = isinstance(node.target, torch._ops.OpOverload)
         target = str(node.target) if is_operator else getattr(node.target, "__name__", str(node.target))
+        if _only_restrides(node):
+            target, given, defaults = "aten.clone.default", {"self": node.args[0]}, {}
         # Counting within a module keeps a name the same in other traces, where a policy may mean it.
         stem = f"{module}/{target.split('.')[1].lstrip('_') if is_operator else 'size'}"
         self._names[node] = f"{stem}_{self._counts[stem]}" if self._counts[stem] else stem
@@ -207,3 +209,17 @@ def _arguments(node: fx.Node) -> tuple[dict[str, Any], dict[str, Any]]:
         is_usual = value is None or (slot.has_default_value() and value == slot.default_value)
         (defaults if is_usual else given)[slot.name] = value
     return given, defaults
+
+
+def _only_restrides(node: fx.Node) -> bool:
+    """Global pooling ends so for an image whose channels come last."""
+    if node.target is not torch.ops.aten.as_strided.default or not isinstance(node.args[0], fx.Node):
+        return False
+
+    def layout(tensor: torch.Tensor) -> list[str]:
+        steps = [
+            f"{size} {stride * (str(size) != '1')}" for size, stride in zip(tensor.shape, tensor.stride())
+        ]
+        return [*steps, str(tensor.storage_offset())]
+
+    return layout(node.meta["val"]) == layout(node.args[0].meta["val"])

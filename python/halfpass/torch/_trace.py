@@ -39,10 +39,13 @@ class Trace:
 
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             before = _plain_attributes(survey)
-            with Watch(marks_float).tracing():
-                returned = _results(
-                    survey.loss(survey.model, batch.with_tensors(dict(zip(batch.tensors, tensors))))
-                )
+            given = batch.with_tensors(dict(zip(batch.tensors, tensors)))
+            try:
+                with Watch(marks_float).tracing():
+                    returned = _results(survey.loss(survey.model, given))
+            except GuardOnDataDependentSymNode as error:
+                # If export saw it, it would print the graph so far.
+                raise _refusal_of(error) from error
             refuse_custom_gradients(returned["loss"])
             results[:], changes[:] = returned, [first_change(before, _plain_attributes(survey))]
             return tuple(returned.values())
@@ -110,7 +113,7 @@ def _export(root: _Root, batch: Batch) -> ExportedProgram:
     try:
         try:
             return _export_with(root, batch, Dim.AUTO)
-        except (Error, GuardOnDataDependentSymNode):
+        except Error:
             raise
         except Exception:
             # Some code works only on plain sizes.
@@ -118,16 +121,16 @@ def _export(root: _Root, batch: Batch) -> ExportedProgram:
     except Error:
         raise
     except Exception as error:
-        source = source_of(reversed(list(traceback.walk_tb(error.__traceback__))))
-        if isinstance(error, GuardOnDataDependentSymNode):
-            fix = "use `torch.where` or a mask; in a Hugging Face model, set `layerdrop` to 0"
-            raise refusal(
-                f"the code takes a path that depends on the values in a tensor; {fix}", source
-            ) from error
-        first = next(iter(str(error).strip().splitlines()), "")
-        raise refusal(
-            f"`torch.export` cannot trace the model: {type(error).__name__}: {first}", source
-        ) from error
+        raise _refusal_of(error) from error
+
+
+def _refusal_of(error: Exception) -> Error:
+    source = source_of(reversed(list(traceback.walk_tb(error.__traceback__))))
+    if isinstance(error, GuardOnDataDependentSymNode):
+        fix = "use `torch.where` or a mask; in a Hugging Face model, set `layerdrop` to 0"
+        return refusal(f"the code takes a path that depends on the values in a tensor; {fix}", source)
+    first = next(iter(str(error).strip().splitlines()), "")
+    return refusal(f"`torch.export` cannot trace the model: {type(error).__name__}: {first}", source)
 
 
 def _export_with(root: _Root, batch: Batch, dim: Any) -> ExportedProgram:

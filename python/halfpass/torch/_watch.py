@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._native import Error
@@ -74,7 +74,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         )
         is_on = mock.patch.object(torch, "is_autocast_enabled", lambda *_, **__: self._autocast[-1])
         before = _random_states()
-        with regions, is_on, self:
+        with regions, is_on, preserve_node_meta(), self:
             yield
         if _random_states() != before:
             raise Error(
@@ -90,6 +90,9 @@ class Watch(torch.overrides.TorchFunctionMode):
                 return func(*args, **kwargs)
         if name == "__get__" and func.__self__.__name__ not in ("data", "T", "mT", "H", "mH", "real"):
             return func(*args, **kwargs)
+        if name == "__get__" and func.__self__.__name__ == "data":
+            # Export cannot follow it.
+            name, func = "detach", torch.Tensor.detach
         source = source_of(traceback.walk_stack(sys._getframe()))
         self._check(name, func, args, kwargs, source)
         if name in ("__lt__", "lt") and id(args[0]) in self._draws and isinstance(args[1], int | float):
@@ -101,9 +104,7 @@ class Watch(torch.overrides.TorchFunctionMode):
             result = self._call(torch.ops.aten.alias.default if is_float else func, args, kwargs)
         if name == "rand":
             self._draws[id(result)] = result
-        elif (name == "detach" or (name == "__get__" and func.__self__.__name__ == "data")) and args[
-            0
-        ].requires_grad:
+        elif name == "detach" and args[0].requires_grad:
             self._detached[id(result)] = result
         return result
 

@@ -91,6 +91,13 @@ impl TryFrom<String> for KnownDType {
 }
 
 impl ResultType {
+    /// Its shape, if it has no elements whatever the batch is.
+    pub fn empty_shape(&self) -> Option<Vec<usize>> {
+        let shape: Vec<usize> =
+            self.shape.iter().map(|size| usize::try_from((*size)?).ok()).collect::<Option<_>>()?;
+        shape.contains(&0).then_some(shape)
+    }
+
     pub fn dtype(&self) -> Outcome<DType> {
         KnownDType::try_from(self.dtype.clone()).map(|known| known.0)
     }

@@ -29,7 +29,9 @@ impl Export {
         let unknown =
             self.nodes.iter().filter(|node| !aten::has(&node.target) && !numbers::has(&node.target));
         let refusal = |node: &Node| node.fault(aten::advice(&node.target).to_owned());
-        let faults = Vec::from_iter(unknown.filter(|node| seen.insert(&node.target)).map(refusal));
+        let faults = Vec::from_iter(
+            unknown.filter(|node| seen.insert(node.aten.as_ref().unwrap_or(&node.target))).map(refusal),
+        );
         if faults.is_empty() { Ok(()) } else { Err(Error::with_faults(UNTRANSLATED, faults)) }
     }
 
@@ -55,11 +57,12 @@ const UNTRANSLATED: &str = "the model does something that halfpass cannot run";
 impl Node {
     fn fault(&self, message: String) -> Fault {
         let module = self.module.as_ref().map_or_else(String::new, |module| format!(" in `{module}`"));
-        Fault {
-            place: format!("`{}`{module}", self.target),
-            source: self.source.clone().unwrap_or_default(),
-            message,
-        }
+        // The author has called the one operator, and PyTorch has made others of it.
+        let place = match self.aten.as_ref().filter(|aten| self.target.split('.').nth(1) != Some(aten)) {
+            Some(aten) => format!("`{aten}` (as `{}`){module}", self.target),
+            None => format!("`{}`{module}", self.target),
+        };
+        Fault { place, source: self.source.clone().unwrap_or_default(), message }
     }
 }
 
@@ -120,7 +123,11 @@ impl<'a> Walk<'a> {
                 Item::List(items.iter().map(|it| self.item(it)).collect::<Outcome<_>>()?)
             }
             Argument::Result(name, place) => {
-                let results = self.results.get(name.as_str()).and_then(|results| results.get(*place));
+                let results = self
+                    .results
+                    .get(name.as_str())
+                    .and_then(|results| results.get(*place))
+                    .filter(|item| !matches!(item, Item::None));
                 results
                     .cloned()
                     .ok_or_else(|| format!("halfpass does not compute result {place} of `{name}`"))?
@@ -138,8 +145,14 @@ impl<'a> Walk<'a> {
             return Ok(());
         }
         self.graph.begin(&node.name);
-        let values = aten::translate(&mut self.graph, &call)?;
-        call.check_all_read()?;
+        let values = match &node.results[..] {
+            // Our ops refuse some empty shapes, and there is nothing to compute.
+            [only] if let Some(shape) = only.empty_shape() => {
+                vec![self.graph.constant(only.dtype()?, &shape, &[])?]
+            }
+            _ => aten::translate(&mut self.graph, &call)
+                .and_then(|values| call.check_all_read().map(|()| values))?,
+        };
         let values = self.name_results(node, values)?;
         let first = self.graph.program.main.ops.len();
         self.graph.commit(Some(&node.name));
@@ -153,13 +166,14 @@ impl<'a> Walk<'a> {
                 self.trained.extend(op.outputs.names().map(str::to_owned));
             }
         }
-        self.results.insert(&node.name, values.into_iter().map(Item::Tensor).collect());
+        let item = |value: Value| if value.name.is_empty() { Item::None } else { Item::Tensor(value) };
+        self.results.insert(&node.name, values.into_iter().map(item).collect());
         Ok(())
     }
 
     /// Holds the results to the types that PyTorch gives them, and calls the first after the node.
     fn name_results(&mut self, node: &Node, mut values: Vec<Value>) -> Outcome<Vec<Value>> {
-        for (value, theirs) in values.iter().zip(&node.results) {
+        for (value, theirs) in values.iter().zip(&node.results).filter(|(value, _)| !value.name.is_empty()) {
             let agrees = |(ours, theirs): (&Size, &Option<i64>)| theirs.is_none_or(|it| ours.base == it);
             let fits =
                 value.rank() == theirs.shape.len() && value.shape.iter().zip(&theirs.shape).all(agrees);

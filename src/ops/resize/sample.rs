@@ -24,7 +24,7 @@ pub(super) fn defs() -> [OpDef; 2] {
         )
         .not_in_paddle2()
         .attr("normalized", true)
-        .attr("round_first", false),
+        .attr("round_first", false).tolerates("flat_at_border"),
     ]
 }
 
@@ -140,7 +140,11 @@ impl Axis<'_> {
             _ => (position.clone(), Expr::from(1.0)),
         };
         let clamped = position.max(0.0).min(last);
-        let turn = clamped.equals(&position).select(turn, 0.0);
+        let moves = match self.cx.switch("flat_at_border") {
+            true => position.gt(0.0).and(position.lt(last)),
+            false => clamped.equals(&position),
+        };
+        let turn = moves.select(turn, 0.0);
         (clamped, turn)
     }
 }

@@ -3,6 +3,7 @@
 mod commands;
 mod graphs;
 mod models;
+mod sizes;
 
 use std::collections::BTreeMap;
 

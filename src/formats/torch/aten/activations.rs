@@ -18,6 +18,10 @@ pub(super) const RULES: &[Rule] = &[
         "round" => function(graph, call, Op::new("rint").attr("decimals", call.int_or("decimals", 0)?)),
         name => function(graph, call, Op::new(name)),
     }),
+    one("exp2", |graph, call| {
+        let exponent = call.promoted(graph).and_then(|x| scaled(graph, &x, std::f64::consts::LN_2))?;
+        graph.unary("exp", &exponent)
+    }),
     one("abs", |graph, call| function(graph, call, Op::new("abs"))),
     one("sign sgn", |graph, call| {
         let x = graph.cast(call.x()?, if call.dtype()?.is_float() { call.dtype()? } else { DType::Fp32 })?;

@@ -1,6 +1,6 @@
 //! Arithmetic, comparisons and logic, with PyTorch's promotion of dtypes.
 
-use super::{Call, Rule, apply, one};
+use super::{Call, Rule, apply, detach, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
 use crate::formats::import::size::broadcast;
@@ -26,18 +26,21 @@ pub(super) const RULES: &[Rule] = &[
     }),
     one("maximum", |graph, call| binary(graph, call, extreme("elementwise_max"), "logical_or")),
     one("minimum", |graph, call| binary(graph, call, extreme("elementwise_min"), "logical_and")),
-    one("fmax", |graph, call| binary(graph, call, Op::new("elementwise_fmax"), "logical_or")),
-    one("fmin", |graph, call| binary(graph, call, Op::new("elementwise_fmin"), "logical_and")),
+    one("fmax fmin", extreme_of_numbers),
     one("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", |graph, call| {
         let kind = if call.dtype()?.is_float() { "remainder" } else { "elementwise_mod" };
         binary(graph, call, Op::new(kind), "")
     }),
     one("fmod.Tensor fmod.Scalar", truncated_remainder),
-    one("atan2", |graph, call| {
+    one("atan2", angle),
+    one("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", |graph, call| {
+        // Where `x` is 0, so is the result, whatever the logarithm would be.
         let [x, y] = operands(graph, call, call.dtype()?)?;
-        let shape = broadcast(&x.shape, &y.shape)?;
-        let (x, y) = (graph.expand(&x, &shape)?, graph.expand(&y, &shape)?);
-        graph.emit(Op::new("atan2"), &[("X1", &x), ("X2", &y)])
+        let tests = [graph.with_number("equal", &x, 0.0)?, graph.with_number("less_equal", &y, 0.0)?];
+        let (is_idle, one) =
+            (graph.binary("logical_and", &tests[0], &tests[1])?, graph.number(x.dtype, 1.0)?);
+        let logarithm = graph.select(&is_idle, &one, &y).and_then(|y| graph.unary("log", &y))?;
+        graph.mul(&x, &logarithm)
     }),
     one("clamp clamp.Tensor", clamp),
     one(
@@ -121,7 +124,11 @@ fn divide(graph: &mut Graph, call: &Call) -> Outcome<Value> {
     }
     let kind = if mode == "floor" { "elementwise_floordiv" } else { "elementwise_div" };
     let quotient = binary(graph, call, Op::new(kind), "")?;
-    if mode == "trunc" && dtype.is_float() { graph.unary("trunc", &quotient) } else { Ok(quotient) }
+    if mode == "trunc" && dtype.is_float() {
+        graph.unary("trunc", &quotient).and_then(|whole| detach(graph, &whole))
+    } else {
+        Ok(quotient)
+    }
 }
 
 /// The remainder with the sign of the dividend.
@@ -129,7 +136,7 @@ fn truncated_remainder(graph: &mut Graph, call: &Call) -> Outcome<Value> {
     let [x, y] = operands(graph, call, call.dtype()?)?;
     let mut quotient = graph.binary("elementwise_div", &x, &y)?;
     if x.dtype.is_float() {
-        quotient = graph.unary("trunc", &quotient).and_then(|whole| super::detach(graph, &whole))?;
+        quotient = graph.unary("trunc", &quotient).and_then(|whole| detach(graph, &whole))?;
     }
     let multiple = graph.mul(&quotient, &y)?;
     graph.binary("elementwise_sub", &x, &multiple)
@@ -152,21 +159,49 @@ fn power_of_number(graph: &mut Graph, call: &Call) -> Outcome<Value> {
     apply(graph, op, &x)
 }
 
-/// An element on a bound passes, with its gradient.
+/// A NaN loses to any number.
+fn extreme_of_numbers(graph: &mut Graph, call: &Call) -> Outcome<Value> {
+    let (kind, logic) = if call.name() == "fmax" {
+        ("elementwise_max", "logical_or")
+    } else {
+        ("elementwise_min", "logical_and")
+    };
+    let (mut result, [x, y]) =
+        (binary(graph, call, extreme(kind), logic)?, operands(graph, call, call.dtype()?)?);
+    for (one, other) in [(&x, &y), (&y, &x)].into_iter().filter(|_| x.dtype.is_float()) {
+        let is_missing = graph.unary("isnan_v2", one)?;
+        result = graph.select(&is_missing, other, &result)?;
+    }
+    Ok(result)
+}
+
+/// At the origin its gradient is 0.
+fn angle(graph: &mut Graph, call: &Call) -> Outcome<Value> {
+    let [y, x] = operands(graph, call, call.dtype()?)?;
+    let shape = broadcast(&x.shape, &y.shape)?;
+    let (y, x) = (graph.expand(&y, &shape)?, graph.expand(&x, &shape)?);
+    let zeros = [graph.with_number("equal", &x, 0.0)?, graph.with_number("equal", &y, 0.0)?];
+    let is_origin = graph.binary("logical_and", &zeros[0], &zeros[1])?;
+    let mut held =
+        |value: &Value| detach(graph, value).and_then(|fixed| graph.select(&is_origin, &fixed, value));
+    let (y, x) = (held(&y)?, held(&x)?);
+    graph.emit(Op::new("atan2"), &[("X1", &y), ("X2", &x)])
+}
+
+/// An element on a bound gets no gradient if the bound is a number, and half if it is a tensor.
 fn clamp(graph: &mut Graph, call: &Call) -> Outcome<Value> {
-    let mut x = call.promoted(graph)?;
-    if x.dtype.widened() == DType::Fp32 && call.optional("min").or(call.optional("max")).is_none() {
+    let (mut x, has_tensors) =
+        (call.promoted(graph)?, call.optional("min").or(call.optional("max")).is_some());
+    if x.dtype.widened() == DType::Fp32 && !has_tensors {
         let (least, most) = (call.float_or("min", f64::NEG_INFINITY)?, call.float_or("max", f64::INFINITY)?);
         if least <= most {
-            let op = Op::new("clip").attr("min", least as f32).attr("max", most as f32);
-            return apply(graph, op.attr("inclusive", true), &x);
+            return apply(graph, Op::new("clip").attr("min", least as f32).attr("max", most as f32), &x);
         }
     }
-    for (name, beyond) in [("min", "less_than"), ("max", "greater_than")] {
+    for (name, kind) in [("min", "elementwise_max"), ("max", "elementwise_min")] {
         if call.has(name) {
             let bound = call.operand(graph, name, x.dtype)?;
-            let is_beyond = graph.binary(beyond, &x, &bound)?;
-            x = graph.select(&is_beyond, &bound, &x)?;
+            x = graph.binary_op(if has_tensors { extreme(kind) } else { Op::new(kind) }, &x, &bound)?;
         }
     }
     Ok(x)

@@ -34,6 +34,20 @@ pub(super) const RULES: &[Rule] = &[
     ),
     one("index.Tensor _unsafe_index.Tensor", index),
     one("index_put _unsafe_index_put", index_put),
+    one("masked_scatter", masked_scatter),
+    one("index_fill.int_Scalar index_fill.int_Tensor", |graph, call| {
+        // By a mask, so that a place which is named twice counts once.
+        let (x, index) = (with_an_axis(graph, call.x()?)?, with_an_axis(graph, call.tensor("index")?)?);
+        let (axis, [no, yes]) =
+            (call.axis("dim", &x)?, [0.0, 1.0].map(|flag| graph.number(DType::Int32, flag)));
+        let (none, all) = (spread(graph, &no?, &x.shape[axis..=axis])?, spread(graph, &yes?, &index.shape)?);
+        let marks =
+            graph.emit(Op::new("index_put"), &[("x", &none), ("value", &all), ("indices", &index)])?;
+        let mask = graph.cast(&marks, DType::Bool).and_then(|mask| graph.along(&mask, axis, x.rank()))?;
+        let filled =
+            call.operand(graph, "value", x.dtype).and_then(|value| graph.select(&mask, &value, &x))?;
+        graph.reshape(&filled, &call.x()?.shape)
+    }),
 ];
 
 /// The row at `padding_idx` is read like any other, but gets no gradient.
@@ -160,4 +174,21 @@ fn index_put(graph: &mut Graph, call: &Call) -> Outcome<Value> {
     inputs.extend(tuples.indices.iter().map(|index| ("indices", index)));
     let result = graph.emit(Op::new("index_put").attr("accumulate", accumulates), &inputs)?;
     graph.transpose(&result, &inverse(&tuples.order))
+}
+
+/// The true cells take the elements of the source in turn.
+fn masked_scatter(graph: &mut Graph, call: &Call) -> Outcome<Value> {
+    let (x, mask, source) = (call.x()?, call.tensor("mask")?, call.tensor("source")?);
+    let shape = broadcast(&x.shape, &mask.shape)?;
+    let (mask, count) = (spread(graph, mask, &shape)?, Size::product(&source.shape)?);
+    if count == Size::ZERO {
+        return spread(graph, x, &shape);
+    }
+    let ones =
+        graph.cast(&mask, DType::Int64).and_then(|ones| graph.reshape(&ones, &[Size::product(&shape)?]))?;
+    let earlier = graph.emit(Op::new("cumsum").attr("exclusive", true), &[("X", &ones)])?;
+    // A false cell reads the first element, so only too short a source is out of range.
+    let (places, source) = (graph.mul(&earlier, &ones)?, graph.reshape(source, &[count])?);
+    let picked = graph.gather(&source, 0, &places).and_then(|picked| graph.reshape(&picked, &shape))?;
+    graph.select(&mask, &picked, x)
 }

@@ -43,7 +43,7 @@ type Many = fn(&mut Graph, &Call) -> Outcome<Vec<Value>>;
 enum Translate {
     /// Gives the first result.
     One(One),
-    /// Gives the first few.
+    /// Gives the first few. One that has no name is left out.
     Many(Many),
 }
 

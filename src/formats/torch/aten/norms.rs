@@ -86,9 +86,8 @@ fn batch_norm(graph: &mut Graph, call: &Call) -> Outcome<Vec<Value>> {
     let mut results = vec![normalise(graph, call, op, x, wide, &[("Mean", &mean), ("Variance", &variance)])?];
     if call.name().ends_with("functional") {
         // What it saves for its gradient has no other reader.
-        let unused = graph.constant(wide, &[0], &[])?;
-        let saved = if trains { mean } else { unused };
-        results.extend([saved.clone(), saved]);
+        let left_out = Value { name: String::new(), ..mean };
+        results.extend([left_out.clone(), left_out]);
         for (new, name) in moved.iter().zip(["running_mean", "running_var"]) {
             results.push(graph.cast(new, call.tensor(name)?.dtype)?);
         }

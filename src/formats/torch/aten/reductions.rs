@@ -18,18 +18,27 @@ pub(super) const RULES: &[Rule] = &[
     one("all all.dim all.dims", |graph, call| quantify(graph, call, "reduce_all")),
     one("logsumexp", |graph, call| {
         let x = call.promoted(graph)?;
-        by_rows(graph, call, &x, |graph, rows| {
+        by_rows(graph, &x, (&call.axes(&x)?, call.flag("keepdim")), |graph, rows| {
             apply(graph, Op::new("logsumexp").attr("axis", vec![-1]), rows)
         })
     }),
     one("linalg_vector_norm", |graph, call| {
         let (x, order) = (call.promoted(graph)?, call.float("ord")?);
-        norm(graph, call, &x, order)
+        norm(graph, &x, (&call.axes(&x)?, call.flag("keepdim")), order)
     }),
     many("var.correction std.correction var_mean.correction std_mean.correction", spread),
     one("argmax argmin", |graph, call| {
         let kind = if call.name() == "argmax" { "arg_max" } else { "arg_min" };
-        by_rows(graph, call, call.x()?, |graph, rows| place_of(graph, kind, rows, rows.rank() - 1, false))
+        by_rows(graph, call.x()?, (&call.axes(call.x()?)?, call.flag("keepdim")), |graph, rows| {
+            place_of(graph, kind, rows, rows.rank() - 1, false)
+        })
+    }),
+    one("_cdist_forward", |graph, call| {
+        call.ignore(&["compute_mode"]);
+        let (x, y) = (call.x()?, call.tensor("x2")?);
+        let (x, y) = (graph.unsqueeze(x, x.axis(-1)?)?, graph.unsqueeze(y, y.axis(-2)?)?);
+        let differences = graph.binary("elementwise_sub", &x, &y)?;
+        norm(graph, &differences, (&[differences.rank() - 1], false), call.float("p")?)
     }),
     many("max.dim min.dim", extreme_with_place),
     one("cumsum", |graph, call| scan(graph, call, "axis")),
@@ -76,16 +85,18 @@ fn quantify(graph: &mut Graph, call: &Call, kind: &str) -> Outcome<Value> {
     graph.cast(&result, call.dtype()?)
 }
 
-/// Makes the axes in `dim` one last axis, which `fold` takes away.
+/// The axes to fold, and whether they stay with a size of 1.
+type Along<'a> = (&'a [usize], bool);
+
+/// Makes the axes one last axis, which `fold` takes away.
 fn by_rows(
     graph: &mut Graph,
-    call: &Call,
     x: &Value,
+    (axes, keeps): Along,
     fold: impl FnOnce(&mut Graph, &Value) -> Outcome<Value>,
 ) -> Outcome<Value> {
-    let (axes, keeps) = (call.axes(x)?, call.flag("keepdim"));
     let others = Vec::from_iter((0..x.rank()).filter(|axis| !axes.contains(axis)));
-    let moved = graph.transpose(x, &[&others[..], &axes].concat())?;
+    let moved = graph.transpose(x, &[&others[..], axes].concat())?;
     let (outer, inner) = moved.shape.split_at(others.len());
     let rows = graph.reshape(&moved, &[outer, &[Size::product(inner)?]].concat())?;
     let result = fold(graph, &rows)?;
@@ -95,18 +106,17 @@ fn by_rows(
 }
 
 /// Where the norm is 0, so is its gradient.
-fn norm(graph: &mut Graph, call: &Call, x: &Value, order: f64) -> Outcome<Value> {
-    let (axes, keeps) = (call.axes(x)?, call.flag("keepdim"));
+fn norm(graph: &mut Graph, x: &Value, (axes, keeps): Along, order: f64) -> Outcome<Value> {
     if axes.is_empty() && order != 0.0 {
         return graph.unary("abs", x);
     }
     match order {
-        2.0 => apply(graph, Op::new("frobenius_norm").attr("dim", longs(&axes)).attr("keep_dim", keeps), x),
+        2.0 => apply(graph, Op::new("frobenius_norm").attr("dim", longs(axes)).attr("keep_dim", keeps), x),
         f64::INFINITY | f64::NEG_INFINITY => {
             let sizes = graph.unary("abs", x)?;
-            graph.reduce(if order > 0.0 { "reduce_amax" } else { "reduce_amin" }, &sizes, &axes, keeps)
+            graph.reduce(if order > 0.0 { "reduce_amax" } else { "reduce_amin" }, &sizes, axes, keeps)
         }
-        _ => by_rows(graph, call, x, |graph, rows| {
+        _ => by_rows(graph, x, (axes, keeps), |graph, rows| {
             apply(graph, Op::new("p_norm").attr("porder", order as f32).attr("epsilon", 0.0f32), rows)
         }),
     }
@@ -122,7 +132,8 @@ fn spread(graph: &mut Graph, call: &Call) -> Outcome<Vec<Value>> {
     let mean = graph.reduce("reduce_mean", &x, &axes, true)?;
     let centred = graph.binary("elementwise_sub", &x, &mean)?;
     let spread = if call.name().starts_with("std") {
-        norm(graph, call, &centred, 2.0).and_then(|length| scaled(graph, &length, freedom.sqrt().recip()))?
+        norm(graph, &centred, (&axes, keeps), 2.0)
+            .and_then(|length| scaled(graph, &length, freedom.sqrt().recip()))?
     } else {
         let squares = graph.unary("square", &centred)?;
         graph

@@ -1,5 +1,6 @@
 //! Convolution, pooling and resizing. A signal of one axis is taken for an image of one row.
 
+use super::arithmetic::scaled;
 use super::{Call, Rule, apply, many, one};
 use crate::formats::import::Outcome;
 use crate::formats::import::graph::Graph;
@@ -33,7 +34,9 @@ pub(super) const RULES: &[Rule] = &[
         };
         let op = Op::new("grid_sample")
             .attr("mode", pick("interpolation_mode", ["bilinear", "nearest", "bicubic"])?);
-        let op = op.attr("padding_mode", pick("padding_mode", ["zeros", "border", "reflection"])?);
+        let op = op
+            .attr("padding_mode", pick("padding_mode", ["zeros", "border", "reflection"])?)
+            .attr("flat_at_border", true);
         let inputs = [("X", call.x()?), ("Grid", call.tensor("grid")?)];
         graph.emit(op.attr("align_corners", call.flag("align_corners")), &inputs)
     }),
@@ -124,23 +127,22 @@ impl Windows {
 fn pool(graph: &mut Graph, call: &Call, x: &Value) -> Outcome<Value> {
     let windows = Windows::of(call, x)?;
     let Windows { pads, ends, sizes, .. } = &windows;
-    let (op, counts_padding) = (windows.op(&call.name()[..3], pads, ends), call.flag("count_include_pad"));
-    if call.has("divisor_override") {
-        let mean = apply(graph, op.attr("exclusive", false), x)?;
-        return graph.affine(
-            &mean,
-            sizes.iter().product::<i64>() as f32 / call.int("divisor_override")? as f32,
-            0.0,
-        );
+    let (counts_padding, divisor) = (call.flag("count_include_pad"), call.int_or("divisor_override", 0)?);
+    if divisor == 0 && (!counts_padding || pads == ends) {
+        return apply(graph, windows.op(&call.name()[..3], pads, ends).attr("exclusive", !counts_padding), x);
     }
-    if !counts_padding || pads == ends {
-        return apply(graph, op.attr("exclusive", !counts_padding), x);
+    // The padding counts, but without a divisor not what a last window reaches beyond it.
+    let counted = if divisor == 0 { pads } else { ends };
+    let paddings = pads.iter().zip(counted).flat_map(|(&before, &after)| [before, after]);
+    let padded =
+        apply(graph, Op::new("pad").attr("paddings", Vec::from_iter([0; 4].into_iter().chain(paddings))), x)?;
+    let beyond = Vec::from_iter(ends.iter().zip(counted).map(|(end, counted)| end - counted));
+    let mean = apply(graph, windows.op("avg", &vec![0; pads.len()], &beyond), &padded)?;
+    if divisor == 0 {
+        Ok(mean)
+    } else {
+        scaled(graph, &mean, sizes.iter().product::<i64>() as f64 / divisor as f64)
     }
-    // The padding counts, but not what a last window reaches beyond it.
-    let paddings = Vec::from_iter([0; 4].into_iter().chain(pads.iter().flat_map(|&pad| [pad, pad])));
-    let padded = apply(graph, Op::new("pad").attr("paddings", paddings), x)?;
-    let beyond = Vec::from_iter(ends.iter().zip(pads).map(|(end, pad)| end - pad));
-    apply(graph, windows.op("avg", &vec![0; pads.len()], &beyond), &padded)
 }
 
 fn pool_with_places(graph: &mut Graph, call: &Call) -> Outcome<Vec<Value>> {
