@@ -1,6 +1,7 @@
 """What Python and changing sizes cost, on distilbert in bf16 with random weights.
 
-Run it where `halfpass`, torch and transformers are installed. The sides take turns, and each keeps its best median.
+Run it where `halfpass`, torch and transformers are installed. The sides take turns, and
+each keeps its best median.
 """
 
 import json
@@ -61,9 +62,8 @@ def beside_bench(name: str, path: str, flags: list[str], work: Callable[[], obje
         lines = subprocess.check_output([*command, "--device=cpu", "--json"], text=True).splitlines()
         theirs.append(json.loads(lines[0])["median_ms"])
         ours.append(1000 * statistics.median(seconds(work) for _ in range(steps)))
-    print(
-        f"{name}: {min(ours):.3f} ms from Python, {min(theirs):.3f} in bench, ratio {min(ours) / min(theirs):.3f}"
-    )
+    python, bench = min(ours), min(theirs)
+    print(f"{name}: {python:.3f} ms from Python, {bench:.3f} in bench, ratio {python / bench:.3f}")
 
 
 def digits() -> None:

@@ -1,6 +1,6 @@
-"""Fine-tunes two pretrained models in bf16 from a `DataLoader`, and reads them back through `save_pretrained`.
+"""Fine-tunes two pretrained models in bf16 from a `DataLoader`, saves them and reads them back.
 
-Run it where `halfpass`, torch, transformers and peft are installed. It downloads distilbert and SmolLM2-135M-Instruct.
+Run it where `halfpass`, torch, transformers and peft are installed. It downloads distilbert and SmolLM2.
 The sentences come from templates. Those that it evaluates on have subjects that training never sees.
 """
 

@@ -1,7 +1,7 @@
 """Holds halfpass.torch to PyTorch on the samples with which PyTorch tests its own operators.
 
-Run it where `halfpass`, torch and expecttest are installed. Names choose operators; without any it takes them all.
-Each sample is compared in its results and gradients, as given and again with whole numbers, which lie on the edges.
+Run it where `halfpass`, torch and expecttest are installed. It takes all operators, or those named.
+Each sample is compared in its results and gradients, as given and on whole numbers, where the edges are.
 It exits 1 if any result is wrong. A refusal is no fault.
 """
 
@@ -20,21 +20,10 @@ import halfpass
 import halfpass.torch
 
 SAMPLES = 8
-# Their results are random, or whatever the memory held.
-UNSETTLED = (
-    "rand",
-    "empty",
-    "dropout",
-    "bernoulli",
-    "normal",
-    "uniform",
-    "exponential",
-    "multinomial",
-    "cauchy",
-)
-UNSETTLED += ("geometric", "rrelu", "fractional", "resize", "jiterator", "multi_head_attention")
-# Private operators, whose decompositions leave out the results that only a backward pass reads.
-UNSETTLED += ("torch.ops",)
+# Their results are random, or whatever the memory held. The last are private, and their decompositions
+# leave out the results that only a backward pass reads.
+UNSETTLED = """rand empty dropout bernoulli log_normal uniform exponential multinomial cauchy geometric rrelu
+fractional resize jiterator multi_head_attention torch.ops""".split()
 
 
 class Calls(nn.Module):
@@ -42,7 +31,8 @@ class Calls(nn.Module):
 
     def __init__(self, info: Any, samples: list[Any]) -> None:
         super().__init__()
-        self.anchor, self.floats, self.calls = nn.Parameter(torch.ones(())), nn.ParameterList(), []
+        self.anchor = nn.Parameter(torch.ones(()))
+        self.calls: list[Any] = []
         for sample in samples:
             leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
             names = {}
@@ -129,7 +119,12 @@ def main() -> None:
     for info in op_db:
         name = f"{info.name}.{info.variant_test_name}".rstrip(".")
         is_chosen = info.name in sys.argv[1:] or not sys.argv[1:]
-        if not is_chosen or torch.float32 not in info.dtypes or any(word in name for word in UNSETTLED):
+        if (
+            not is_chosen
+            or torch.float32 not in info.dtypes
+            or any(word in name for word in UNSETTLED)
+            or info.name == "normal"
+        ):
             continue
         torch.manual_seed(0)
         samples = list(info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd))

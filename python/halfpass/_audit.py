@@ -95,8 +95,8 @@ def audit(
 ) -> AuditReport:
     """Runs half precision beside fp32 on the same weights and data, and names the first op at fault.
 
-    `data` is an iterable of batches, one mapping of rows, or files. With `cure`, it searches for the ops to keep
-    in fp32. A rewrite that is outside the tolerance is no error: see the report's `passed`.
+    `data` is an iterable of batches, one mapping of rows, or files. With `cure`, it searches for the ops to
+    keep in fp32. A rewrite that is outside the tolerance is no error: see the report's `passed`.
     """
     native = native_of(program)
     if (data is None) != synthetic and (synthetic or program.inputs):

@@ -30,7 +30,7 @@ def warn(text: str) -> None:
 
 
 class Events:
-    """Logs notes, raises warnings, and keeps a line of progress in a terminal or a notebook while it is open."""
+    """Logs notes, raises warnings, and shows progress in a terminal or a notebook while it is open."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()

@@ -1,4 +1,4 @@
-"""Keyword arguments. They become the command's flags, and so mean the same and are checked in the same way."""
+"""Keyword arguments. They become the command's flags, and so have the same meanings and checks."""
 
 from __future__ import annotations
 

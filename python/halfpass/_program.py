@@ -30,7 +30,7 @@ class Variable:
 
 
 class RewriteReport(Mapping[str, Any]):
-    """What a rewrite did. It prints as the command's summary, and has the keys of its JSON, also as attributes."""
+    """Prints as the command's summary of a rewrite, and has the keys of its JSON, also as attributes."""
 
     def __init__(self, native: _native.Report) -> None:
         self._text, self._explanation, self._facts = native.text, native.explanation, json.loads(native.json)

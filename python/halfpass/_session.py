@@ -113,7 +113,7 @@ class Session:
         self._native.set_lr(lr)
 
     def load_weights(self, weights: Tensors | Path) -> list[str]:
-        """Sets parameters and other state by name, with their masters. Returns the parameters that were not set."""
+        """Sets state by name, masters included. Returns the parameters that were not set."""
         is_file = isinstance(weights, str | os.PathLike)
         return self._native.load(_native.read_tensors(weights) if is_file else to_native(weights))  # type: ignore[arg-type]
 
@@ -130,5 +130,5 @@ class Session:
         return from_native(self._native.export())
 
     def save_checkpoint(self, path: Path) -> None:
-        """Writes all that `resume` needs, unless training has diverged. The old file lasts until the new is whole."""
+        """Writes all that `resume` needs, unless training has diverged. A failure leaves the old file."""
         self._native.save_checkpoint(path)

@@ -15,13 +15,14 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-import halfpass as hp
-import halfpass.paddle as hpp
 import numpy as np
 import paddle
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn, static
 from paddle.utils import unique_name
+
+import halfpass as hp
+import halfpass.paddle as hpp
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/python-paddle.md"
 IS_PIR = isinstance(static.Program(), paddle.pir.Program)

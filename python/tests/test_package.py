@@ -1,4 +1,4 @@
-"""Loading, rewriting, sessions, checkpoints and the audit, against Paddle's stored results and the command."""
+"""Loading, rewriting, sessions, checkpoints and the audit, against Paddle's results and the command."""
 
 import html
 import json
@@ -79,7 +79,8 @@ def test_a_rewrite_is_the_commands(tmp_path, output):
     }
     loss = json.loads((MLP / "expected.json").read_text())["loss"]
     half = hp.rewrite(program, loss=loss, lr_scale={"*": 0.5}, no_overflow_check=False, **options)
-    flags = f"--loss {loss} --dtype fp16 --optimizer adam --betas 0.8,0.9 --keep-fp32 relu --clip-norm 1 --lr-scale *=0.5"
+    flags = f"--loss {loss} --dtype fp16 --optimizer adam --betas 0.8,0.9 --keep-fp32 relu"
+    flags += " --clip-norm 1 --lr-scale *=0.5"
     for folder in (ours, theirs):
         folder.mkdir()
     startup = ["init.pdmodel"] * output.endswith("pdmodel")

@@ -129,7 +129,7 @@ def segmentation_loss(model, batch):
 def adamw_in_groups(model):
     matrices, others = ([it for it in model.parameters() if (it.ndim > 1) == kind] for kind in (True, False))
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0, "lr": 3e-3}]
-    # Some gradients are 0 but for rounding, as that of a key's bias is, and a smaller epsilon would blow that up.
+    # The gradient of a key's bias is 0 but for rounding, which a smaller epsilon would blow up.
     return torch.optim.AdamW(groups, lr=1e-3, eps=1e-5)
 
 

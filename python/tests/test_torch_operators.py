@@ -1,4 +1,4 @@
-"""Results and gradients of operators against PyTorch, at changing sizes and on whole numbers, where the edges are.
+"""Operators against PyTorch, at changing sizes and on whole numbers, where the edges are.
 
 `scripts/torch_operators.py` goes through all of PyTorch's own samples.
 """

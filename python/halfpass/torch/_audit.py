@@ -35,10 +35,10 @@ def audit(
     cure: bool = False,
     **options: Unpack[MeasureOptions],
 ) -> AuditReport:
-    """Runs half precision beside fp32 on the first `steps` batches, and names the module and the line at fault.
+    """Runs half precision beside fp32 on the first `steps` batches, and names the line at fault.
 
-    `like` is "halfpass", "autocast" for `torch.autocast` on CUDA, or "half" for `model.half()`. With an `optimizer`,
-    PyTorch's or a name, one update is tried too. The model is left as it is.
+    `like` is "halfpass", "autocast" for `torch.autocast` on CUDA, or "half" for `model.half()`. With an
+    `optimizer`, PyTorch's or a name, one update is tried too. The model is left as it is.
     """
     check_model(model, loss)
     given: dict[str, Any] = dict(options)

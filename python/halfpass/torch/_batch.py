@@ -16,7 +16,7 @@ PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 
 
 class Batch:
-    """Tensors in dicts, lists, tuples and dataclasses. Any other value in it is fixed when the model is traced."""
+    """Tensors in dicts, lists, tuples and dataclasses. A trace fixes any other value in it."""
 
     def __init__(self, batch: Any) -> None:
         self._given = batch

@@ -24,7 +24,7 @@ ATEN = "halfpass_aten"
 
 
 class Graph:
-    """The nodes that the results and the buffers depend on. `inputs` and `results` name those of the export."""
+    """The nodes that the results and the buffers depend on. `inputs` and `results` give the names."""
 
     def __init__(
         self,
@@ -40,8 +40,9 @@ class Graph:
         self._counts: collections.Counter[str] = collections.Counter()
         (output,) = exported.graph.find_nodes(op="output")
         written = list(zip(exported.graph_signature.output_specs, output.args[0]))
-        # A change to the caller's own tensor is of no use to anyone.
-        written = [(spec, node) for spec, node in written if spec.kind != OutputKind.USER_INPUT_MUTATION]
+        # A step changes no tensor of the batch, and has no effects such as printing.
+        dropped = (OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
+        written = [(spec, node) for spec, node in written if spec.kind not in dropped]
         needed = _behind([node for _, node in written])
         own = {
             **dict(root.named_parameters(remove_duplicate=False)),
@@ -58,7 +59,7 @@ class Graph:
                 described += [{"name": self._names[node], "dtype": _dtype(node.meta["val"])}] * (
                     node in needed
                 )
-            elif node in needed:
+            elif node in needed and spec.kind != InputKind.TOKEN:
                 self._names[node] = self._name_of(tensors[spec.target], spec.target)
         nodes = [self._node(node) for node in exported.graph.nodes if node in needed and _computes(node)]
         returned = [self._argument(node) for spec, node in written if spec.kind == OutputKind.USER_OUTPUT]
@@ -106,12 +107,10 @@ class Graph:
         if name := known or next(alike, None):
             return name
         if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
-            raise Error(
-                f"`{self._path(target)}` is {tensor.dtype} and {tensor.layout}, and halfpass has no such tensors"
-            )
+            raise Error(f"`{self._path(target)}` is {tensor.dtype} and {tensor.layout}, which halfpass lacks")
         # Two graphs may share a session, where one name must mean one value.
         ((dtype, shape, data),) = to_native({target: tensor}).values()
-        name = f"@constant.{zlib.crc32(data, zlib.crc32(f'{dtype}{shape}'.encode())):08x}"
+        name = f"@constant.{zlib.crc32(data.data, zlib.crc32(f'{dtype}{shape}'.encode())):08x}"
         self._literals[name] = tensor.detach().clone()
         return name
 
@@ -139,6 +138,8 @@ class Graph:
         given, defaults = _arguments(node)
         is_operator = isinstance(node.target, torch._ops.OpOverload)
         target = str(node.target) if is_operator else getattr(node.target, "__name__", str(node.target))
+        if target == "with_effects":
+            target = str(node.args[1])
         if _only_restrides(node):
             target, given, defaults = "aten.clone.default", {"self": node.args[0]}, {}
         # Counting within a module keeps a name the same in other traces, where a policy may mean it.
@@ -203,7 +204,8 @@ def _arguments(node: fx.Node) -> tuple[dict[str, Any], dict[str, Any]]:
     """By their names in the schema: those that are given, and those that have their default values."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return {str(place): value for place, value in enumerate(node.args)}, {}
-    given, defaults = {}, {}
+    given: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
     for place, slot in enumerate(node.target._schema.arguments):
         value = node.args[place] if place < len(node.args) else node.kwargs.get(slot.name, slot.default_value)
         is_usual = value is None or (slot.has_default_value() and value == slot.default_value)

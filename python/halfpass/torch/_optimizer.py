@@ -70,9 +70,7 @@ def _check_parameters(params: list[torch.Tensor], survey: Survey) -> None:
             raise Error(f"a hook on the gradient of `{name}` would not run; remove it")
         one, other = owners_from_first.get(param.data_ptr()), owners.get(param.data_ptr())
         if one != other:
-            raise Error(
-                f"`{one}` and `{other}` are two tensors in one memory; tie them by assigning the parameter itself"
-            )
+            raise Error(f"`{one}` and `{other}` are two tensors in one memory; assign the parameter itself")
     if len(set(map(id, params))) < len(params):
         raise Error("the optimizer has a parameter twice, and PyTorch would update it twice; list each once")
 

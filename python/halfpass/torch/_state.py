@@ -55,7 +55,7 @@ def write_back(
 
 
 class Mirror:
-    """A session, and what it last had in common with PyTorch. Whichever side wrote a tensor last has its value."""
+    """A session, and what it last had in common with PyTorch. The side that wrote a tensor last wins."""
 
     def __init__(
         self, session: _native.Session, program: _native.Program, optimizer: Optimizer | None
@@ -83,8 +83,8 @@ class Mirror:
                 changed[name] = tensor
                 if name in self.ahead:
                     warn(
-                        f"`{name}` was changed in PyTorch, and that replaces what has been trained since the last "
-                        "`sync()`. If the change builds on the old value, call `sync()` before it"
+                        f"`{name}` was changed in PyTorch, and that replaces what has been trained since "
+                        "the last `sync()`. If the change builds on the old value, call `sync()` before it"
                     )
                     self.ahead.discard(name)
             if f"{name}.step" in self._shapes and self._optimizer:

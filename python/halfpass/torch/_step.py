@@ -43,7 +43,7 @@ class CompileOptions(AmpOptions, UpdateOptions, DeviceOptions, total=False):
 def compile(
     model: nn.Module, optimizer: Optimizer | None, loss: Loss, **options: Unpack[CompileOptions]
 ) -> Step:
-    """Returns a step that does what `loss(model, batch).backward()` and `optimizer.step()` do, in mixed precision.
+    """Returns a step that is `loss(model, batch).backward()` and `optimizer.step()` in mixed precision.
 
     `loss` returns one number, or a dict with that as `loss` and any other tensors that you want to see.
     `dtype` is bf16 by default, and fp32 rewrites nothing. With no optimizer, the step can only evaluate.
@@ -76,7 +76,7 @@ class Step:
         if unknown := options.keys() - CompileOptions.__annotations__.keys():
             known = ", ".join(CompileOptions.__annotations__)
             raise Error(
-                f"`compile` has no option `{min(unknown)}`; the optimizer keeps its own, and there are {known}"
+                f"`compile` has no option `{min(unknown)}`; beside the optimizer's own, there are {known}"
             )
         given: dict[str, Any] = {**options, "dtype": options.get("dtype") or "bf16"}
         self._device = {name: given.pop(name, None) for name in DeviceOptions.__annotations__}
@@ -113,24 +113,24 @@ class Step:
         return result
 
     def evaluate(self, batch: Any) -> StepResult:
-        """The loss, and the other results, with the model in eval mode. It trains nothing, and needs no `sync`."""
+        """The loss and other results with the model in eval mode. It trains nothing, and needs no `sync`."""
         return self._run(Batch(batch), evaluates=True)
 
     def sync(self) -> None:
-        """Gives PyTorch the trained weights, from their masters, with the buffers and the optimizer's state."""
+        """Gives PyTorch the weights from their masters, the buffers and the optimizer's state."""
         self._forget_reminder()
         if self._mirror:
             self._mirror.push(self._look())
 
     def save(self, path: Path) -> None:
-        """Writes a checkpoint: weights, masters, optimizer state, rates, the loss scale and any accumulated gradients."""
+        """Writes a checkpoint: weights, optimizer state, rates, the loss scale and accumulated gradients."""
         if not self._mirror or not self._mirror.trains:
             raise Error("there is nothing to save before the first step")
         self._bring_up_to_date(self._mirror, self._look())
         self._mirror.session.save_checkpoint(path)
 
     def resume(self, path: Path) -> None:
-        """Goes on from a checkpoint, whose values the model and the optimizer get at once. A scheduler keeps its own."""
+        """Goes on from a checkpoint, whose values the model and the optimizer get at once."""
         checkpoint, saved, survey = (
             _native.Checkpoint(path),
             from_native(_native.read_tensors(path)),

@@ -1,4 +1,4 @@
-"""What a trace takes for granted about a model and its loss function, and a quick check that it still holds."""
+"""What a trace takes for granted about a model and its loss function, and a quick check of that."""
 
 from __future__ import annotations
 

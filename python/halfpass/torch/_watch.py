@@ -51,7 +51,7 @@ def refusal(message: str, source: str | None) -> Error:
 
 
 class Watch(torch.overrides.TorchFunctionMode):
-    """Turns `no_grad` into `detach`, notes each call's line, and refuses what changes gradients behind the graph.
+    """Turns `no_grad` into `detach`, notes each call's line, and refuses hidden changes to gradients.
 
     With `marks_float`, a `.float()` that does nothing in fp32 leaves a mark, for an imitation of autocast.
     """
@@ -66,7 +66,7 @@ class Watch(torch.overrides.TorchFunctionMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """The rewrite stands in for autocast, so that counts as on, and only notes where it is switched off."""
+        """The rewrite stands in for autocast, so that counts as on, and is only noted where it is off."""
         regions = mock.patch.multiple(
             torch.amp.autocast,
             __enter__=lambda region: self._autocast.append(region._enabled),
@@ -78,8 +78,9 @@ class Watch(torch.overrides.TorchFunctionMode):
             yield
         if _random_states() != before:
             raise Error(
-                "the forward pass draws from `random` or `numpy.random`, and every step would get the same numbers; "
-                "draw with torch, or in the data loader. Hugging Face's speech models do so for `apply_spec_augment`"
+                "the forward pass draws from `random` or `numpy.random`, and every step would get "
+                "the same numbers; draw with torch, or in the data loader. In Hugging Face's speech models, "
+                "switch `apply_spec_augment` off"
             )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,7 +144,7 @@ class Watch(torch.overrides.TorchFunctionMode):
             if is_hidden or (target.requires_grad and not torch.is_grad_enabled()):
                 raise refusal(
                     f"`{name}` changes a tensor that has a gradient, out of autograd's sight; "
-                    "use `x + (new - x).detach()`, or for a parameter change it between steps, after `sync()`",
+                    "use `x + (new - x).detach()`, or change a parameter between steps, after `sync()`",
                     source,
                 )
 

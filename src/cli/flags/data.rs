@@ -10,7 +10,8 @@ use super::{at_least_one, refuse};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Data")]
 pub(in crate::cli) struct DataFlags {
-    /// A .safetensors, .npz or .csv file with a tensor for each data variable; or NAME=FILE.npy, repeated
+    /// A .safetensors, .npz or .csv file with a tensor for each data variable; or NAME=FILE.npy. Repeat it for more
+    /// tensors, or for more rows, which may have another length
     #[arg(long, value_name = "FILE")]
     pub data: Vec<String>,
     /// The column of a CSV file that holds the label
