@@ -83,6 +83,14 @@ def export_alone(model: Any, batch: dict[str, torch.Tensor]) -> None:
     torch.export.export(model, (), batch, dynamic_shapes=sizes).run_decompositions()
 
 
+def save_forward_pass(step: halfpass.torch.Step, batch: dict[str, torch.Tensor], path: str) -> None:
+    """`bench` needs a file, which the package has no public way to write."""
+    graph, survey = step._traced[0].trace.graph, step._look()
+    template = halfpass._native.Template(graph.to_json(survey, step._trained), "[]", graph.constants, None)
+    inputs = to_native({f"batch[{name!r}]": tensor for name, tensor in batch.items()})
+    template.program(inputs, to_native(survey.tensors), "")[0].save(path, None, None)
+
+
 def distilbert() -> None:
     model, batch = hf.DistilBertForSequenceClassification(hf.DistilBertConfig()).train(), text(ROWS, LENGTH)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
@@ -97,16 +105,10 @@ def distilbert() -> None:
         f"compile: {first - usual:.2f} s, of which PyTorch's own export and decomposition take {export:.2f}"
     )
 
-    template, inputs = step._traced[0].template, {f"batch[{name!r}]": it for name, it in batch.items()}
-    assert template
     with tempfile.TemporaryDirectory() as folder:
-        step.sync()
-        program, _ = template.program(
-            to_native(inputs), to_native(model.state_dict() | dict(model.named_buffers())), ""
-        )
-        program.save(path := os.path.join(folder, "distilbert.json"), None, None)
-        del program
-        beside_bench(f"distilbert, {ROWS} x {LENGTH}", path, [], lambda: step(batch), steps=15)
+        save_forward_pass(step, batch, path := os.path.join(folder, "distilbert.json"))
+        flags = ["--optimizer=adamw", "--lr=1e-5", "--modes=bf16-o2"]
+        beside_bench(f"distilbert, {ROWS} x {LENGTH}", path, flags, lambda: step(batch), steps=15)
 
     extra, memory = [], []
     # The longest comes first, since the arena grows to that.
