@@ -23,7 +23,7 @@ import halfpass.torch
 from halfpass._tensors import to_native
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-THREADS, ROWS, LENGTH, ROUNDS = 2, 8, 64, 3
+THREADS, ROWS, LENGTH, ROUNDS = 2, 8, 64, 7
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -75,7 +75,7 @@ def digits() -> None:
         "label": np.random.randint(10, size=(256, 1)),
     }
     flags = ["--optimizer=adam", "--modes=bf16-o2", "--batch-size=256"]
-    beside_bench("digits, 256 rows", path, flags, lambda: session.step(batch), steps=300)
+    beside_bench("digits, 256 rows", path, flags, lambda: session.step(batch), steps=100)
 
 
 def export_alone(model: Any, batch: dict[str, torch.Tensor]) -> None:
@@ -108,7 +108,7 @@ def distilbert() -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_forward_pass(step, batch, path := os.path.join(folder, "distilbert.json"))
         flags = ["--optimizer=adamw", "--lr=1e-5", "--modes=bf16-o2"]
-        beside_bench(f"distilbert, {ROWS} x {LENGTH}", path, flags, lambda: step(batch), steps=15)
+        beside_bench(f"distilbert, {ROWS} x {LENGTH}", path, flags, lambda: step(batch), steps=7)
 
     extra, memory = [], []
     # The longest comes first, since the arena grows to that.

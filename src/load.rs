@@ -19,6 +19,8 @@ pub struct LoadOptions {
     pub dims: Vec<(String, usize)>,
     /// Data files, as `FILE` or `NAME=FILE`, whose shapes size the axes that `dims` leaves.
     pub data: Vec<String>,
+    /// Inputs of an ONNX model that are to be fed although they have a default, beside those that `data` has.
+    pub inputs: Vec<String>,
     /// The size of the batch axis, should it not be able to stay open.
     pub batch_size: Option<usize>,
     /// Makes up any size that is still missing. Such a program is for looking at; neither run nor write it.
@@ -49,9 +51,9 @@ impl ProgramFile {
     /// # Errors
     /// As [`Program::load_with_dims`] and [`Program::load_with_startup`].
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let LoadOptions { startup, dims, data, batch_size, guess_dims } = options.clone();
+        let LoadOptions { startup, dims, data, inputs, batch_size, guess_dims } = options.clone();
         let given = dims.into_iter().collect();
-        let dims = Dims { given, data, batch: batch_size, stand_ins: guess_dims, ..Dims::default() };
+        let dims = Dims { given, data, inputs, batch: batch_size, stand_ins: guess_dims, ..Dims::default() };
         let input = formats::open(path.as_ref(), startup.as_deref(), dims)?;
         Ok(Self {
             program: input.program,

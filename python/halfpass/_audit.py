@@ -95,13 +95,19 @@ def audit(
 ) -> AuditReport:
     """Runs half precision beside fp32 on the same weights and data, and names the first op at fault.
 
-    `data` is an iterable of batches, one mapping of rows, or files. With `cure`, it searches for the ops to
-    keep in fp32. A rewrite that is outside the tolerance is no error: see the report's `passed`.
+    `data` is batches, one mapping of rows, or files. It takes `steps` batches: by default all of a list,
+    and 8 of anything else. With `cure`, it searches for the ops to keep in fp32.
+    A rewrite that is outside the tolerance is no error: see the report's `passed`.
     """
-    native = native_of(program)
-    if (data is None) != synthetic and (synthetic or program.inputs):
-        raise Error("give either `data` or `synthetic=True`")
-    given = (None, None, None, None) if data is None else to_data(data, label_column, steps_of(options))
+    with native_of(program) as native:
+        if (data is None) != synthetic and (synthetic or program.inputs):
+            raise Error("give either `data` or `synthetic=True`")
+    if synthetic and native.missing_sizes:
+        raise Error(f"{native.missing_sizes} to `load`")
+    most = steps_of(options, data)
+    given = (None, None, None, None) if data is None else to_data(data, program.inputs, label_column, most)
+    if given[2]:
+        options["steps"] = len(given[2])
     size = None if batch_size is None else count("batch_size", batch_size)
     is_file = isinstance(weights, str | os.PathLike)
     flags, policy = to_flags({**options, "weights": weights if is_file else None})
@@ -110,6 +116,8 @@ def audit(
         return AuditReport(_native.audit(native, given, size, (flags, policy, bool(cure), values), events))
 
 
-def steps_of(options: Mapping[str, Any]) -> int:
-    """The number of batches to take."""
-    return _USUAL_STEPS if options.get("steps") is None else count("steps", options["steps"])
+def steps_of(options: Mapping[str, Any], batches: object) -> int:
+    """The number of batches to take: by default all of a list, and a few of a loader."""
+    if options.get("steps") is not None:
+        return count("steps", options["steps"])
+    return len(batches) if isinstance(batches, list | tuple) else _USUAL_STEPS

@@ -128,14 +128,22 @@ def to_flags(options: Mapping[str, Any]) -> tuple[list[str], tuple[list[str], li
         flag = "--" + name.replace("_", "-")
         if value is None or (value is False and name in _SWITCHES):
             continue
-        if isinstance(value, Policy) and name == "policy":
+        if isinstance(value, Mapping) and name == "policy":
+            policy = _patterns(Policy(value.get("fp32", ()), value.get("half", ())))
+        elif isinstance(value, Policy) and name == "policy":
             policy = _patterns(value)
         elif value is True and name in _SWITCHES:
             flags.append(flag)
         elif isinstance(value, Mapping):
             flags += [f"{flag}={pattern}={_text(name, number)}" for pattern, number in value.items()]
-        elif isinstance(value, list | tuple | set | frozenset):
+        elif (
+            isinstance(value, Iterable)
+            and not isinstance(value, str | bytes)
+            and getattr(value, "ndim", True)
+        ):
             words = [_text(name, item) for item in value]
+            if name == "train_only" and not words:
+                raise Error("`train_only` is empty, so nothing would be trained")
             flags += [f"{flag}={word}" for word in ([",".join(words)] if name in _JOINED else words)]
         else:
             flags.append(f"{flag}={_text(name, value)}")
@@ -149,6 +157,8 @@ def _text(name: str, value: object) -> str:
         value = value.__name__
     if name.endswith("dtype"):
         return str(value).rpartition(".")[2]
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()  # type: ignore[attr-defined]
     text = str(value) if not isinstance(value, float) else repr(float(value))
     if not text.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in text):
         raise Error(f"`{name}` holds text that is no Unicode")
@@ -159,8 +169,8 @@ def _patterns(policy: Policy) -> tuple[list[str], list[str]]:
     return listed(policy.fp32), listed(policy.half)
 
 
-def listed(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def listed(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def count(name: str, value: object, least: int = 1) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _native
 from ._events import warn
 from ._native import Error
-from ._options import Path, RewriteOptions, count, to_flags
+from ._options import Path, Patterns, RewriteOptions, count, listed, to_flags
 from ._tensors import Array, Tensors, from_native, to_native
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Program:
 
     @property
     def inputs(self) -> dict[str, Variable]:
-        """What a batch must hold."""
+        """What a batch must hold. An ONNX model's symbolic axes show their first sizes."""
         return self._variables("data")
 
     @property
@@ -117,6 +118,9 @@ class Program:
         chosen = (it for it in self._native.variables() if it[1] == kind)
         return {name: Variable(name, kind, dtype, tuple(shape)) for name, _, dtype, shape in chosen}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        return self
+
     def __str__(self) -> str:
         return self._native.listing()
 
@@ -124,29 +128,39 @@ class Program:
         return f"<halfpass.Program with inputs {list(self.inputs)} and {len(self.params)} parameters>"
 
 
-def load(source: Path | Any, startup: Path | None = None, *, dim: Mapping[str, int] | None = None) -> Program:
+def load(
+    source: Path | Any,
+    startup: Path | None = None,
+    *,
+    dim: Mapping[str, int] | None = None,
+    inputs: Patterns | None = None,
+) -> Program:
     """Reads a `.json` (native or PIR), `.pdmodel` or `.onnx` file, or an `onnx.ModelProto`.
 
-    `startup` goes with a `.pdmodel` or PIR. `dim` sizes an ONNX model's symbolic axes by name; only a file in
-    another format needs that, since a session follows the sizes of each batch.
+    `startup` goes with a `.pdmodel` or PIR. `dim` gives first sizes to an ONNX model's symbolic axes, which
+    are otherwise made up; a session follows each batch either way. `inputs` are to be fed despite a default.
     """
+    if not isinstance(dim, Mapping | None):
+        raise Error(f"`dim` is a {type(dim).__name__}, and must be a dict from the names of axes to sizes")
     dims = [(name, count(f"dim[{name!r}]", size, least=0)) for name, size in (dim or {}).items()]
     if isinstance(source, str | os.PathLike):
-        return _read(source, startup, dims, source)
+        return _read(source, startup, dims, source, inputs)
     if not hasattr(source, "SerializeToString"):
-        raise Error(f"a program comes from a path or an ONNX model, and this is a {type(source).__name__}")
+        raise Error(f"a program comes from a path or an ONNX model, and this is {_kind_of(source)}")
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "model.onnx")
         with open(path, "wb") as file:
             file.write(source.SerializeToString())
         try:
-            return _read(path, startup, dims, "model.onnx")
+            return _read(path, startup, dims, "model.onnx", inputs)
         except Error as error:
             raise Error(str(error).replace(path, "the ONNX model")) from None
 
 
-def _read(path: Path, startup: Path | None, dims: list[tuple[str, int]], title: Path) -> Program:
-    native, warnings = _native.Program.load(path, startup, dims, title)
+def _read(
+    path: Path, startup: Path | None, dims: list[tuple[str, int]], title: Path, inputs: Patterns | None = None
+) -> Program:
+    native, warnings = _native.Program.load(path, startup, dims, listed(inputs), title)
     for warning in warnings:
         warn(f"{os.fspath(title)}: {warning}")
     return Program(native)
@@ -154,11 +168,27 @@ def _read(path: Path, startup: Path | None, dims: list[tuple[str, int]], title: 
 
 def rewrite(program: Program, **options: Unpack[RewriteOptions]) -> Program:
     """Returns the program in mixed precision, as `halfpass rewrite` does. The result has a `report`."""
-    native, report = native_of(program).rewrite(*to_flags(options))
-    return Program(native, RewriteReport(report))
+    flags, policy = to_flags(options)
+    with native_of(program) as native:
+        rewritten, report = native.rewrite(flags, policy)
+    return Program(rewritten, RewriteReport(report))
 
 
-def native_of(program: Program) -> _native.Program:
+@contextlib.contextmanager
+def native_of(program: Program) -> Iterator[_native.Program]:
+    """An error about its ops may come of sizes that were made up, and then says so."""
     if not isinstance(program, Program):
-        raise Error(f"this is a {type(program).__name__}, and must be a program from `halfpass.load`")
-    return program._native
+        raise Error(f"a program must come from `halfpass.load`, and this is {_kind_of(program)}")
+    try:
+        yield program._native
+    except Error as error:
+        missing = program._native.missing_sizes
+        if not missing or "node" not in str(error) and "onnx." not in str(error):
+            raise
+        sizes = missing.rpartition("; give ")[2]
+        raise Error(f"{error}\nThat may be because `load` has made up sizes; give it {sizes}") from None
+
+
+def _kind_of(value: object) -> str:
+    kind = type(value)
+    return f"a {kind.__name__}" + ("; see `halfpass.paddle`" if kind.__module__.startswith("paddle") else "")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._events import Events
+from ._events import Events, warn
 from ._options import DeviceOptions, Path, count, listed, to_flags
 from ._program import Program, native_of
 from ._tensors import Array, Data, Tensors, from_native, to_data, to_native
@@ -71,15 +71,21 @@ class Session:
         self,
         program: Program,
         *,
-        fetch: str | Iterable[str] = (),
+        fetch: str | Iterable[str] | None = None,
         resume: Path | None = None,
         **options: Unpack[DeviceOptions],
     ) -> None:
-        checkpoint = None if resume is None else _native.Checkpoint(resume)
-        self._native = _native.Session(native_of(program), to_flags(options)[0], listed(fetch), checkpoint)
-        self._outputs = program.outputs
-        #: The number of steps done, counting those before a resume.
-        self.steps_done = checkpoint.step if checkpoint else 0
+        checkpoint, flags = None if resume is None else _native.Checkpoint(resume), to_flags(options)[0]
+        with native_of(program) as native:
+            self._native = _native.Session(native, flags, listed(fetch), checkpoint)
+        if native.is_data_parallel:
+            warn("the program is for several ranks, and a session is one; its gradients may be too small")
+        self._inputs, self._outputs = set(program.inputs), program.outputs
+
+    @property
+    def steps_done(self) -> int:
+        """The number of steps done, counting those before a resume."""
+        return self._native.steps_done()
 
     @property
     def device(self) -> str:
@@ -88,9 +94,7 @@ class Session:
 
     def step(self, batch: Tensors) -> StepResult:
         """Runs the main program once. A batch of a new shape takes longer, since it needs a plan."""
-        result = result_of(self._native.step(None, to_native(batch), Events()), from_native)
-        self.steps_done = result.step + 1
-        return result
+        return result_of(self._native.step(None, to_native(batch, self._inputs), Events()), from_native)
 
     def evaluate(
         self, data: Data, *, batch_size: int | None = None, label_column: str | int | None = None
@@ -98,14 +102,14 @@ class Session:
         """Reads each row once, with running statistics and no dropout, and changes no state."""
         size = None if batch_size is None else count("batch_size", batch_size)
         with Events() as events:
-            return Evaluation(*self._native.evaluate(to_data(data, label_column), size, events))
+            return Evaluation(*self._native.evaluate(to_data(data, self._inputs, label_column), size, events))
 
     def predict(self, batch: Tensors, names: str | Iterable[str] | None = None) -> dict[str, Array]:
         """Computes these variables, by default the program's outputs, as `evaluate` would."""
         wanted = self._outputs if names is None else listed(names)
         if not wanted:
             raise _native.Error("the program lists no outputs; give the `names` of the variables to compute")
-        values = from_native(self._native.predict(to_native(batch), wanted))
+        values = from_native(self._native.predict(to_native(batch, self._inputs), wanted))
         return {name: values[name] for name in wanted}
 
     def set_lr(self, lr: float) -> None:

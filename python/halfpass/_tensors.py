@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,6 +25,8 @@ Tensors: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Iterable[Tensors] | Tensors | Path | Sequence[Path]
 
 _NUMPY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64"}
+# NumPy takes microseconds to say the name of a dtype.
+_TAKEN = {np.dtype(name): name for name in [*_NUMPY_NAMES.values(), "int32", "int64", "uint8", "bool"]}
 _WIDENED = {"int8": np.int32, "int16": np.int32, "uint16": np.int32, "uint32": np.int64}
 
 
@@ -35,13 +37,23 @@ def read_tensors(path: Path) -> dict[str, Array]:
 
 def write_tensors(path: Path, tensors: Tensors) -> None:
     """Writes a safetensors file. If that fails, the old file is as it was."""
+    if os.path.splitext(path)[1].lower() in (".npz", ".npy", ".pdparams", ".pdiparams", ".pt"):
+        raise Error(f"{os.fspath(path)}: tensors are written as safetensors; name the file so")
     _native.write_tensors(path, to_native(tensors))
 
 
-def to_native(tensors: Tensors) -> _Tensors:
+def to_native(tensors: Tensors, needed: Container[str] | None = None) -> _Tensors:
+    """What is not `needed` is left out if it is no tensor, as a batch's text is."""
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise Error(f"tensors come in a mapping from their names, and this is a {type(tensors).__name__}")
-    return {name: _bytes_of(name, tensor) for name, tensor in tensors.items()}
+    converted = {}
+    for name, tensor in tensors.items():
+        try:
+            converted[name] = _bytes_of(name, tensor)
+        except Error:
+            if needed is None or name in needed:
+                raise
+    return converted
 
 
 def _bytes_of(name: str, tensor: Any) -> tuple[str, Sequence[int], NDArray[np.uint8]]:
@@ -59,6 +71,8 @@ def _bytes_of(name: str, tensor: Any) -> tuple[str, Sequence[int], NDArray[np.ui
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise Error(f"`{name}` is no dense tensor that can be read on the CPU: {error}") from error
     dtype = array.dtype
+    if dtype in _TAKEN:
+        return _TAKEN[dtype], array.shape, array.ravel().view(np.uint8)
     if dtype.kind not in "biuf" and dtype.name != "bfloat16":
         raise Error(f"`{name}` holds {dtype.name}, and must hold real numbers or truth values")
     if not dtype.isnative or (dtype.kind in "iu" and dtype.name in _WIDENED):
@@ -88,17 +102,19 @@ def _array_of(dtype: str, shape: Sequence[int], data: NDArray[np.uint8]) -> Arra
     return data.view(_NUMPY_NAMES.get(dtype, dtype)).reshape(shape)
 
 
-def to_data(data: Data, label_column: str | int | None, most: int | None = None) -> _Data:
+def to_data(
+    data: Data, needed: Container[str], label_column: str | int | None, most: int | None = None
+) -> _Data:
     """Takes at most so many batches of an iterable."""
     column = None if label_column is None else str(label_column)
     if isinstance(data, Mapping):
-        return None, to_native(data), None, column
+        return None, to_native(data, needed), None, column
     files = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(files, Sequence) and files and all(isinstance(it, str | os.PathLike) for it in files):
         return list(files), None, None, column  # type: ignore[arg-type]
     if not isinstance(data, Iterable):
         raise Error(f"data is batches, a mapping of tensors or files, and this is a {type(data).__name__}")
     # A loader may fill one buffer again and again.
-    batches = (to_native(batch) for batch in islice(data, most))  # type: ignore[arg-type]
+    batches = (to_native(batch, needed) for batch in islice(data, most))  # type: ignore[arg-type]
     copies = [{name: (*it[:2], it[2].copy()) for name, it in batch.items()} for batch in batches]
     return None, None, copies, column

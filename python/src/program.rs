@@ -6,7 +6,7 @@ use std::sync::Arc;
 use halfpass::{AmpReport, Flags, LoadOptions, Pipeline, Policy, ProgramFile, Result, Target, Var, verify};
 use pyo3::prelude::*;
 
-use crate::failure::{of_flags, refusal, work};
+use crate::failure::{as_keyword, of_flags, refusal, work};
 use crate::tensors::{Given, Returned, give, take};
 
 /// The patterns for fp32, and those for half.
@@ -59,11 +59,12 @@ impl Program {
         path: PathBuf,
         startup: Option<PathBuf>,
         dims: Vec<(String, usize)>,
+        inputs: Vec<String>,
         title: PathBuf,
     ) -> PyResult<(Self, Vec<String>)> {
         work(py, || {
             let mut options = LoadOptions::default();
-            (options.startup, options.dims) = (startup, dims);
+            (options.startup, options.dims, options.inputs) = (startup, dims, inputs);
             let (mut file, unsized_because) = match ProgramFile::load(&path, &options) {
                 Err(error) if error.settings().any(|name| name == "dim") => {
                     options.guess_dims = true;
@@ -170,6 +171,17 @@ impl Program {
     #[getter]
     fn outputs(&self) -> Vec<String> {
         self.file.program.outputs.clone()
+    }
+
+    #[getter]
+    fn is_data_parallel(&self) -> bool {
+        self.file.program.is_data_parallel()
+    }
+
+    /// If the sizes of its axes are made up, what it takes to give real ones.
+    #[getter]
+    fn missing_sizes(&self) -> Option<String> {
+        self.unsized_because.as_ref().map(|error| error.spelled(as_keyword))
     }
 
     #[getter]

@@ -197,6 +197,10 @@ impl Session {
         })
     }
 
+    fn steps_done(&self, py: Python) -> PyResult<u64> {
+        work(py, || self.with(|trainer| Ok(trainer.session.steps_done())))
+    }
+
     fn device(&self, py: Python) -> PyResult<&'static str> {
         work(py, || self.with(|trainer| Ok(trainer.session.device())))
     }

@@ -24,14 +24,14 @@ def tiny_distilbert(folder):
     "page, written",
     [
         ("README.md", []),
-        ("docs/python.md", ["half.json", "run.safetensors", "policy.json", "audit.html"]),
+        ("docs/python.md", ["half.json", "run.safetensors", "tuned.onnx", "policy.json", "audit.html"]),
         ("docs/fine-tuning.md", ["tuned/model.safetensors", "adapter/adapter_model.safetensors"]),
         ("docs/nan.md", []),
     ],
 )
 def test_the_code_of_a_page_runs(page, written, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for folder in ("ir-examples", "data"):
+    for folder in ("ir-examples", "data", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     tiny_distilbert(tmp_path / "distilbert/distilbert-base-uncased")
     (tmp_path / "page.py").write_text(

@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx.reference
 import pytest
 import torch
@@ -171,7 +172,10 @@ def test_an_audit_finds_a_cure_that_the_rewrite_takes(tmp_path):
     cured.policy.save(tmp_path / "policy.json")
     for policy in (cured.policy, tmp_path / "policy.json"):
         assert hp.audit(program, synthetic=True, policy=policy).passed
-        assert hp.rewrite(program, policy=policy).report.half_flops < hp.rewrite(program).report.half_flops
+        assert (
+            f"matches the pattern `{cured.policy.fp32[0]}`"
+            in hp.rewrite(program, policy=policy).report.explain()
+        )
     report.save_html(tmp_path / "audit.html")
     assert html.escape((tmp_path / "audit.html").read_text()) in report._repr_html_()
 
@@ -283,3 +287,73 @@ def test_the_package_needs_only_numpy_and_has_the_command():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     assert command("--version").stdout == f"halfpass {hp.__version__}\n"
     assert (command("check", "missing.json").returncode, command("--nothing").returncode) == (1, 2)
+
+
+def onnx_model(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(it), name) for name, it in weights.items()
+    )
+    return model
+
+
+def test_an_onnx_input_with_a_default_is_fed_or_refused():
+    model = onnx_model("g (float[N] x, float scale) => (float[N] y) { y = Mul(x, scale) }", scale=1)
+    batch = {"x": np.ones(2), "scale": np.float32(5), "text": ["a", "b"]}
+    with pytest.raises(hp.Error, match="name it in `inputs`"):
+        hp.Session(hp.load(model)).predict(batch)
+    assert hp.Session(hp.load(model, inputs="scale")).predict(batch)["y"].tolist() == [5, 5]
+
+
+def test_made_up_sizes_are_named_when_they_matter():
+    model = onnx_model("g (float[N, C, H] x) => (float[N, 1, H] y) { y = Conv(x, w) }", w=np.ones((1, 3, 1)))
+    for use in (
+        hp.Session,
+        lambda it: hp.audit(it, synthetic=True),
+        lambda it: hp.rewrite(it, add_loss="mse", optimizer="sgd"),
+    ):
+        with pytest.raises(hp.Error, match='dim={"C": N}'):
+            use(hp.load(model))
+    assert hp.Session(hp.load(model, dim={"C": 3})).predict({"x": np.ones((1, 3, 2))})["y"].tolist() == [
+        [[3, 3]]
+    ]
+    with pytest.raises(hp.Error, match=r"`attention_mask` has the shape \[2, 6\]"):
+        hp.Session(hp.load(LLAMA)).predict({**tokens(2, 6), "input_ids": tokens(2, 5)["input_ids"]})
+
+
+@pytest.mark.parametrize(
+    "text, others",
+    [
+        ("g (float[N, L] x, float[L, L] m) => (float[N, L] y) { y = MatMul(x, m) }", {"m": 2 * np.eye(7)}),
+        ("g (float[N, L] x) => (float[N, L] y) { s = Squeeze(x) y = Add(s, s) }", {}),
+    ],
+)
+def test_rows_are_cut_beside_a_square_input_and_for_a_batch_axis_that_must_be_fixed(text, others):
+    session = hp.Session(hp.rewrite(hp.load(onnx_model(text)), dtype="fp32", add_loss="mse"))
+    x = np.arange(8 * 7.0).reshape(8, 7)
+    result = session.evaluate({"x": x, "label": x, **others}, batch_size=4)
+    assert result.rows == 8 and result.loss == pytest.approx(np.mean(x * x))
+
+
+def test_rewrites_in_a_row_follow_other_lengths_and_a_failed_step_says_what_it_did(tmp_path):
+    plain = hp.rewrite(hp.load(LLAMA), dtype="fp32", add_loss="cross-entropy", optimizer="sgd")
+    session, batch = (
+        hp.Session(hp.rewrite(plain, dtype="bf16")),
+        {**tokens(2, 6), "label": np.ones((2, 6), int)},
+    )
+    with pytest.raises(hp.Error, match="has changed the state all the same"):
+        session.step({**batch, "input_ids": batch["input_ids"] + 20})
+    session.step(batch)
+    session.save_checkpoint(tmp_path / "run.ckpt")
+    assert session.steps_done == 1
+
+
+def test_an_audit_takes_all_of_a_list_and_tables_by_their_headers(tmp_path):
+    program = hp.load(
+        onnx_model("g (float[N, 2] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=[[1e3], [1e-3]])
+    )
+    fine, swapped = {"x": np.array([[1, 1e3]])}, {"x": np.array([[1e3, 1]])}
+    assert hp.audit(program, [fine] * 9).passed and not hp.audit(program, [fine] * 8 + [swapped]).passed
+    (tmp_path / "1.csv").write_text("small,big\n1,1000\n")
+    (tmp_path / "2.csv").write_text("big,small\n1000,1\n")
+    assert hp.audit(program, [tmp_path / "1.csv", tmp_path / "2.csv"]).passed

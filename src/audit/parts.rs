@@ -43,14 +43,19 @@ pub(super) fn audit_all(
     observer: Observer,
 ) -> Result<AuditReport> {
     options.check()?;
-    let parts = match (data.take_batches(options.steps.unwrap_or(STEPS))?, data.named_files()) {
+    let batches = data.take_batches(options.steps.unwrap_or(STEPS))?;
+    let parts = match (batches, data.named_files().map(|files| formats::split_sources(files, &file.program)))
+    {
         (Some(batches), _) => by_shape(batches),
-        (None, Some(files)) => {
-            let part = |files: Vec<String>| (data.row_shapes(&files, &file.program), Part::Files(files));
-            formats::split_sources(files, &file.program).into_iter().map(part).collect()
+        (None, Some(shards)) => {
+            let is_alone = shards.len() == 1;
+            shards
+                .into_iter()
+                .map(|files| (data.peek(&files, &file.program, is_alone), Part::Files(files)))
+                .collect()
         }
         (None, None) => {
-            let program = sized(&file.program, &data.row_shapes(&[], &file.program))?;
+            let program = sized(&file.program, &data.peek(&[], &file.program, true))?;
             return audit_one(ProgramFile { program, ..file }, data, options, observer);
         }
     };
@@ -116,7 +121,7 @@ impl Parts<'_, '_> {
             report.error = report.error.max(other.error);
             report.passed &= other.passed;
             if let Some(Search::Found(cure)) = &mut report.search {
-                cure.policy = found.clone();
+                cure.widen_to(&found);
             }
             report.policy = Some(found);
         }

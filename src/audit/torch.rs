@@ -4,7 +4,7 @@ use super::cause::Cause;
 use super::diagnose::Origin;
 use super::model::Model;
 use super::report::{Report, Row};
-use crate::ir::{DType, Role};
+use crate::ir::{DType, Dialect, Role};
 use crate::ops::Form;
 use crate::passes::Like;
 
@@ -56,8 +56,15 @@ pub(super) fn caveats(model: &Model, report: &Report) -> Vec<String> {
         };
         report.rows(model).any(|row| row.half.is_none() && overflows(&row) && is_mask(&row))
     };
-    let is_fp32_export = like != Like::Halfpass && !model.came_in_half;
+    let is_traced = model.nodes.iter().any(|node| node.op.is_from(Dialect::Torch));
+    let is_in_fp32 = like != Like::Halfpass && !model.came_in_half;
+    let is_fp32_export = is_in_fp32 && !is_traced;
     let caveats = [
+        (
+            is_in_fp32 && is_traced && finding.is_some_and(|it| it.is_of_finfo),
+            "the model was traced in fp32, where `torch.finfo(x.dtype)` has fp32's limits. If `x` is half under autocast, \
+             PyTorch has a milder constant",
+        ),
         (
             is_fp32_export && finding.is_some_and(|it| it.is_of_finfo),
             "an export in fp32 turns `torch.finfo(x.dtype)` into fp32's limits. If your code takes the constant from there, \

@@ -31,10 +31,17 @@ impl Data {
         Self { arrays: arrays.collect(), ..Self::default() }
     }
 
-    /// The shapes of its batches, given the program that it was read for. Rows are not a size of the model.
-    pub fn batch_shapes(&self, program: &Program) -> crate::ir::Shapes {
+    /// The shapes of its batches, given the program that it was read for and any batch size that is asked for.
+    pub fn batch_shapes(&self, program: &Program, batch_size: Option<usize>) -> crate::ir::Shapes {
+        let first_axis = |name: &str| program.main.ty(name)?.shape.first().copied();
+        let firsts = Vec::from_iter(program.data().filter_map(|var| first_axis(&var.name)));
+        // An input that has no axis of rows is fed whole.
+        let of_rows = if firsts.contains(&-1) { Some(&-1) } else { firsts.first() };
         let shape = |(name, (array, _)): (&String, &(Array, PathBuf))| {
-            let rows = usize::try_from(*program.main.ty(name)?.shape.first()?).unwrap_or(1);
+            let rows = match first_axis(name)? {
+                declared if Some(&declared) == of_rows => batch_size.unwrap_or(declared.max(1) as usize),
+                _ => *array.shape().first()?,
+            };
             Some((name.clone(), [&[rows], array.shape().get(1..)?].concat()))
         };
         self.arrays.iter().filter_map(shape).collect()
@@ -94,7 +101,12 @@ pub(crate) fn read_data(
             TensorFormat::Csv => source.read_table(&unbound, label_column, like, &mut data),
             _ => source.read(&unbound, &mut offered),
         };
-        for (name, array) in arrays.map_err(|message| Error::file(source.path, message))? {
+        let arrays = arrays.map_err(|message| Error::file(source.path, message))?;
+        if arrays.is_empty() && sources.len() > 1 {
+            let why = "it has no input that is not named by another source, so nothing is read from it";
+            data.notes.push(format!("{}: {why}", source.path.display()));
+        }
+        for (name, array) in arrays {
             if data.arrays.insert(name.clone(), (array, source.path.to_owned())).is_some() {
                 return Err(given_twice(&name, source.path));
             }

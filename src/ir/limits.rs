@@ -19,6 +19,8 @@ pub(crate) struct GraphLimits {
     pub stored: HashSet<String>,
     /// The nodes in the bodies of untranslated nodes. Their ops lie in line, only to be given a precision.
     pub unguarded: HashSet<String>,
+    /// The inputs that are not fed, since they have a default.
+    pub defaults: HashSet<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -73,9 +73,23 @@ impl Tensor {
 
     /// The same values in another dtype: floats round to nearest even, and integers truncate.
     pub fn cast(&self, dtype: DType) -> Self {
-        let bytes =
-            if dtype == self.dtype { self.bytes.clone() } else { encode(dtype, self.values()).into() };
+        // A model's weights go between fp32 and half whole, so those ways avoid `f64`.
+        let bytes = match (self.dtype, dtype) {
+            (from, to) if from == to => self.bytes.clone(),
+            (DType::Fp32, DType::Bf16) => {
+                self.each(|it| bf16::from_f32(f32::from_le_bytes(it)).to_le_bytes())
+            }
+            (DType::Fp32, DType::Fp16) => self.each(|it| f16::from_f32(f32::from_le_bytes(it)).to_le_bytes()),
+            (DType::Bf16, DType::Fp32) => self.each(|it| bf16::from_le_bytes(it).to_f32().to_le_bytes()),
+            _ => encode(dtype, self.values()).into(),
+        };
         Self { dtype, shape: self.shape.clone(), bytes }
+    }
+
+    fn each<const FROM: usize, const TO: usize>(&self, convert: impl Fn([u8; FROM]) -> [u8; TO]) -> Bytes {
+        Vec::from_iter(self.bytes.as_chunks().0.iter().map(|&element| convert(element)))
+            .into_flattened()
+            .into()
     }
 
     pub(crate) fn len(&self) -> usize {

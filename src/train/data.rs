@@ -60,10 +60,10 @@ impl Batch {
                 bad.row = row;
                 self.source.to_string()
             }
-            Some(row) => {
+            Some(&row) if row != bad.row => {
                 format!("{}, in the batch whose row {} is row {row} of the data", self.source, bad.row)
             }
-            None => self.source.to_string(),
+            _ => self.source.to_string(),
         };
         Error::data(format!("{place}: {bad}"))
     }

@@ -56,7 +56,7 @@ pub struct Session {
     pub(super) settings: BTreeMap<String, f64>,
     /// The loss scale that the next step uses, once it has been read.
     pub(super) scale: Option<f64>,
-    /// A step failed on the device, and may have changed state all the same.
+    /// The last step failed on the device, and may have changed state all the same.
     pub(super) spoiled: bool,
     /// The parameters whose masters were last set from half values.
     pub(super) rebuilt: BTreeSet<String>,
@@ -232,6 +232,11 @@ impl Session {
         self.engine.device_name()
     }
 
+    /// The number of steps done, counting those before a resume.
+    pub fn steps_done(&self) -> u64 {
+        self.step
+    }
+
     /// Runs the main program once. `batch` has a tensor for each data variable that the program reads.
     ///
     /// The first step with a new batch shape also compiles a plan for that shape, and the last 32 are kept. A program
@@ -313,7 +318,13 @@ impl Session {
         if let (None, Some(name)) = (self.scale, self.training.loss_scale.clone()) {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
-        let values = self.run(&plan, self.step, batch).inspect_err(|_| self.spoiled = true)?;
+        let values = self.run(&plan, self.step, batch);
+        self.spoiled = values.is_err();
+        let values = values.map_err(|mut error| {
+            let has_written = self.reported.updates && self.engine.bad_index().is_some();
+            error.message += if has_written { ". The step has changed the state all the same" } else { "" };
+            error
+        })?;
         let value = |name: &str| self.reported.fetches.iter().position(|it| it == name).map(|at| &values[at]);
         let number = |name: &Option<String>| name.as_deref().and_then(value).map(mean);
         let fetched =

@@ -12,7 +12,7 @@ use super::supply::Supply;
 use super::synthetic::synthetic_types;
 use super::{Session, World};
 use crate::error::{Error, Result};
-use crate::formats::{self, Tensors};
+use crate::formats::{self, Header, Tensors};
 use crate::ir::{Program, Shapes, Tensor};
 use crate::setting::{setting, setting_at};
 
@@ -30,6 +30,8 @@ pub struct Data<'a> {
     shuffle: bool,
     pub(super) label_column: Option<String>,
     pub(super) supply: Option<Supply>,
+    /// Those of other files, whose order a table's columns are to take.
+    pub(super) headers: Vec<Header>,
 }
 
 #[derive(Default)]
@@ -114,20 +116,24 @@ impl<'a> Data<'a> {
         if let Source::Files(files) = &self.source { Some(files) } else { None }
     }
 
-    /// The shapes of the batches of its tensors, or of some of its files. Files that cannot be read, or only once, tell nothing.
-    pub(crate) fn row_shapes(&self, files: &[String], program: &Program) -> Shapes {
+    /// The shapes of the batches of its tensors, or of some of its files. Files that cannot be read, or only once,
+    /// tell nothing. The headers of the first tables are kept for the rest.
+    pub(crate) fn peek(&mut self, files: &[String], program: &Program, is_alone: bool) -> Shapes {
         let is_pipe = |text: &String| {
             let paths = [text.as_str()].into_iter().chain(text.split_once('=').map(|(_, path)| path));
             !paths.map(Path::new).any(Path::is_file)
         };
-        if let Source::Tensors(tensors) = &self.source {
-            return formats::Data::in_memory("", tensors).batch_shapes(program);
+        let read = match &self.source {
+            Source::Tensors(tensors) => formats::Data::in_memory("", tensors),
+            _ if (is_alone && program.sizing.source.is_none()) || files.iter().any(is_pipe) => {
+                return Shapes::new();
+            }
+            _ => formats::read_data(files, self.label_column.as_deref(), program, &[]).unwrap_or_default(),
+        };
+        if self.headers.is_empty() && !is_alone {
+            self.headers.clone_from(&read.headers);
         }
-        if program.sizing.source.is_none() || files.iter().any(is_pipe) {
-            return Shapes::new();
-        }
-        let read = formats::read_data(files, self.label_column.as_deref(), program, &[]);
-        read.map(|data| data.batch_shapes(program)).unwrap_or_default()
+        read.batch_shapes(program, self.batch_size)
     }
 
     /// At most so many of an iterator's batches.
@@ -142,6 +148,7 @@ impl<'a> Data<'a> {
             batch_size: other.batch_size,
             shuffle: other.shuffle,
             label_column: other.label_column.clone(),
+            headers: other.headers.clone(),
             ..self
         }
     }
@@ -163,7 +170,7 @@ impl<'a> Data<'a> {
         like: Option<&Feed>,
         plan: impl FnOnce(&mut Session, FeedTypes) -> Result<()>,
     ) -> Result<Feed<'a>> {
-        let Self { source, batch_size, shuffle, label_column, supply } = self;
+        let Self { source, batch_size, shuffle, label_column, supply, headers } = self;
         match (&source, inputs.first()) {
             (Source::Nothing, Some(Input { name, .. })) => {
                 let [data, synthetic] = [setting_at("data", "FILE"), setting("synthetic")];
@@ -189,7 +196,7 @@ impl<'a> Data<'a> {
                 let mut shards: Vec<Dataset> = Vec::new();
                 for files in formats::split_sources(&files, &session.program) {
                     let like = like.and_then(Feed::shards).map(Shards::first).or(shards.first());
-                    let headers = like.map_or(&[][..], |like| &like.headers);
+                    let headers = like.map_or(&headers, |like| &like.headers);
                     let read =
                         formats::read_data(&files, label_column.as_deref(), &session.program, headers)?;
                     let size = batch_size.or(shards.first().map(|first| first.batch_size));
@@ -223,8 +230,9 @@ impl Session {
         ranks: usize,
         batch_size: Option<usize>,
     ) -> Result<Dataset> {
-        let inputs =
-            self.resized(inputs, &rows.batch_shapes(&self.program)).map_err(|error| error.context(source))?;
+        self.refuse_unfed(rows.arrays.keys()).map_err(|error| error.context(source))?;
+        let shapes = rows.batch_shapes(&self.program, batch_size.map(|size| size / ranks));
+        let inputs = self.resized(inputs, &shapes).map_err(|error| error.context(source))?;
         Dataset::for_ranks(ranks, &inputs, batch_size, |size| Dataset::of(source, rows, &inputs, size))
     }
 }

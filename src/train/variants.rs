@@ -14,6 +14,7 @@ use super::session::{Forward, Plan, PlanKey, Reported, inputs_of};
 use crate::error::{Error, Result};
 use crate::ir::{Held, Program, Shapes, State, Template, Tensor, Training, shapes_of};
 use crate::passes::training_of;
+use crate::setting::setting;
 use crate::verify::declare_temporaries;
 
 /// The most variants that a session keeps, and the most plans of one. The least recently used goes first.
@@ -55,8 +56,19 @@ impl Session {
         template: Option<&Template>,
         needed: impl FnOnce(&mut Self) -> Vec<Input>,
     ) -> Result<Batch> {
+        self.refuse_unfed(tensors.keys()).map_err(|error| error.context(source))?;
         let inputs = self.sized(template, &shapes_of(tensors), |session| Ok(needed(session)))?;
         Ok(Batch { template: template.cloned(), ..Dataset::single_batch(source, tensors, &inputs)? })
+    }
+
+    /// Any other tensor that the program does not read is ignored, but this one is meant to change the result.
+    pub(super) fn refuse_unfed<'a>(&self, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+        let is_default =
+            |name: &&String| self.program.graph_limits.iter().any(|it| it.defaults.contains(*name));
+        names.find(is_default).map_or(Ok(()), |name| {
+            let inputs = setting("inputs");
+            Err(Error::data(format!("the model was read with its default for `{name}`; to feed that, name it in {inputs} when loading")))
+        })
     }
 
     /// `inputs`, as the program for these shapes has them.
@@ -137,10 +149,6 @@ impl Session {
             self.variants.is_unedited = true;
         }
         let program = self.specialise(wanted, shapes)?;
-        if template.is_none() && !program.takes(shapes) {
-            // An axis that differs is no symbolic one, and the check of the data will say so.
-            return Ok(Found::Own);
-        }
         if let Some(name) = self.other_state(&program) {
             return Ok(Found::OtherState(name));
         }
@@ -168,9 +176,10 @@ impl Session {
             declare_temporaries(&mut program)?;
             program.make_runnable(&self.options.fetch).map(|()| program)
         });
-        made.map_err(|error| {
-            let listed = shapes.iter().map(|(name, shape)| format!("`{name}` is {shape:?}"));
-            error.context(format_args!("where {}", Vec::from_iter(listed).join(" and ")))
+        let listed = Vec::from_iter(shapes.iter().map(|(name, shape)| format!("`{name}` is {shape:?}")));
+        made.map_err(|error| match listed.is_empty() {
+            true => error,
+            false => error.context(format_args!("where {}", listed.join(" and "))),
         })
     }
 

@@ -78,7 +78,7 @@ def read(path: Path, source: Program | None = None) -> tuple[Any, Any, list[Any]
     loss = source.loss
     if loss is not None and loss not in named:
         # A loss that the rewrite added has lost its name, but the reader can tell it.
-        loss = _native.Program.load(path, None, [], path)[0].loss
+        loss = _native.Program.load(path, None, [], [], path)[0].loss
         if loss not in named:
             raise Error(f"PIR cannot mark `{source.loss}` as the loss; give an `optimizer` too")
     return program, None if loss is None else named[loss], [named[name] for name in source.outputs]

@@ -35,8 +35,9 @@ def audit(
     cure: bool = False,
     **options: Unpack[MeasureOptions],
 ) -> AuditReport:
-    """Runs half precision beside fp32 on the first `steps` batches, and names the line at fault.
+    """Runs half precision beside fp32 and names the module and the line at fault.
 
+    It takes `steps` batches: by default all of a list, and 8 of a loader.
     `like` is "halfpass", "autocast" for `torch.autocast` on CUDA, or "half" for `model.half()`. With an
     `optimizer`, PyTorch's or a name, one update is tried too. The model is left as it is.
     """
@@ -44,6 +45,7 @@ def audit(
     given: dict[str, Any] = dict(options)
     if isinstance(given.get("optimizer"), Optimizer):
         given = {**_optimizer_options(given.pop("optimizer")), **given}
+    given["steps"] = max(1, steps_of(given, batches))
     flags, policy = to_flags(given)
     like, half = str(given.get("like")).lower(), _half_dtype(flags)
     if isinstance(batches, Mapping | torch.Tensor) or not isinstance(batches, Iterable):
@@ -54,7 +56,7 @@ def audit(
     trained = {name for name, tensor in survey.tensors.items() if tensor.requires_grad}
     parts: list[tuple[Trace, Any, _native.Program, list[Any]]] = []
     with Events() as events:
-        for item in islice(batches, steps_of(given)):
+        for item in islice(batches, given["steps"]):
             batch = Batch(item)
             if like == "half":
                 narrow = {name: it.to(half) for name, it in batch.tensors.items() if it.is_floating_point()}

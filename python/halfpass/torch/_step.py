@@ -99,8 +99,13 @@ class Step:
         self.report: RewriteReport | None = None
         #: How often the model has been traced.
         self.traces = 0
-        #: The number of steps done, counting those before a resume.
-        self.steps_done = 0
+
+    @property
+    def steps_done(self) -> int:
+        """The number of steps done, counting those before a resume."""
+        if self._resumed:
+            return self._resumed.step
+        return self._mirror.session.steps_done() if self._mirror else 0
 
     def __call__(self, batch: Any) -> StepResult:
         """One step: forward, backward and, unless it is skipped or only accumulates, the update."""
@@ -109,7 +114,6 @@ class Step:
         result = self._run(Batch(batch), evaluates=False)
         # A scheduler looks at this to see that it comes after the optimizer.
         self._optimizer._opt_called = True  # type: ignore[attr-defined]
-        self.steps_done = result.step + 1
         return result
 
     def evaluate(self, batch: Any) -> StepResult:
@@ -150,7 +154,7 @@ class Step:
         write_back(survey, self._optimizer, survey.tensors, saved.get)
         if self._optimizer:
             _optimizer.set_rates(self._optimizer, saved)
-        self._mirror, self._resumed, self.steps_done = None, checkpoint, checkpoint.step
+        self._mirror, self._resumed = None, checkpoint
 
     def _run(self, batch: Batch, evaluates: bool) -> StepResult:
         survey = self._look()

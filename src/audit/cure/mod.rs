@@ -48,6 +48,16 @@ pub(crate) struct Cure {
     /// For each mode, the share of the weights' bytes that are in half precision. Empty if some op cannot run.
     half_weights: Vec<f64>,
     held_out: HeldOut,
+    /// The patterns that other parts of the data needed. The figures above are without them.
+    for_others: Vec<String>,
+}
+
+impl Cure {
+    /// Takes the policy that a search on another part of the data has made of this one.
+    pub fn widen_to(&mut self, policy: &Policy) {
+        self.for_others.extend(policy.fp32.iter().filter(|it| !self.policy.fp32.contains(it)).cloned());
+        self.policy = policy.clone();
+    }
 }
 
 /// What is known of batches that played no part in the search.
@@ -141,6 +151,7 @@ impl Trials<'_, '_> {
                 measurements,
                 half_weights,
                 held_out,
+                for_others: Vec::new(),
             }));
         }
     }

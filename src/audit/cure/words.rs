@@ -52,6 +52,13 @@ impl Cure {
                     .push(("weights".to_owned(), format!("ops in fp32 still read half weights, by {names}")));
             }
             fields.push(("held out".to_owned(), self.held_out.words()));
+            if !self.for_others.is_empty() {
+                let names = text::names(&self.for_others);
+                let words = format!(
+                    "for other parts of the data the policy also has {names}, which these figures leave out"
+                );
+                fields.push(("also".to_owned(), words));
+            }
         }
         fields
     }

@@ -86,7 +86,7 @@ pub(super) fn check_startup_is_named(program: &Program, main: &Path, startup: Op
     }
     let message = format!(
         "Paddle keeps the startup program in a file of its own; name one with {} \
-         (in the library: `save_with_startup` or `save_pir`)",
+         (in Rust: `save_with_startup` or `save_pir`)",
         setting("startup_out")
     );
     Err(Error::setting(message).context(main.display()))

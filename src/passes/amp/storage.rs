@@ -146,7 +146,7 @@ impl Storage {
             self.pinned.entry(name).or_insert(DType::Fp32);
         }
         // Only now, so that each op's precision is what it would be had this program come first.
-        if let Some(held) = &flow.program.sizing.held {
+        if let Some(held) = flow.program.sizing.held.as_ref().filter(|_| settings.dtype.is_half()) {
             for (name, dtype) in &mut self.pinned {
                 *dtype = held.dtypes.get(name).copied().unwrap_or(*dtype);
             }

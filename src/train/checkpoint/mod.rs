@@ -151,7 +151,10 @@ impl Checkpoint {
         data: DataOrder,
     ) -> Result<(Self, Option<Divergence>)> {
         if session.spoiled {
-            return Err(Error::new(ErrorKind::Training, "the step that failed may have changed the state"));
+            return Err(Error::new(
+                ErrorKind::Training,
+                "the step that failed may have changed the state, so it is not saved; resume from a checkpoint",
+            ));
         }
         let mut tensors = session.state()?;
         let divergence = health.check(session, Some(&tensors))?;

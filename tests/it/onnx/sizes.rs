@@ -119,6 +119,10 @@ fn a_file_that_would_be_left_out_or_lacks_a_tensor_is_refused() {
         .run(&format!("{TRAIN} --data long.safetensors --data few.safetensors"))
         .exits(1, &["few.safetensors: its 3 rows"]);
     let [ids, ..] = tokens(8, 5);
+    sandbox.write_tensors("other.safetensors", [("tokens", ids.1.clone())]);
+    sandbox
+        .run(&format!("{TRAIN} --data long.safetensors --data other.safetensors"))
+        .exits(0, &["other.safetensors: it has no input"]);
     sandbox.write_tensors("ids.safetensors", [ids]);
     sandbox
         .run(&format!("{TRAIN} --data long.safetensors --data ids.safetensors"))

@@ -22,6 +22,8 @@ pub(crate) struct Dims {
     pub given: BTreeMap<String, usize>,
     /// Files, given like `--data`, whose shapes tell further sizes.
     pub data: Vec<String>,
+    /// Inputs that are to be fed although they have a default.
+    pub inputs: Vec<String>,
     /// The size of the batch axis if it cannot stay open.
     pub batch: Option<usize>,
     /// Whether to make up the sizes that are missing. Such a program is for looking at, or for choosing the
@@ -78,23 +80,34 @@ impl Model {
     }
 
     /// An initializer that is listed as an input is only that input's default. Drops those that the data replaces.
-    pub(super) fn fed_from(&self, data: &[String]) -> Cow<'_, Self> {
-        if data.is_empty() || self.fed_inputs().count() == self.graph.input.len() {
+    pub(super) fn fed_from(&self, Dims { data, inputs, .. }: &Dims) -> Cow<'_, Self> {
+        if (data.is_empty() && inputs.is_empty()) || self.fed_inputs().count() == self.graph.input.len() {
             return Cow::Borrowed(self);
         }
         // A fault is reported when the data is read for good.
         let arrays = read_inputs(self.graph.input.iter(), data).unwrap_or_default();
+        let declared = self.graph.input.iter().map(|input| input.name());
+        let fed = HashSet::<&str>::from_iter(
+            declared.filter(|&it| arrays.contains_key(it) || inputs.iter().any(|own| own == it)),
+        );
         let mut model = self.clone();
-        model.graph.initializer.retain(|tensor| !arrays.contains_key(tensor.name()));
+        model.graph.initializer.retain(|tensor| !fed.contains(tensor.name()));
         Cow::Owned(model)
     }
 
     /// The inputs' symbolic axes that `dims` gives no size, each with whether it is the batch axis.
     pub(super) fn open_axes(&self, dims: &Dims) -> Result<IndexMap<String, bool>> {
         let mut symbols: IndexMap<String, bool> = IndexMap::new();
-        for (position, axis) in self.fed_inputs().filter_map(axes).flat_map(|it| it.into_iter().enumerate()) {
-            if let Axis::Symbol(name) = axis {
-                *symbols.entry(name).or_default() |= position == 0;
+        for axes in self.fed_inputs().filter_map(axes) {
+            let names = Vec::from_iter(
+                axes.iter().map(|axis| if let Axis::Symbol(name) = axis { Some(name) } else { None }),
+            );
+            for (position, name) in
+                names.iter().enumerate().filter_map(|(position, name)| Some((position, (*name)?)))
+            {
+                // A square mask has no rows.
+                *symbols.entry(name.clone()).or_default() |=
+                    position == 0 && !names[1..].contains(&Some(name));
             }
         }
         if let Some(name) = dims.given.keys().find(|name| !symbols.contains_key(*name)) {

@@ -19,6 +19,7 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
         let takes_bf16 = signature.allows(DType::Bf16, model.opset);
         Some(NodeLimits { takes_bf16, ties_inputs: signature.ties_all_inputs() })
     };
+    let fed = HashSet::from_iter(model.fed_inputs().map(|input| input.name()));
     GraphLimits {
         has_bf16: Signature::of_kind("Cast", model.opset)
             .is_some_and(|it| it.allows(DType::Bf16, model.opset)),
@@ -28,6 +29,13 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
         outline: outline::of(model),
         stored: model.stored().map(str::to_owned).collect(),
         unguarded: unguarded(model, program),
+        defaults: model
+            .graph
+            .input
+            .iter()
+            .map(|it| it.name().to_owned())
+            .filter(|it| !fed.contains(it.as_str()))
+            .collect(),
     }
 }
 

@@ -37,7 +37,7 @@ impl Model {
     /// Values keep their names, and each op remembers its node. A folded node leaves no op.
     pub fn translate(&self, dims: &Dims) -> Result<Program> {
         let inlined = self.inlined()?;
-        let model = inlined.fed_from(&dims.data);
+        let model = inlined.fed_from(dims);
         let mut program = model.translate_graph(dims)?;
         model.attach_template(&mut program);
         Ok(program)
