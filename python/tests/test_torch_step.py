@@ -4,6 +4,7 @@ import copy
 import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 from parity import Pair, torch_step
@@ -91,9 +92,10 @@ def test_weights_that_pytorch_changes_are_taken():
 
 def test_a_forgotten_sync_is_pointed_out():
     pair = Pair(net(), classify).train(batches(1))
-    with pytest.warns(hp.Warning, match=r"call `sync\(\)`"):
-        pair.ours.state_dict()
-    pair.compare()
+    for read in (pair.ours.state_dict, pair.optimizers[0].state_dict, lambda: copy.deepcopy(pair.ours)):
+        with pytest.warns(hp.Warning, match=r"call `sync\(\)`"):
+            read()
+        pair.compare().train(batches(1))
 
 
 def test_the_loss_function_may_refer_to_other_modules_tensors_and_numbers():
@@ -241,3 +243,114 @@ def test_a_label_out_of_range_names_its_row_and_changes_nothing():
 def test_a_bad_option_is_refused_at_once(options, words):
     with pytest.raises(hp.Error, match=words):
         Pair(net(), classify, **options)
+
+
+class Trainer:
+    """Reads its settings in all the ways that people keep them."""
+
+    on_class = 1.0
+
+    def __init__(self):
+        self.listed, self.teachers, self._hidden, self.steps = [1.0, np.float32(1)], [nn.Linear(4, 1)], 1.0, 0
+
+    @property
+    def weight(self):
+        return self._hidden
+
+    def scale(self, *, default={"factor": 1.0}):
+        return self.on_class * self.weight * self.listed[0] * float(self.listed[1]) * default["factor"]
+
+    @torch.enable_grad()
+    def __call__(self, model, x):
+        return (model(x) * self.scale() - self.teachers[0](x).detach()).square().mean()
+
+
+def test_a_setting_is_followed_wherever_the_loss_keeps_it(monkeypatch):
+    trainer, x = Trainer(), torch.randn(3, 4)
+    pair = Pair(nn.Linear(4, 1), trainer).train([x])
+    changes = [
+        lambda: monkeypatch.setattr(Trainer, "on_class", 0.5),
+        lambda: setattr(trainer, "_hidden", 3.0),
+        lambda: trainer.listed.__setitem__(0, -1.0),
+        lambda: trainer.listed.__setitem__(1, np.float32(0.3)),
+        lambda: monkeypatch.setitem(Trainer.scale.__kwdefaults__["default"], "factor", 2.0),
+        lambda: trainer.teachers[0].reset_parameters(),
+        lambda: setattr(trainer, "steps", 7),
+    ]
+    for change in changes:
+        change()
+        pair.train([x])
+    assert pair.step.traces == 6
+
+
+def test_a_counter_in_the_loss_is_named_and_left_alone():
+    calls = 0
+
+    def loss(model, x):
+        nonlocal calls
+        calls += 1
+        return model(x).mean() * calls
+
+    with pytest.warns(hp.Warning, match="each forward pass changes `calls`"):
+        Pair(nn.Linear(4, 1), loss).step(torch.ones(2, 4))
+    assert calls == 0
+
+
+def test_what_the_loss_does_not_read_of_a_batch_needs_no_trace():
+    pair = Pair(
+        nn.Linear(4, 1), lambda model, batch: model(batch["x"]).mean() * {"a": 1, "b": 2}[batch.get("task")]
+    )
+    pair.train(
+        [
+            {"x": torch.randn(len(names), 4), "files": [*names], "task": task}
+            for names, task in zip(["pq", "rst", "uv"], "aab")
+        ]
+    )
+    assert pair.step.traces == 2
+
+
+@pytest.mark.parametrize("critic_in_torch", [False, True])
+def test_two_networks_see_each_others_training(critic_in_torch):
+    def setup():
+        torch.manual_seed(1)
+        maker, critic = nn.Linear(4, 4), net()
+        losses = [
+            lambda it, x: -critic(it(x)).square().mean(),
+            lambda it, x: it(maker(x).detach()).square().mean(),
+        ]
+        return [
+            (it, optim.AdamW(it.parameters(), 0.05, eps=1e-4, fused=True), loss)
+            for it, loss in zip((maker, critic), losses)
+        ]
+
+    ours, theirs = setup(), setup()
+    steps = [hpt.compile(*side, dtype="fp32") for side in ours]
+    for x, _ in batches():
+        assert steps[0](x).loss == pytest.approx(torch_step(*theirs[0], x), rel=1e-4)
+        if critic_in_torch:
+            steps[0].sync(), steps[0].evaluate(x)
+        found = torch_step(*ours[1], x) if critic_in_torch else steps[1](x).loss
+        assert found == pytest.approx(torch_step(*theirs[1], x), rel=1e-4)
+
+
+def test_training_outlasts_a_new_name_and_a_sync_in_inference_mode():
+    pair = Pair(net(), classify, adamw).train(batches(2))
+    for model in (pair.ours, pair.theirs):
+        model[4] = nn.Sequential(model[4])
+    pair.train(batches(2))
+    with torch.inference_mode():
+        pair.step.sync()
+    pair.compare().train(batches(1), in_torch=True)
+
+
+def test_other_parameters_in_the_middle_of_an_accumulation_are_refused():
+    heads = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+    step = hpt.compile(heads, adamw(heads), lambda it, batch: it[batch[1]](batch[0]).mean(), accumulate=2)
+    step((torch.ones(2, 4), 0))
+    with pytest.raises(hp.Error, match="being accumulated"):
+        step((torch.ones(2, 4), 1))
+
+
+def test_each_evaluation_draws_other_numbers():
+    step = hpt.compile(nn.Linear(1, 1), None, lambda it, x: it(torch.randn_like(x)).mean(), dtype="fp32")
+    assert len({step.evaluate(torch.ones(4, 1)).loss for _ in range(3)}) == 3

@@ -82,6 +82,23 @@ def moving_average(net, h):
     return ((h - net.average) ** 2).mean()
 
 
+def assigned_buffer(net, h):
+    net.average = 0.9 * net.average + 0.1 * h.detach().mean(0)
+    return ((h - net.average) ** 2).mean()
+
+
+def logged_and_cached(net, h):
+    if "table" not in net.cache:
+        net.cache["table"] = torch.arange(4.0).cos()
+    net.penalty = h.square().mean()
+    net.log.append(net.penalty.detach())
+    return (h * net.cache["table"]).mean() + net.penalty
+
+
+def masked_decoder(net, h):
+    return net.decoder(h, h, tgt_mask=torch.ones(h.shape[0], h.shape[0]).triu(1).bool()).sin().mean()
+
+
 def swapped_buffers(net, h):
     with torch.no_grad():
         old = net.one.clone()
@@ -104,6 +121,12 @@ CASES = {
     "data": lambda: Net(lambda _, h: (h * h.data).mean()),
     "no_grad": lambda: Net(target_without_grad),
     "buffers": lambda: Net(moving_average, average=torch.zeros(4), count=torch.tensor(0)),
+    "assigned": lambda: Net(assigned_buffer, average=torch.zeros(4)),
+    "logged and cached": lambda: Net(logged_and_cached, cache={}, log=[]),
+    "masked decoder": lambda: Net(
+        masked_decoder, decoder=nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 4, 0), 1)
+    ),
+    "rounded size": lambda: Net(lambda _, h: h[: round(h.shape[0] * 0.75)].mean()),
     "swap": lambda: Net(swapped_buffers, one=torch.ones(4), other=torch.arange(4.0)),
     "0-D": lambda: Net(
         lambda net, h: (h * net.scale.exp()).square().mean(), scale=nn.Parameter(torch.tensor(0.3))
@@ -202,7 +225,16 @@ def branching(_, h):
     return -h.mean()
 
 
+def carried(net, h):
+    net.last = (h.mean(0) + getattr(net, "last", 0)).detach()
+    return (h * net.last).mean()
+
+
 REFUSED = {
+    "carries `last`": (carried, ""),
+    "loses its gradient": (lambda _, h: (h * h.clone().detach_()).mean(), "detach_()"),
+    "`generator`": (lambda _, h: (h * torch.randn(4, generator=torch.Generator())).mean(), "torch.randn"),
+    "must be a tensor": (lambda _, h: {"loss": h.mean(), "size": h.max().item()}, ""),
     "Reversed` has a `backward`": (lambda _, h: Reversed.apply(h).mean(), "class Reversed"),
     "hook": (hooked, "h.register_hook("),
     "out of autograd's sight": (clamped_unseen, "h.data.clamp_(-1, 1)"),
@@ -252,3 +284,28 @@ def test_parameters_in_one_memory_are_refused():
     model.next.weight.data = model.layer.weight.data
     with pytest.raises(hp.Error, match="`layer.weight` and `next.weight` are two tensors in one memory"):
         hpt.compile(model, torch.optim.SGD(model.parameters()), called)(batches(1)[0])
+
+
+def test_a_batch_that_has_a_gradient_is_refused():
+    model = Net(lambda _, h: h.mean())
+    with pytest.raises(hp.Error, match=r"`batch\[0\]` has a gradient"):
+        hpt.compile(model, torch.optim.SGD(model.parameters()), called)((model.layer(torch.ones(2, 4)),))
+
+
+def test_a_half_model_with_batch_norm_trains():
+    model = Net(lambda net, h: net.norm(h).float().sin().mean(), norm=nn.BatchNorm1d(4)).bfloat16()
+    data = [(it.bfloat16(),) for (it,) in batches()]
+    with pytest.warns(hp.Warning, match="rebuilt from half values"):
+        Pair(model, dtype="bf16").train(data, 2e-2).compare(6e-2)
+
+
+def test_a_model_that_pads_by_its_sizes_is_traced_for_one_size_of_image():
+    def loss(model, x):
+        for _ in range(6):
+            size = x.shape[2]
+            x = model(F.pad(x, (0, max((-(-size // 2) - 1) * 2 + 3 - size, 0))))
+        return x.mean()
+
+    pair = Pair(nn.Conv1d(2, 2, 3, stride=2), loss).train([torch.randn(rows, 2, 700) for rows in (2, 3)])
+    assert pair.step.traces == 1
+    assert pair.train([torch.randn(2, 2, 801)]).compare().step.traces == 2

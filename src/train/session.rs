@@ -49,6 +49,8 @@ pub struct Session {
     pub(crate) inputs: Vec<Input>,
     /// The number of the next step.
     pub(crate) step: u64,
+    /// The runs since the last step that were no steps. Each draws other random numbers.
+    passes: u64,
 
     /// What was loaded into half variables that have no master and never change.
     pub(super) unrounded: BTreeMap<String, Tensor>,
@@ -199,6 +201,7 @@ impl Session {
             engine: Engine::new(device, &program, engine_options)?,
             inputs: inputs_of(&program.main),
             step: 0,
+            passes: 0,
 
             unrounded: BTreeMap::new(),
             settings: BTreeMap::new(),
@@ -318,7 +321,10 @@ impl Session {
         if let (None, Some(name)) = (self.scale, self.training.loss_scale.clone()) {
             self.scale = self.get(&name).ok().as_ref().map(mean);
         }
-        let values = self.run(&plan, self.step, batch);
+        // Another template's forward pass, between two steps, is no step.
+        let counts = batch.template.is_none() || self.reported.updates;
+        self.passes = if counts { 0 } else { self.passes + 1 };
+        let values = self.run(&plan, self.step ^ self.passes.reverse_bits(), batch);
         self.spoiled = values.is_err();
         let values = values.map_err(|mut error| {
             let has_written = self.reported.updates && self.engine.bad_index().is_some();
@@ -347,8 +353,7 @@ impl Session {
             scale_used: self.scale,
         };
         self.pool(&mut report, self.training.rank_count().and_then(|name| value(name)).map(mean))?;
-        // Another template's forward pass, between two steps, is no step.
-        if batch.template.is_none() || self.reported.updates {
+        if counts {
             self.scale = report.loss_scale;
             self.step += 1;
         }

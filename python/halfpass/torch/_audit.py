@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,8 @@ from ._trace import Trace
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from .._native import _Tensors
 
 
 def audit(
@@ -50,40 +52,58 @@ def audit(
     like, half = str(given.get("like")).lower(), _half_dtype(flags)
     if isinstance(batches, Mapping | torch.Tensor) or not isinstance(batches, Iterable):
         raise Error("`batches` is an iterable of batches; put a single one in a list")
-    weights = Survey(model, loss, []).tensors
+    survey = Survey(model, loss, [])
+    unrounded = {name: tensor.detach() for name, tensor in survey.tensors.items()}
     # Only a trace in half precision has the model's own `.float()` calls and `finfo(x.dtype)` right.
-    survey = Survey(copy.deepcopy(model).to(half) if like == "half" else model, loss, [])
-    trained = {name for name, tensor in survey.tensors.items() if tensor.requires_grad}
-    parts: list[tuple[Trace, Any, _native.Program, list[Any]]] = []
     with Events() as events:
-        for item in islice(batches, given["steps"]):
-            batch = Batch(item)
-            if like == "half":
-                narrow = {name: it.to(half) for name, it in batch.tensors.items() if it.is_floating_point()}
-                batch = Batch(batch.with_tensors(narrow))
-            part = next(
-                (it for it in parts if it[1] == list(batch.facts.items()) and it[0].fits(batch.shapes)), None
-            )
-            if part is None:
-                events.show("tracing the model with torch.export")
-            trace = part[0] if part else Trace(survey, batch, marks_float=like == "autocast")
-            tensors = to_native({name: batch.tensors[name].clone() for name in trace.graph.inputs})
-            if part is None:
-                template = _native.Template(
-                    trace.graph.to_json(survey, trained), "[]", trace.graph.constants, None
-                )
-                program, _ = template.program(tensors, to_native(survey.tensors), type(model).__name__)
-                parts.append(part := (trace, list(batch.facts.items()), program, []))
-            part[3].append(tensors)
-        if not parts:
-            raise Error("`batches` is empty")
-        unrounded = (
-            to_native({name: weights[name] for name in survey.tensors if name in weights})
-            if like == "half"
-            else None
-        )
-        programs = [(program, tensors) for _, _, program, tensors in parts]
-        return AuditReport(_native.audit_each(programs, (flags, policy, bool(cure), unrounded), events))
+        with _converted(survey, half if like == "half" else None) as convert:
+            taken = (convert(Batch(batch)) for batch in islice(batches, given["steps"]))
+            programs = _programs(Survey(model, loss, []), taken, like == "autocast", events)
+        weights = to_native(unrounded) if like == "half" else None
+        return AuditReport(_native.audit_each(programs, (flags, policy, bool(cure), weights), events))
+
+
+@contextlib.contextmanager
+def _converted(survey: Survey, half: torch.dtype | None) -> Iterator[Callable[[Batch], Batch]]:
+    """For a while, the model and all that its loss reads are half. Gives what does the same to a batch."""
+
+    def convert(batch: Batch) -> Batch:
+        narrow = {name: it.to(half) for name, it in batch.tensors.items() if it.is_floating_point()}
+        return Batch(batch.with_tensors(narrow)) if half else batch
+
+    modules = survey.modules.values()
+    parts = [it for module in modules for it in [*module.parameters(False), *module.buffers(False)]]
+    originals = [(it, it.data) for it in parts if half and it.is_floating_point()]
+    try:
+        for tensor, data in originals:
+            tensor.data = data.to(half)
+        yield convert
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
+
+
+def _programs(
+    survey: Survey, batches: Iterable[Batch], marks_float: bool, events: Events
+) -> list[tuple[_native.Program, list[_Tensors]]]:
+    """One for each trace that the batches need, with those batches."""
+    trained = {name for name, tensor in survey.tensors.items() if tensor.requires_grad}
+    groups: dict[Trace, list[_Tensors]] = {}
+    for batch in batches:
+        trace = next((trace for trace in groups if trace.fits(batch)), None)
+        if trace is None:
+            events.show("tracing the model with torch.export")
+            trace = Trace(survey, batch, marks_float=marks_float)
+        inputs = {name: batch.tensors[name].clone() for name in trace.graph.inputs}
+        groups.setdefault(trace, []).append(to_native(inputs))
+    if not groups:
+        raise Error("`batches` is empty")
+    programs = []
+    for trace, taken in groups.items():
+        template = _native.Template(trace.graph.to_json(survey, trained), "[]", trace.graph.constants, None)
+        program, _ = template.program(taken[0], to_native(survey.tensors), type(survey.model).__name__)
+        programs.append((program, taken))
+    return programs
 
 
 def _half_dtype(flags: list[str]) -> torch.dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Batch:
 
     def __init__(self, batch: Any) -> None:
         self._given = batch
+        self._unread: set[Any] = set()
         #: By their paths, such as `batch['labels']`.
         self.tensors: dict[str, torch.Tensor] = {}
         #: All that a trace depends on but the sizes.
@@ -41,7 +42,44 @@ class Batch:
             )
 
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Any:
-        return _map(self._given, "batch", lambda path, leaf: tensors.get(path, leaf), rebuilds=True)
+        rebuilt = _map(self._given, "batch", lambda path, leaf: tensors.get(path, leaf), rebuilds=True)
+        if type(rebuilt) is dict and any(path not in self.tensors for path in self.facts):
+            self._unread = set(rebuilt)
+            rebuilt = _Noting(rebuilt, self._unread)
+        return rebuilt
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The paths of the keys that the last user of `with_tensors` did not look at, such as file names."""
+        return tuple(f"batch[{key!r}]" for key in self._unread)
+
+    def facts_without(self, unread: tuple[str, ...]) -> dict[str, Hashable]:
+        facts = self.facts.items()
+        return {path: it for path, it in facts if path in self.tensors or not path.startswith(unread)}
+
+
+class _Noting(dict[Any, Any]):
+    """Takes the keys that are read out of `unread`. Any other use reads them all."""
+
+    def __init__(self, items: dict[Any, Any], unread: set[Any]) -> None:
+        super().__init__(items)
+        self._unread = unread
+
+    def __getitem__(self, key: Any) -> Any:
+        self._unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+    def __iter__(self) -> Iterator[Any]:
+        # With this, `**batch` goes through `keys`.
+        return super().__iter__()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("_unread", "get", "__class__"):
+            self._unread.clear()
+        return super().__getattribute__(name)
 
 
 def _map(item: Any, path: str, change: Callable[[str, Any], Any], rebuilds: bool) -> Any:

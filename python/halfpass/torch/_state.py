@@ -38,7 +38,7 @@ def write_back(
     read: Callable[[str], torch.Tensor | None],
 ) -> None:
     """Gives these tensors, and the optimizer, the values that `read` has for them."""
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         for name in names:
             master = read(f"{name}.master")
             survey.tensors[name].copy_(read(name) if master is None else master)  # type: ignore[arg-type]
@@ -79,7 +79,9 @@ class Mirror:
         stamps, changed = self._stamp(survey), {}
         for name, tensor in self._held(survey).items():
             is_touched = stamps[name] != self._stamps.get(name)
-            if (is_touched or name in self._lent) and self._differs(name, tensor):
+            # Batch norm's statistics change without a sign, but then its counter shows that something has.
+            may_differ = is_touched or name in self._lent or (name not in self.ahead and tensor.ndim == 1)
+            if may_differ and self._differs(name, tensor):
                 changed[name] = tensor
                 if name in self.ahead:
                     warn(
@@ -99,7 +101,7 @@ class Mirror:
         self.pull(survey)
         names = [name for name in self._held(survey) if name in self.ahead]
         write_back(survey, self._optimizer, names, self._read)
-        self._lent, self.ahead = set(names), set()
+        self._lent, self.ahead = set(survey.tensors), set()
         self.settle(survey)
 
     def load_optimizer(self, survey: Survey) -> None:
@@ -113,8 +115,24 @@ class Mirror:
         """A group that was added since has no variables before its first step."""
         return [(name, value) for name, value in numbers if name in self._shapes]
 
-    def lend_all(self, survey: Survey) -> None:
-        self._lent = set(survey.tensors)
+    def lend(self, names: Iterable[str]) -> None:
+        """The next `pull` compares these by value."""
+        self._lent.update(names)
+
+    def is_ahead_in(self, other: Survey) -> bool:
+        tensors = self._survey.tensors if self._survey else {}
+        return any(id(tensors.get(name)) in other.names for name in self.ahead)
+
+    def push_if_renamed(self, survey: Survey) -> None:
+        """The session knows tensors by name, and wrapping a module gives them others."""
+        old = self._survey
+        if old and any(survey.names.get(id(old.tensors.get(name))) != name for name in self.ahead):
+            self.push(old)
+
+    @property
+    def is_accumulating(self) -> bool:
+        count = self._read("accumulated_steps_0")
+        return count is not None and bool(count)
 
     def settle(self, survey: Survey, stamps: dict[str, Any] | None = None) -> None:
         self._survey, self._stamps = survey, stamps or self._stamp(survey)
@@ -132,7 +150,10 @@ class Mirror:
     def _differs(self, name: str, tensor: torch.Tensor) -> bool:
         """A half tensor that is its master, rounded, does not replace that master."""
         ours = self._read(f"{name}.master" if f"{name}.master" in self._shapes else name)
-        return ours is None or not torch.equal(ours.to(tensor.dtype), tensor.detach().cpu())
+        if ours is None:
+            return True
+        narrower = min(ours.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
+        return not torch.equal(ours.to(narrower), tensor.detach().cpu().to(narrower))
 
     def _state_changes(self, name: str, param: torch.Tensor, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         theirs = _optimizer.read_state(optimizer, param)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import weakref
+import zlib
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from .._options import AmpOptions, DeviceOptions, Path, UpdateOptions, to_flags
 from .._program import RewriteReport
 from .._session import StepResult, result_of
 from .._tensors import to_native
-from . import _optimizer
+from . import _optimizer, _sharing
 from ._batch import Batch
 from ._state import Mirror, from_native, write_back
 from ._survey import Loss, Survey, first_change
@@ -57,7 +57,6 @@ class _Traced:
     trace: Trace
     evaluates: bool
     model_facts: dict[str, Hashable]
-    batch_facts: dict[str, Hashable]
     #: The groups that `template` updates, and the session that it is known to suit.
     groups: str = ""
     template: _native.Template | None = None
@@ -94,11 +93,12 @@ class Step:
         self._mirror: Mirror | None = None
         self._rates: list[tuple[str, float]] = []
         self._resumed: _native.Checkpoint | None = None
-        self._reminder: weakref.finalize[Any, Any] | None = None
+        self._reminder: _sharing.Reminder | None = None
         #: What the rewrite did, once there has been a step.
         self.report: RewriteReport | None = None
         #: How often the model has been traced.
         self.traces = 0
+        _sharing.enrol(self)
 
     @property
     def steps_done(self) -> int:
@@ -123,13 +123,14 @@ class Step:
     def sync(self) -> None:
         """Gives PyTorch the weights from their masters, the buffers and the optimizer's state."""
         self._forget_reminder()
-        if self._mirror:
-            self._mirror.push(self._look())
+        survey = self._mirror and self._look()
+        if self._mirror and survey:
+            self._mirror.push(survey)
 
     def save(self, path: Path) -> None:
         """Writes a checkpoint: weights, optimizer state, rates, the loss scale and accumulated gradients."""
         if not self._mirror or not self._mirror.trains:
-            raise Error("there is nothing to save before the first step")
+            raise Error("there is nothing new to save before the first step, or the first after a `resume`")
         self._bring_up_to_date(self._mirror, self._look())
         self._mirror.session.save_checkpoint(path)
 
@@ -158,31 +159,41 @@ class Step:
 
     def _run(self, batch: Batch, evaluates: bool) -> StepResult:
         survey = self._look()
+        for other in _sharing.others(self):
+            # As each network of a GAN must see the other's training.
+            if other._mirror and other._mirror.is_ahead_in(survey):
+                other.sync()
         traced = self._find(survey, batch, evaluates) or self._trace(survey, batch, evaluates)
-        survey = self._survey or survey
-        graph, groups = traced.trace.graph, "[]" if evaluates else self._groups
+        graph = traced.trace.graph
+        for name in graph.inputs:
+            tensor = batch.tensors[name]
+            if not evaluates and (tensor.grad_fn or survey.names.get(id(tensor)) in self._trained):
+                raise Error(
+                    f"`{name}` has a gradient, which would not leave the step; "
+                    "compute it inside the loss function, or `detach` it"
+                )
         tensors = to_native({name: batch.tensors[name] for name in graph.inputs})
-        if traced.template is None or traced.groups != groups:
-            has_half = any(it.dtype in (torch.float16, torch.bfloat16) for it in survey.tensors.values())
-            pipeline = self._pipeline.only(not evaluates, has_half or not self._is_plain)
-            layout = graph.to_json(survey, self._trained)
-            traced.template, traced.groups = (
-                _native.Template(layout, groups, graph.constants, pipeline),
-                groups,
-            )
-            traced.mirror = None
+        template = self._template(traced, survey)
         mirror = self._mirror
-        if mirror is None or (
-            traced.mirror is not mirror and not mirror.session.shares_state(traced.template, tensors)
-        ):
-            mirror = self._open(survey, traced.template, tensors)
+        if not mirror or not (traced.mirror is mirror or mirror.session.shares_state(template, tensors)):
+            mirror = self._open(survey, template, tensors)
         traced.mirror = mirror
         self._bring_up_to_date(mirror, survey)
         # Before the step, since Ctrl-C may come between it and the next line.
         mirror.ahead.update(graph.updates, () if evaluates else self._trained)
         if mirror.ahead and not self._reminder:
-            self._reminder = weakref.finalize(self, self._model.register_state_dict_pre_hook(_remind).remove)
-        return result_of(mirror.session.step(traced.template, tensors, Events()), from_native)
+            self._reminder = _sharing.Reminder(self._model, self._optimizer)
+        return result_of(mirror.session.step(template, tensors, Events()), from_native)
+
+    def _template(self, traced: _Traced, survey: Survey) -> _native.Template:
+        graph, groups = traced.trace.graph, "[]" if traced.evaluates else self._groups
+        if traced.template is None or traced.groups != groups:
+            has_half = any(it.dtype in (torch.float16, torch.bfloat16) for it in survey.tensors.values())
+            pipeline = self._pipeline.only(not traced.evaluates, has_half or not self._is_plain)
+            layout = graph.to_json(survey, self._trained)
+            traced.template = _native.Template(layout, groups, graph.constants, pipeline)
+            traced.groups, traced.mirror = groups, None
+        return traced.template
 
     def _look(self) -> Survey:
         """The model and the optimizer as they are now."""
@@ -192,24 +203,18 @@ class Step:
         survey = Survey(
             self._model, self._loss, _optimizer.parameters(self._optimizer) if self._optimizer else []
         )
+        if self._mirror:
+            self._mirror.push_if_renamed(survey)
         groups = _optimizer.describe(self._optimizer, survey) if self._optimizer else []
-        self._groups, self._trained = (
-            json.dumps(groups),
-            {name for group in groups for name in group["params"]},
-        )
-        self._survey, self._settings = survey, settings
+        self._groups, self._survey, self._settings = json.dumps(groups), survey, settings
+        self._trained = {name for group in groups for name in group["params"]}
         return survey
 
     def _find(self, survey: Survey, batch: Batch, evaluates: bool) -> _Traced | None:
         for traced in self._traced:
-            is_alike = traced.model_facts is survey.facts or traced.model_facts == survey.facts
-            if (
-                is_alike
-                and traced.evaluates == evaluates
-                and list(traced.batch_facts.items()) == list(batch.facts.items())
-            ):
+            if traced.model_facts is survey.facts or traced.model_facts == survey.facts:
                 traced.model_facts = survey.facts
-                if traced.trace.fits(batch.shapes):
+                if traced.evaluates == evaluates and traced.trace.fits(batch):
                     return traced
         return None
 
@@ -221,43 +226,62 @@ class Step:
         self.traces += 1
         if self.traces == _MANY_TRACES:
             last = self._traced[0]
-            name = first_change(last.batch_facts, batch.facts) or first_change(last.model_facts, survey.facts)
+            name = first_change(last.trace.batch_facts, trace.batch_facts) or first_change(
+                last.model_facts, survey.facts
+            )
             why = (
                 f"`{name.lstrip('@')}` has changed; make it a tensor, or leave it out"
                 if name
                 else "its code fixes a size; pad the batches"
             )
             warn(f"the model has been traced {self.traces} times, this time since {why}")
-        self._traced = [
-            _Traced(trace, evaluates, self._look().facts, batch.facts),
-            *self._traced[: _MOST_TRACES - 1],
-        ]
+        self._traced = [_Traced(trace, evaluates, survey.facts), *self._traced[: _MOST_TRACES - 1]]
         return self._traced[0]
 
     def _open(self, survey: Survey, template: _native.Template, batch: _Tensors) -> Mirror:
         """The first session, or another once the model trains other parameters."""
+        earlier = self._mirror if self._mirror and self._mirror.trains else None
+        if earlier and earlier.is_accumulating:
+            raise Error(
+                "this batch trains other parameters than those whose gradients are being accumulated; "
+                "change them only after a step that has `updated`, or compute all losses in each batch"
+            )
         self.sync()
         with Events() as events:
             events.show("rewriting the model")
-            title = type(self._model).__name__
-            program, report = template.program(batch, to_native(survey.tensors), title)
-            resumed = self._resumed if program.trains else None
-            if self._device["seed"] is None and not resumed and program.trains:
-                self._device["seed"] = torch.initial_seed()
-            session = _native.Session(program, to_flags(self._device)[0], [], resumed)
+            program, report = template.program(batch, to_native(survey.tensors), type(self._model).__name__)
+            session, is_resumed = self._start(program)
         mirror = Mirror(session, program, self._optimizer)
-        if self._mirror and self._mirror.trains:
-            session.take_over(self._mirror.session)
-        if resumed or (self._mirror and self._mirror.trains):
-            mirror.lend_all(survey)
+        if earlier:
+            session.take_over(earlier.session)
+        if earlier or is_resumed:
+            mirror.lend(survey.tensors)
             mirror.pull(survey)
         else:
             mirror.load_optimizer(survey)
-        if resumed and self._device["seed"] is None:
-            self._device["seed"] = resumed.seed
-        self._resumed = None if resumed else self._resumed
         self._mirror, self._rates, self.report = mirror, [], report and RewriteReport(report)
         return mirror
+
+    def _start(self, program: _native.Program) -> tuple[_native.Session, bool]:
+        """Also says whether the session has the state of a checkpoint."""
+        resumed = self._resumed if program.trains else None
+        if self._device["seed"] is None and program.trains:
+            self._device["seed"] = resumed.seed if resumed else _seed(self._optimizer)
+        flags, _ = to_flags(
+            {**self._device, "seed": _seed(None) if self._device["seed"] is None else self._device["seed"]}
+        )
+        if resumed:
+            self._resumed = None
+            try:
+                return _native.Session(program, flags, [], resumed), True
+            except Error as error:
+                if "another program" not in str(error):
+                    raise
+                warn(
+                    "the checkpoint is of a run that trained other parameters, or in another way, so only "
+                    "its weights and optimizer state go on; the count of steps and the loss scale start afresh"
+                )
+        return _native.Session(program, flags, [], None), False
 
     def _bring_up_to_date(self, mirror: Mirror, survey: Survey) -> None:
         mirror.pull(survey)
@@ -268,12 +292,19 @@ class Step:
 
     def _forget_reminder(self) -> None:
         if self._reminder:
-            self._reminder()
+            self._reminder.remove()
         self._reminder = None
 
+    def _note_training_by(self, optimizer: Optimizer) -> None:
+        if self._mirror and self._survey:
+            names = map(self._survey.names.get, map(id, _optimizer.parameters(optimizer)))
+            self._mirror.lend(name for name in names if name)
 
-def _remind(*_: object) -> None:
-    warn("the model does not have what its step has trained; call `sync()` on the step first")
+
+def _seed(optimizer: Optimizer | None) -> int:
+    """It follows `torch.manual_seed` and draws nothing, and differs for a run that goes on from another."""
+    steps = sum(float(state.get("step", 1)) for state in optimizer.state.values()) if optimizer else 0
+    return zlib.crc32(torch.get_rng_state().numpy(), int(steps) % 2**32)
 
 
 def check_model(model: nn.Module, loss: Loss) -> None:

@@ -17,15 +17,19 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .. import _native
-from .._events import warn
 from .._native import Error
 from ._batch import Batch
+from ._effects import Snapshot, check_nothing_is_carried
 from ._graph import ATEN, Graph
-from ._survey import Survey, first_change
+from ._survey import Survey
 from ._watch import Watch, refusal, refuse_custom_gradients, source_of
 
 # Export changes the state of torch for the whole process.
 _LOCK = threading.RLock()
+
+
+class _Again(Exception):
+    """The export has been spent on a trial."""
 
 
 class Trace:
@@ -35,27 +39,39 @@ class Trace:
         self, survey: Survey, batch: Batch, evaluates: bool = False, marks_float: bool = False
     ) -> None:
         results: list[str] = []
-        changes: list[str | None] = []
+        is_checked = False
 
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            before = _plain_attributes(survey)
-            given = batch.with_tensors(dict(zip(batch.tensors, tensors)))
+            nonlocal is_checked
+            before, watch = Snapshot(survey), Watch(marks_float, tensors)
+
+            def once() -> dict[str, torch.Tensor]:
+                return _results(
+                    survey.loss(survey.model, batch.with_tensors(dict(zip(batch.tensors, tensors))))
+                )
+
             try:
-                with Watch(marks_float).tracing():
-                    returned = _results(survey.loss(survey.model, given))
+                with watch.tracing():
+                    returned = once()
+                    if (changed := before.write_buffers()) and not is_checked:
+                        is_checked = True
+                        check_nothing_is_carried(survey, changed, watch, once)
+                        raise _Again
             except GuardOnDataDependentSymNode as error:
                 # If export saw it, it would print the graph so far.
                 raise _refusal_of(error) from error
+            finally:
+                before.restore()
             refuse_custom_gradients(returned["loss"])
-            results[:], changes[:] = returned, [first_change(before, _plain_attributes(survey))]
+            results[:] = returned
             return tuple(returned.values())
 
         root = _Root([survey.modules[path] for path in survey.roots], run)
         with _LOCK, _quiet(), _eval_mode(survey, evaluates), torch.inference_mode(False), torch.enable_grad():
             exported = _export(root, batch)
-        if changes[0]:
-            warn(f"the forward pass changes `{changes[0]}`, which a step will not do; keep it in a buffer")
         self.graph = Graph(exported, root, survey, list(batch.tensors), results)
+        self._unread = batch.unread
+        self.batch_facts = batch.facts_without(self._unread)
         self._shapes = batch.shapes
         inputs = set(exported.graph_signature.user_inputs)
         fakes = [
@@ -64,7 +80,11 @@ class Trace:
         symbols = [size for fake in fakes for size in fake.shape if isinstance(size, torch.SymInt)]
         self._solver = symbols[0].node.shape_env if symbols else None
         self._guards = self._solver and self._solver.produce_guards_expression(fakes, ignore_static=False)
-        self.fits = functools.lru_cache(maxsize=1024)(self._fits)
+        self._fits_shapes = functools.lru_cache(maxsize=1024)(self._fits)
+
+    def fits(self, batch: Batch) -> bool:
+        is_alike = list(batch.facts_without(self._unread).items()) == list(self.batch_facts.items())
+        return is_alike and self._fits_shapes(batch.shapes)
 
     def _fits(self, shapes: tuple[torch.Size, ...]) -> bool:
         if not self._solver or not self._guards:
@@ -85,15 +105,6 @@ class _Root(nn.Module):
         return self.run(*tensors)
 
 
-def _plain_attributes(survey: Survey) -> dict[str, Any]:
-    modules = survey.modules.items()
-    own = ((path and f"{path}.") + name for path, module in modules for name in vars(module))
-    values = (value for _, module in modules for value in vars(module).values())
-    return {
-        name: value for name, value in zip(own, values) if isinstance(value, int | float) and value == value
-    }
-
-
 def _results(returned: Any) -> dict[str, torch.Tensor]:
     results = returned if isinstance(returned, Mapping) else {"loss": returned}
     loss = results.get("loss")
@@ -105,40 +116,51 @@ def _results(returned: Any) -> dict[str, torch.Tensor]:
         raise Error(
             f"the loss is {what}, and must be one floating number, or a dict with that as `loss`; {fix}"
         )
+    if name := next(
+        (name for name, it in results.items() if isinstance(it, torch.SymFloat | torch.SymInt)), None
+    ):
+        raise Error(f"the result `{name}` is a Python number, and must be a tensor; leave out `.item()`")
     others = {str(name): it for name, it in results.items() if isinstance(it, torch.Tensor)}
     return {"loss": loss, **others}
 
 
 def _export(root: _Root, batch: Batch) -> ExportedProgram:
-    try:
+    """With all sizes open if the code allows; else with the size of images fixed, or with every size."""
+    tensors = batch.tensors.values()
+    but_images = tuple(1 if it.is_floating_point() and it.ndim > 2 else it.ndim for it in tensors)
+    choices = list(dict.fromkeys([tuple(it.ndim for it in tensors), but_images, (0,) * len(tensors)]))
+    while True:
         try:
-            return _export_with(root, batch, Dim.AUTO)
+            return _export_with(root, batch, choices[0])
+        except _Again:
+            pass
         except Error:
             raise
-        except Exception:
-            # Some code works only on plain sizes.
-            return _export_with(root, batch, Dim.STATIC)
-    except Error:
-        raise
-    except Exception as error:
-        raise _refusal_of(error) from error
+        except Exception as error:
+            del choices[0]
+            if not choices:
+                raise _refusal_of(error) from error
 
 
 def _refusal_of(error: Exception) -> Error:
     source = source_of(reversed(list(traceback.walk_tb(error.__traceback__))))
     if isinstance(error, GuardOnDataDependentSymNode):
-        fix = "use `torch.where` or a mask; in a Hugging Face model, set `layerdrop` to 0"
+        fix = "use `torch.where` or a mask; in a Hugging Face model, set `layerdrop` to 0 and `problem_type`"
         return refusal(f"the code takes a path that depends on the values in a tensor; {fix}", source)
     first = next(iter(str(error).strip().splitlines()), "")
     return refusal(f"`torch.export` cannot trace the model: {type(error).__name__}: {first}", source)
 
 
-def _export_with(root: _Root, batch: Batch, dim: Any) -> ExportedProgram:
+def _export_with(root: _Root, batch: Batch, counts: tuple[int, ...]) -> ExportedProgram:
+    """So many of the first axes of each tensor are open."""
     # Export would take two inputs that are one tensor, as `labels` often is, for the same in every batch.
     examples = tuple(
         it.detach().clone(memory_format=torch.contiguous_format) for it in batch.tensors.values()
     )
-    sizes = tuple(dict.fromkeys(range(example.ndim), dim) for example in examples)
+    sizes = tuple(
+        {axis: Dim.AUTO for axis in range(count) if example.shape[axis] > 1}
+        for example, count in zip(examples, counts)
+    )
     exported = torch.export.export(
         root, examples, dynamic_shapes=(sizes,) if examples else None, strict=False
     )
@@ -178,12 +200,14 @@ def _eval_mode(survey: Survey, evaluates: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Export warns of, and on a failure prints, things that only make sense to someone who has called it."""
-    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
-    level = log.level
-    log.setLevel(logging.CRITICAL)
+    names = ("torch.fx.experimental.symbolic_shapes", "torch._export.non_strict_utils")
+    levels = {log: log.level for log in map(logging.getLogger, names)}
     try:
+        for log in levels:
+            log.setLevel(logging.CRITICAL)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"torch\.(_?export|fx|_subclasses)|contextlib|copyreg")
             yield
     finally:
-        log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import linecache
 import os
@@ -36,6 +37,10 @@ _IN_PLACE = {f"__i{name}__" for name in "add sub mul truediv floordiv mod pow an
 }
 
 
+# The sizes in a deep convolutional net have about 20.
+_MOST_TERMS = 50
+
+
 def source_of(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """The first of these lines that is the user's, as `model.py:12: scores = q @ k`."""
     for frame, line in frames:
@@ -50,19 +55,30 @@ def refusal(message: str, source: str | None) -> Error:
     return Error(f"{message}\n    | {source}" if source else message)
 
 
+class TooIntricate(Exception):
+    """A size has become a formula on which PyTorch would spend minutes, as when a model pads by its sizes."""
+
+
 class Watch(torch.overrides.TorchFunctionMode):
     """Turns `no_grad` into `detach`, notes each call's line, and refuses hidden changes to gradients.
 
     With `marks_float`, a `.float()` that does nothing in fp32 leaves a mark, for an imitation of autocast.
     """
 
-    def __init__(self, marks_float: bool) -> None:
+    def __init__(self, marks_float: bool, inputs: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._marks_float = marks_float
         self._autocast = [True]
         # By `id`. They are kept, so that no other tensor gets the same.
         self._detached: dict[int, torch.Tensor] = {}
         self._draws: dict[int, torch.Tensor] = {}
+        self._varying = {id(tensor): tensor for tensor in inputs}
+        #: The `id` of each tensor that a call has read.
+        self.read: set[int] = set()
+
+    def varies(self, value: Any) -> bool:
+        """Whether it is a tensor that depends on the batch's values, on a trained weight or on chance."""
+        return id(value) in self._varying or (isinstance(value, torch.Tensor) and value.requires_grad)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -73,8 +89,14 @@ class Watch(torch.overrides.TorchFunctionMode):
             __exit__=lambda *_: self._autocast.pop() and None,
         )
         is_on = mock.patch.object(torch, "is_autocast_enabled", lambda *_, **__: self._autocast[-1])
+        # It only chooses a kernel, by looking at the mask's values.
+        is_causal = mock.patch.object(
+            torch.nn.modules.transformer,
+            "_detect_is_causal_mask",
+            lambda _, hint=None, size=None: hint is True,
+        )
         before = _random_states()
-        with regions, is_on, preserve_node_meta(), self:
+        with regions, is_on, is_causal, preserve_node_meta(), self:
             yield
         if _random_states() != before:
             raise Error(
@@ -96,10 +118,10 @@ class Watch(torch.overrides.TorchFunctionMode):
             name, func = "detach", torch.Tensor.detach
         source = source_of(traceback.walk_stack(sys._getframe()))
         self._check(name, func, args, kwargs, source)
-        if name in ("__lt__", "lt") and id(args[0]) in self._draws and isinstance(args[1], int | float):
+        if name.strip("_") in ("lt", "gt", "ge") and id(args[0]) in self._draws:
             # LayerDrop asks this in every layer, even if it is off.
-            if args[1] <= 0:
-                return torch.tensor(False)
+            if isinstance(args[1], int | float) and args[1] <= 0:
+                return torch.tensor(name.strip("_") != "lt")
         is_float = self._marks_float and name == "float" and args[0].dtype == torch.float32
         with annotate({SOURCE: source, WITHOUT_AUTOCAST: is_float or not self._autocast[-1]}):
             result = self._call(torch.ops.aten.alias.default if is_float else func, args, kwargs)
@@ -107,7 +129,19 @@ class Watch(torch.overrides.TorchFunctionMode):
             self._draws[id(result)] = result
         elif name == "detach" and args[0].requires_grad:
             self._detached[id(result)] = result
+        self._follow(name, tree_leaves((args, kwargs)), tree_leaves(result))
         return result
+
+    def _follow(self, name: str, given: list[Any], results: list[Any]) -> None:
+        tensors = [it for it in results if isinstance(it, torch.Tensor)]
+        takes_only_sizes = not tensors or name.startswith("new_") or name.endswith("_like")
+        if not takes_only_sizes or name == "__setitem__":
+            self.read.update(map(id, given))
+        if "rand" in name or (not takes_only_sizes and any(map(self.varies, given))):
+            self._varying.update({id(it): it for it in tensors})
+        sizes = [size for it in tensors for size in it.shape if isinstance(size, torch.SymInt)]
+        if any(_terms(size.node.expr) > _MOST_TERMS for size in sizes):
+            raise TooIntricate
 
     @staticmethod
     def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -135,7 +169,16 @@ class Watch(torch.overrides.TorchFunctionMode):
         is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         if name == "__set__" and func.__self__.__name__ == "data":
             raise refusal("assigning to `.data` cannot be traced; use `x + (new - x).detach()`", source)
-        if name in ("requires_grad_", "detach_"):
+        if isinstance(kwargs.get("generator"), torch.Generator):
+            raise refusal("a step has random numbers of its own; leave out the `generator`", source)
+        if name in ("requires_grad_", "detach_") or (
+            name == "__set__" and func.__self__.__name__ == "requires_grad"
+        ):
+            stays = (
+                name != "detach_" and [*args[1:], kwargs.get("requires_grad", kwargs.get("mode", True))][0]
+            )
+            if args[0].requires_grad and not stays:
+                raise refusal("a tensor loses its gradient in place; use `x = x.detach()`", source)
             return
         for target in tree_leaves([args[0] if is_in_place and args else None, kwargs.get("out")]):
             if not isinstance(target, torch.Tensor):
@@ -147,6 +190,11 @@ class Watch(torch.overrides.TorchFunctionMode):
                     "use `x + (new - x).detach()`, or change a parameter between steps, after `sync()`",
                     source,
                 )
+
+
+@functools.lru_cache(maxsize=4096)
+def _terms(formula: Any) -> int:
+    return 1 + sum(map(_terms, formula.args))
 
 
 def _random_states() -> tuple[Any, ...]:
@@ -170,6 +218,11 @@ def refuse_custom_gradients(loss: torch.Tensor) -> None:
             "CheckpointFunction": "turn gradient checkpointing off, or give it `use_reentrant=False`",
             "BackwardHookFunction": "remove the module's backward hook",
         }.get(function.__name__, "write it with operators and `detach`, as in `x + (x.round() - x).detach()`")
+        if function.__name__.startswith("GeneratedBackwardFor_"):
+            raise Error(
+                f"the custom operator `{function.__name__.partition('_')[2]}` has no translation; "
+                'for a mixture of experts from Hugging Face, set `experts_implementation="batched_mm"`'
+            )
         code = inspect.unwrap(function.backward).__code__
         raise refusal(
             f"`{function.__name__}` has a `backward` of its own, which halfpass cannot see; {fix}",

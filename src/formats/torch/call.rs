@@ -90,7 +90,11 @@ impl<'a> Call<'a> {
 
     /// The dtype of the first result.
     pub fn dtype(&self) -> Outcome<DType> {
-        self.node.results.first().ok_or("it has no result")?.dtype()
+        self.dtype_of(0)
+    }
+
+    pub fn dtype_of(&self, result: usize) -> Outcome<DType> {
+        self.node.results.get(result).ok_or("it has too few results")?.dtype()
     }
 
     pub fn has_gradient(&self, value: &Value) -> bool {

@@ -201,6 +201,9 @@ impl<'a> Walk<'a> {
             let Item::Tensor(mut value) = self.item(argument)? else {
                 return Err(format!("`{name}` is no tensor"));
             };
+            if let Some(dtype) = self.graph.program.main.var(name).and_then(Var::dtype) {
+                value = self.graph.cast(&value, dtype)?;
+            }
             // One buffer may get the old value of another.
             if updated.contains(value.name.as_str()) {
                 value = self.graph.emit(Op::new("assign"), &[("X", &value)])?;

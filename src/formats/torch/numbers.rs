@@ -23,7 +23,7 @@ pub(super) fn compute(call: &Call) -> Outcome<Item> {
         ("sym_sum", [Item::List(terms)]) => {
             terms.iter().try_fold(Item::Int(0), |sum, it| of_two("add", &sum, it))
         }
-        (name, [x]) => of_one(name, x),
+        (name, [x] | [x, Item::None]) => of_one(name, x),
         (name, [x, y]) => of_two(name, x, y),
         _ => None,
     };

@@ -88,8 +88,8 @@ fn batch_norm(graph: &mut Graph, call: &Call) -> Outcome<Vec<Value>> {
         // What it saves for its gradient has no other reader.
         let left_out = Value { name: String::new(), ..mean };
         results.extend([left_out.clone(), left_out]);
-        for (new, name) in moved.iter().zip(["running_mean", "running_var"]) {
-            results.push(graph.cast(new, call.tensor(name)?.dtype)?);
+        for new in &moved {
+            results.push(graph.cast(new, call.dtype_of(results.len())?)?);
         }
     }
     Ok(results)
