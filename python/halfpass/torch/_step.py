@@ -279,7 +279,8 @@ class Step:
                     raise
                 warn(
                     "the checkpoint is of a run that trained other parameters, or in another way, so only "
-                    "its weights and optimizer state go on; the count of steps and the loss scale start afresh"
+                    "its weights and optimizer state go on; the count of steps and the loss scale start "
+                    "afresh"
                 )
         return _native.Session(program, flags, [], None), False
 
