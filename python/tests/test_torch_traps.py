@@ -230,7 +230,17 @@ def carried(net, h):
     return (h * net.last).mean()
 
 
+SEEN = []
+
+
+def remembered(_, h):
+    h = h + sum(SEEN)
+    SEEN.append(h.mean().detach())
+    return h.mean()
+
+
 REFUSED = {
+    "carries `SEEN.0`": (remembered, ""),
     "carries `last`": (carried, ""),
     "loses its gradient": (lambda _, h: (h * h.clone().detach_()).mean(), "detach_()"),
     "`generator`": (lambda _, h: (h * torch.randn(4, generator=torch.Generator())).mean(), "torch.randn"),

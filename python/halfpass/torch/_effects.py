@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._events import warn
 from .._native import Error
-from ._reach import Place
+from ._reach import Items, Place
 from ._survey import Survey
 from ._watch import Watch
 
@@ -29,8 +29,8 @@ class Snapshot:
         values = list(self._values)
         for prefix, container, before in self._contents:
             if isinstance(container, list):
-                added = dict(enumerate(container[len(before) :], len(before)))
-                values += [(Place(f"{prefix}{key}", added, key), None) for key in added]
+                added = range(len(before), len(container))
+                values += [(Place(f"{prefix}{at}", Items(container), at), None) for at in added]
             else:
                 values += [(Place(f"{prefix}{key}", container, key), before.get(key)) for key in container]
         changed = [(place, old) for place, old in values if not _is_same(place.holder.get(place.key), old)]

@@ -46,7 +46,9 @@ class _Attributes:
         setattr(self._owner, key, value)
 
 
-class _Items:
+class Items:
+    """Those of a list or a tuple."""
+
     def __init__(self, items: Any) -> None:
         self._items = items
 
@@ -63,7 +65,7 @@ def places_in(name: str, value: Any, words: set[str]) -> Iterator[Place]:
     if isinstance(value, types.FunctionType):
         yield from _places_of_function(name, value, words)
     elif isinstance(value, list | tuple):
-        yield from (Place(f"{prefix}{at}", _Items(value), at) for at in range(len(value) * is_short(value)))
+        yield from (Place(f"{prefix}{at}", Items(value), at) for at in range(len(value) * is_short(value)))
     elif isinstance(value, dict):
         named = [key for key in sorted(words) if key in value]
         yield from (Place(f"{prefix}{key}", value, key) for key in named or [*value] * is_short(value))
