@@ -26,8 +26,10 @@ pub use op::{Op, Role, Slots};
 pub(crate) use place::{Place, common_module, enclosing};
 pub(crate) use program::Names;
 pub use program::Program;
+#[cfg(feature = "run")]
+pub(crate) use template::Held;
 pub use template::Template;
-pub(crate) use template::{Held, Shapes, Sizing, Specialise, State, shapes_of};
+pub(crate) use template::{Shapes, Sizing, Specialise, State, shapes_of};
 pub use tensor::Tensor;
 pub(crate) use training::{Accumulation, Ranks, Record, Reduction, Rewritten, Training};
 pub use var::{Var, VarKind};
