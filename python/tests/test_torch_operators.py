@@ -38,6 +38,7 @@ FAMILIES = {
             x.clamp(-1, 1),
             x.clamp(min=0),
             x.clamp(x.flip(1), x.flip(1) + 1),
+            x.clamp(x.flip(1), x.flip(3)),
             x.fmax(x.flip(3)),
             x.minimum(x.flip(3)),
         ),

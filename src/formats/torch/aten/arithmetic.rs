@@ -190,21 +190,33 @@ fn angle(graph: &mut Graph, call: &Call) -> Outcome<Value> {
 
 /// An element on a bound gets no gradient if the bound is a number, and half if it is a tensor.
 fn clamp(graph: &mut Graph, call: &Call) -> Outcome<Value> {
-    let (mut x, has_tensors) =
-        (call.promoted(graph)?, call.optional("min").or(call.optional("max")).is_some());
+    let (x, has_tensors) = (call.promoted(graph)?, call.optional("min").or(call.optional("max")).is_some());
     if x.dtype.widened() == DType::Fp32 && !has_tensors {
         let (least, most) = (call.float_or("min", f64::NEG_INFINITY)?, call.float_or("max", f64::INFINITY)?);
         if least <= most {
             return apply(graph, Op::new("clip").attr("min", least as f32).attr("max", most as f32), &x);
         }
     }
+    let (mut result, mut bounds) = (x.clone(), Vec::new());
     for (name, kind) in [("min", "elementwise_max"), ("max", "elementwise_min")] {
         if call.has(name) {
             let bound = call.operand(graph, name, x.dtype)?;
-            x = graph.binary_op(if has_tensors { extreme(kind) } else { Op::new(kind) }, &x, &bound)?;
+            result =
+                graph.binary_op(if has_tensors { extreme(kind) } else { Op::new(kind) }, &result, &bound)?;
+            bounds.push(bound);
         }
     }
-    Ok(x)
+    // Between equal bounds, PyTorch gives the whole gradient to one of the three.
+    if let ([least, most], true) = (&bounds[..], has_tensors && x.dtype.is_float()) {
+        let mut whole = x.clone();
+        for (beyond, bound) in [("less_than", least), ("greater_than", most)] {
+            let is_beyond = graph.binary(beyond, &x, bound)?;
+            whole = graph.select(&is_beyond, bound, &whole)?;
+        }
+        let are_equal = graph.binary("equal", least, most)?;
+        result = graph.select(&are_equal, &whole, &result)?;
+    }
+    Ok(result)
 }
 
 fn compare(graph: &mut Graph, call: &Call) -> Outcome<Value> {
