@@ -1,12 +1,12 @@
-"""Fine-tunes two pretrained models in bf16 from a `DataLoader`, saves them and reads them back.
+"""Fine-tunes two pretrained models in bf16 from a `DataLoader`, beside PyTorch, and reads them back.
 
 Run it where `halfpass`, torch, transformers and peft are installed. It downloads distilbert and SmolLM2.
 The sentences come from templates. Those that it evaluates on have subjects that training never sees.
 """
 
+import copy
 import itertools
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -42,28 +42,48 @@ def loss(model: Any, batch: Any) -> torch.Tensor:
     return model(**batch).loss
 
 
+def adamw(model: Any, lr: float, steps: int) -> tuple[torch.optim.Optimizer, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    return optimizer, hf.get_linear_schedule_with_warmup(optimizer, 3, steps)
+
+
+def tuned_by_torch(model: Any, batches: list[Any], lr: float) -> Any:
+    optimizer, scheduler = adamw(model.float().train(), lr, len(batches))
+    for batch in batches:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+    return model
+
+
 def tune(model: Any, collate: Callable[[Any], Any], lr: float, reload: Callable[[str], Any]) -> None:
     loader: DataLoader[Any] = DataLoader(reviews(SEEN), batch_size=8, shuffle=True, collate_fn=collate)  # type: ignore[arg-type]
-    held_out, began = collate(reviews(UNSEEN)), time.perf_counter()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
-    scheduler = hf.get_linear_schedule_with_warmup(optimizer, 3, 2 * len(loader))
-    step = halfpass.torch.compile(model.train(), optimizer, loss, dtype="bf16", clip_norm=1.0)
-    before, lengths = step.evaluate(held_out).loss, set()
-    for batch in itertools.chain(loader, loader):
-        lengths.add(batch["input_ids"].shape[1])
+    batches, held_out = [*loader, *loader], collate(reviews(UNSEEN))
+    twin = tuned_by_torch(copy.deepcopy(model), batches, lr)
+
+    optimizer, scheduler = adamw(model.train(), lr, len(batches))
+    step = halfpass.torch.compile(model, optimizer, loss, dtype="bf16", clip_norm=1.0)
+    before = step.evaluate(held_out).loss
+    for batch in batches:
         step(batch)
         scheduler.step()
     after = step.evaluate(held_out).loss
     step.sync()
+
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model.save_pretrained(folder)
-        in_torch = loss(reload(folder).float().eval(), held_out).item()
+        read_back, truth = (loss(it.float().eval(), held_out).item() for it in (reload(folder), twin))
+    lengths = {batch["input_ids"].shape[1] for batch in batches}
     print(
-        f"{type(model).__name__}: {step.steps_done} steps of {len(lengths)} lengths, {step.traces} traces, "
-        f"{time.perf_counter() - began:.0f} s; held-out loss {before:.4f} -> {after:.4f}, "
-        f"and {in_torch:.4f} in PyTorch's fp32 once saved and read back"
+        f"{type(model).__name__}: {step.steps_done} steps of {len(lengths)} lengths, {step.traces} traces; "
+        f"held-out loss {before:.4f} -> {after:.4f}, and {read_back:.4f} in PyTorch once saved and read "
+        f"back. PyTorch's own training in fp32 reaches {truth:.4f}"
     )
-    assert after < before / 2 and abs(in_torch - after) < 0.06 * max(1, after)
+    assert abs(read_back - after) < 0.06 * max(1, after)
+    # The two draw other dropout masks.
+    assert abs(after - truth) < 0.1 * (before - truth)
 
 
 def classifier(name: str) -> None:
