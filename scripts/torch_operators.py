@@ -24,6 +24,9 @@ SAMPLES = 8
 # leave out the results that only a backward pass reads.
 UNSETTLED = """rand empty dropout bernoulli log_normal uniform exponential multinomial cauchy geometric rrelu
 fractional resize jiterator multi_head_attention torch.ops""".split()
+# PyTorch leaves open which of equal elements a sort takes. Its scatter shares a gradient with an equal element
+# even if `include_self=False` has left that out.
+WITHOUT_TIES = ("topk", "sort", "msort", "scatter_reduce.amax", "scatter_reduce.amin")
 
 
 class Calls(nn.Module):
@@ -101,8 +104,7 @@ def check(info: Any, samples: list[Any]) -> Iterator[tuple[str, str]]:
             yield "refused", " ".join(str(error).split())
         return
     with torch.no_grad():
-        # PyTorch leaves open which of equal elements it takes.
-        for param in model.parameters() if info.name not in ("topk", "sort", "msort") else []:
+        for param in model.parameters() if info.full_name not in WITHOUT_TIES else []:
             param.round_().clamp_(-3, 3)
     try:
         faults += [("wrong at an edge", it) for it in differences(model, step, optimizer)]

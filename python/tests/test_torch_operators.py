@@ -55,6 +55,7 @@ FAMILIES = {
         *(
             x.atan2(x.flip(1)),
             x.xlogy(x.abs() + 2),
+            torch.special.xlog1py(x, x.abs() + 1),
             torch.add(x, x.long(), alpha=2),
             1 - x,
             x.long() / 2,

@@ -34,13 +34,10 @@ pub(super) const RULES: &[Rule] = &[
     one("fmod.Tensor fmod.Scalar", truncated_remainder),
     one("atan2", angle),
     one("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", |graph, call| {
-        // Where `x` is 0, so is the result, whatever the logarithm would be.
-        let [x, y] = operands(graph, call, call.dtype()?)?;
-        let tests = [graph.with_number("equal", &x, 0.0)?, graph.with_number("less_equal", &y, 0.0)?];
-        let (is_idle, one) =
-            (graph.binary("logical_and", &tests[0], &tests[1])?, graph.number(x.dtype, 1.0)?);
-        let logarithm = graph.select(&is_idle, &one, &y).and_then(|y| graph.unary("log", &y))?;
-        graph.mul(&x, &logarithm)
+        times_log(graph, call, "log", 0.0)
+    }),
+    one("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", |graph, call| {
+        times_log(graph, call, "log1p", -1.0)
     }),
     one("clamp clamp.Tensor", clamp),
     one(
@@ -217,6 +214,16 @@ fn clamp(graph: &mut Graph, call: &Call) -> Outcome<Value> {
         result = graph.select(&are_equal, &whole, &result)?;
     }
     Ok(result)
+}
+
+/// Where `x` is 0, so is the result, even if `y` is at or below the logarithm's `pole`.
+fn times_log(graph: &mut Graph, call: &Call, log: &str, pole: f64) -> Outcome<Value> {
+    let [x, y] = operands(graph, call, call.dtype()?)?;
+    let tests = [graph.with_number("equal", &x, 0.0)?, graph.with_number("less_equal", &y, pole)?];
+    let (is_idle, root) =
+        (graph.binary("logical_and", &tests[0], &tests[1])?, graph.number(x.dtype, pole + 1.0)?);
+    let logarithm = graph.select(&is_idle, &root, &y).and_then(|y| graph.unary(log, &y))?;
+    graph.mul(&x, &logarithm)
 }
 
 fn compare(graph: &mut Graph, call: &Call) -> Outcome<Value> {
