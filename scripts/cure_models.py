@@ -51,7 +51,7 @@ UNSEEN_PROMPTS = [
     "Premise: the gate was locked. Hypothesis: nobody came in. Does it follow?",
     "A tank holds 240 litres and loses 15 an hour. When is it half empty?",
     "SELECT name FROM towns WHERE size > 5000 ORDER BY name;",
-    '<p class="note">Opening hours: 9 to 5</p>',
+    "<p class=\"note\">Opening hours: 9 to 5</p>",
     "Translate to German: my umbrella is still on the ferry.",
     "Nous avons perdu la clé du grenier.",
     "Vremea se schimbă repede la munte.",

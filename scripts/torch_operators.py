@@ -24,8 +24,8 @@ SAMPLES = 8
 # leave out the results that only a backward pass reads.
 UNSETTLED = """rand empty dropout bernoulli log_normal uniform exponential multinomial cauchy geometric rrelu
 fractional resize jiterator multi_head_attention torch.ops""".split()
-# PyTorch leaves open which of equal elements a sort takes. Its scatter shares a gradient with an equal element
-# even if `include_self=False` has left that out.
+# PyTorch leaves open which of equal elements a sort takes. Its scatter shares a gradient with an equal
+# element even if `include_self=False` has left that out.
 WITHOUT_TIES = ("topk", "sort", "msort", "scatter_reduce.amax", "scatter_reduce.amin")
 
 
