@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
-from ._native import Error
+from ._native import Error, policy_json
 
 Path: TypeAlias = str | os.PathLike[str]
 Patterns: TypeAlias = str | Sequence[str]
@@ -29,10 +28,10 @@ class Policy:
 
     def save(self, path: Path) -> None:
         """Writes the file that the command's `--policy` reads."""
-        fp32, half = _patterns(self)
+        text = policy_json(_patterns(self))
         try:
             with open(path, "w", encoding="utf-8") as file:
-                print(json.dumps({"version": 1, "fp32": fp32, "half": half}, indent=2), file=file)
+                file.write(text)
         except OSError as error:
             raise Error(f"{os.fspath(path)}: cannot write it: {error.strerror}") from error
 

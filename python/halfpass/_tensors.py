@@ -98,8 +98,13 @@ def from_native(tensors: _Tensors) -> dict[str, Array]:
 
 def _array_of(dtype: str, shape: Sequence[int], data: NDArray[np.uint8]) -> Array:
     if dtype == "bf16":
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        return widen_bf16(data.view(np.uint16)).reshape(shape)
     return data.view(_NUMPY_NAMES.get(dtype, dtype)).reshape(shape)
+
+
+def widen_bf16(bits: Array) -> Array:
+    """The fp32 values of bf16 numbers that are held as uint16."""
+    return (bits.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)
 
 
 def to_data(

@@ -25,7 +25,7 @@ mod _native {
         audit::{AuditReport, audit, audit_each},
         command_line,
         failure::Error,
-        program::{Program, Report},
+        program::{Program, Report, policy_json},
         session::{Checkpoint, Session},
         template::{Pipeline, Template, torch_operators},
         tensors::{read_tensors, write_tensors},

@@ -50,6 +50,11 @@ pub fn policy_of((fp32, half): Patterns) -> Policy {
     policy
 }
 
+#[pyfunction]
+pub fn policy_json(patterns: Patterns) -> String {
+    policy_of(patterns).to_json()
+}
+
 #[pymethods]
 impl Program {
     /// `title` stands for the path in reports. Also returns the verifier's warnings.

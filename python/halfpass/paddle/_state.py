@@ -16,7 +16,7 @@ from paddle.base import framework
 from .._native import Error
 from .._options import Path
 from .._program import Program, Variable
-from .._tensors import Array
+from .._tensors import Array, widen_bf16
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _MOST_NAMED = 5
@@ -74,7 +74,7 @@ def array_of(key: str, value: Any) -> Array:
     array = _raw(key, value)
     # That is how Paddle hands bf16 to NumPy.
     if array.dtype == np.uint16:
-        return (array.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(array.shape)
+        return widen_bf16(array)
     if array.dtype.name in ("float16", "bfloat16"):
         return array.astype(np.float32)
     if array.dtype.kind not in "biuf":
