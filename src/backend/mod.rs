@@ -36,6 +36,11 @@ pub(crate) trait Device: Send {
     /// `cpu` or `cuda`.
     fn name(&self) -> &'static str;
 
+    /// Whether it runs [`crate::kernel::Attention`].
+    fn has_attention(&self) -> bool {
+        false
+    }
+
     /// How much more could be allocated, if that is known.
     fn free_bytes(&self) -> Option<u64>;
 

@@ -88,6 +88,7 @@ impl Memory<'_> {
         let sums = match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) => Vec::new(),
             Kernel::Matmul(matmul) => self.matmul(matmul),
+            Kernel::Attention(_) => unreachable!("it is planned only for a device that has it"),
             Kernel::Conv(conv) => self.conv(conv),
             Kernel::Pool(pool) => self.pool(pool),
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter),

@@ -122,6 +122,18 @@ pub(crate) enum Reduce {
     Min,
 }
 
+impl Affine {
+    /// Where it leads from the point of `shape` with this row-major position.
+    pub fn locate(&self, shape: &[usize], mut point: usize) -> usize {
+        let mut place = self.offset;
+        for (size, stride) in shape.iter().zip(&self.strides).rev() {
+            place += point % size * stride;
+            point /= size;
+        }
+        place
+    }
+}
+
 impl Binary {
     pub fn compares(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
@@ -151,6 +163,11 @@ impl Node {
             Self::Binary(_, a, b) => (*a, *b) = (new(*a), new(*b)),
             Self::Select(a, b, c) => (*a, *b, *c) = (new(*a), new(*b), new(*c)),
         }
+    }
+
+    /// What a load or lookup reads.
+    pub fn source(&self) -> Option<&Access> {
+        if let Self::Load(from) | Self::Lookup { from, .. } = self { Some(from) } else { None }
     }
 
     /// How the node itself depends on the point, apart from its operands.
@@ -223,10 +240,16 @@ impl Loop {
 
     /// Every load and lookup.
     pub fn loads(&self) -> impl Iterator<Item = &Access> {
-        self.nodes.iter().filter_map(|node| match node {
+        self.nodes.iter().filter_map(Node::source)
+    }
+
+    /// Every load, lookup and store.
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = &mut Access> {
+        let loads = self.nodes.iter_mut().filter_map(|node| match node {
             Node::Load(from) | Node::Lookup { from, .. } => Some(from),
             _ => None,
-        })
+        });
+        loads.chain(self.stores.iter_mut().map(|store| &mut store.to))
     }
 
     pub fn affines(&self) -> impl Iterator<Item = &Affine> {

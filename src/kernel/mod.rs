@@ -10,6 +10,7 @@
     expect(dead_code, unused_imports, reason = "an op's definition has its lowering in every build")
 )]
 
+mod attention;
 mod collective;
 mod emit;
 mod expr;
@@ -18,6 +19,7 @@ pub(crate) mod scalar;
 mod view;
 mod window;
 
+pub(crate) use attention::{Attention, Extent, Mask};
 pub(crate) use collective::{Collective, Exchange, awaited_collectives};
 pub(crate) use emit::{Emitter, RangeCheck};
 pub(crate) use expr::Expr;
@@ -43,6 +45,8 @@ pub(crate) enum Kernel {
     /// Loops that touch nothing that another of them writes, run as one launch.
     Group(Vec<Loop>),
     Matmul(Matmul),
+    /// Only plans for a device that has this kernel hold one.
+    Attention(Box<Attention>),
     Conv(Conv),
     Pool(Pool),
     ScatterAdd(ScatterAdd),
@@ -78,20 +82,20 @@ pub(crate) struct ScatterAdd {
 }
 
 impl Kernel {
-    /// The loops inside, a matmul's epilogue included.
+    /// The loops over tensors in memory, a matmul's epilogue included.
     pub fn loops(&self) -> &[Loop] {
         match self {
             Self::Loop(body) => std::slice::from_ref(body),
             Self::Group(bodies) => bodies,
             Self::Matmul(matmul) => matmul.epilogue.as_slice(),
-            Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) | Self::Collective(_) => &[],
+            Self::Attention(_) | Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) | Self::Collective(_) => &[],
         }
     }
 
-    /// The views read and the view written outside of [`Self::loops`].
+    /// The views read and the view written outside of [`Self::loops`] and attention.
     pub fn operands(&self) -> (Vec<&View>, Option<&View>) {
         match self {
-            Self::Loop(_) | Self::Group(_) => (Vec::new(), None),
+            Self::Loop(_) | Self::Group(_) | Self::Attention(_) => (Vec::new(), None),
             Self::Matmul(Matmul { a, b, out, .. }) => (vec![a, b], Some(out)),
             Self::Conv(Conv { target, x, filter, y, .. }) => match target {
                 ConvTarget::Output => (vec![x, filter], Some(y)),
@@ -105,15 +109,50 @@ impl Kernel {
         }
     }
 
+    fn attention(&self) -> Option<&Attention> {
+        if let Self::Attention(attention) = self { Some(attention) } else { None }
+    }
+
     /// The buffers that it reads, with repeats.
     pub fn reads(&self) -> impl Iterator<Item = BufferId> {
         let loads = self.loops().iter().flat_map(Loop::loads).map(|access| access.buffer);
-        self.operands().0.into_iter().map(|view| view.buffer).chain(loads)
+        let operands = self.operands().0.into_iter().map(|view| view.buffer);
+        operands.chain(loads).chain(self.attention().into_iter().flat_map(Attention::reads))
     }
 
     /// The buffers that it writes, with repeats.
     pub fn writes(&self) -> impl Iterator<Item = BufferId> {
         let stores = self.loops().iter().flat_map(|body| &body.stores).map(|store| store.to.buffer);
-        self.operands().1.map(|view| view.buffer).into_iter().chain(stores)
+        let out = self.operands().1.map(|view| view.buffer).into_iter();
+        out.chain(stores).chain(self.attention().into_iter().flat_map(Attention::writes))
+    }
+
+    /// Replaces each buffer that it reads or writes by `new(buffer)`.
+    pub fn rename(&mut self, new: impl Fn(BufferId) -> BufferId) {
+        let (mut views, mut loops, mut matmuls): (Vec<&mut View>, Vec<&mut Loop>, Vec<&mut Matmul>) = Default::default();
+        match self {
+            Self::Loop(body) => loops.push(body),
+            Self::Group(bodies) => loops.extend(bodies),
+            Self::Matmul(matmul) => matmuls.push(matmul),
+            Self::Attention(attention) => {
+                let Attention { before, body, after, mask } = &mut **attention;
+                matmuls.extend(before.iter_mut().chain(after));
+                loops.push(body);
+                if let Some(Mask { keys, plain }) = mask {
+                    views.push(keys);
+                    loops.push(plain);
+                }
+            }
+            Self::Conv(Conv { x, filter, y, .. }) => views.extend([x, filter, y]),
+            Self::Pool(Pool { x, y, x_grad, .. }) => views.extend([x, y].into_iter().chain(x_grad)),
+            Self::ScatterAdd(ScatterAdd { index, updates, out }) => views.extend([index, updates, out]),
+            Self::Collective(Collective { input, out, .. }) => views.extend([input, out]),
+        }
+        for Matmul { a, b, out, epilogue } in matmuls {
+            views.extend([a, b, out]);
+            loops.extend(epilogue);
+        }
+        views.into_iter().for_each(|view| view.buffer = new(view.buffer));
+        loops.into_iter().flat_map(Loop::accesses_mut).for_each(|access| access.buffer = new(access.buffer));
     }
 }

@@ -26,6 +26,12 @@ impl fmt::Display for Plan {
                     self.name(output.buffer)
                 )?;
             }
+            if let Kernel::Attention(attention) = &task.kernel {
+                let (reads, writes) = (self.names(attention.reads()), self.names(attention.writes()));
+                let mask = if attention.mask.is_some() { " with a mask" } else { "" };
+                writeln!(f, "    {} {:?}{mask} {reads} => {writes}", kind(&task.kernel), attention.shape())?;
+                self.write_loop(f, &attention.body)?;
+            }
             let loops = task.kernel.loops();
             loops.iter().take(MOST_LOOPS).try_for_each(|body| self.write_loop(f, body))?;
             if loops.len() > MOST_LOOPS {
@@ -64,6 +70,7 @@ fn kind(kernel: &Kernel) -> &'static str {
     match kernel {
         Kernel::Loop(_) | Kernel::Group(_) => "loop",
         Kernel::Matmul(_) => "matmul",
+        Kernel::Attention(_) => "attention",
         Kernel::Conv(_) => "conv",
         Kernel::Pool(_) => "pool",
         Kernel::ScatterAdd(_) => "scatter",

@@ -40,7 +40,7 @@ impl Known {
     pub fn values(&self, view: &View) -> Option<Vec<Scalar>> {
         let at = Affine { offset: view.offset, strides: view.strides.clone() };
         (0..view.len())
-            .map(|point| self.get(view.buffer, view.dtype, locate(&at, &view.shape, point)))
+            .map(|point| self.get(view.buffer, view.dtype, at.locate(&view.shape, point)))
             .collect()
     }
 
@@ -64,7 +64,7 @@ impl Known {
         }
         for store in &body.stores {
             for (point, value) in values[store.value].iter().enumerate() {
-                let place = locate(&store.to.at, &body.shape, point);
+                let place = store.to.at.locate(&body.shape, point);
                 self.elements.insert((store.to.buffer, place), value.round(store.to.dtype));
             }
         }
@@ -73,7 +73,7 @@ impl Known {
 
     fn evaluate(&self, body: &Loop, node: &Node, values: &[Vec<Scalar>], point: usize) -> Option<Scalar> {
         let (place, value) =
-            (|at: &Affine| locate(at, &body.shape, point), |node: usize| values[node][point]);
+            (|at: &Affine| at.locate(&body.shape, point), |node: usize| values[node][point]);
         let load = |from: &Access, past: usize| self.get(from.buffer, from.dtype, place(&from.at) + past);
         Some(match *node {
             Node::Const(value) => value,
@@ -99,20 +99,10 @@ fn reduced(body: &Loop, op: Reduce, terms: &[Scalar]) -> Vec<Scalar> {
         offset: 0,
         strides: strides.map(|(stride, &folds)| if folds { 0 } else { stride }).collect(),
     };
-    let row = |point: usize| locate(&rows, &body.shape, point);
+    let row = |point: usize| rows.locate(&body.shape, point);
     let mut totals = Vec::from_iter(terms.iter().map(|term| op.identity(term.ty())));
     for (point, &term) in terms.iter().enumerate() {
         totals[row(point)] = totals[row(point)].binary(op.binary(), term);
     }
     (0..terms.len()).map(|point| totals[row(point)]).collect()
-}
-
-/// Where `at` leads from the point of `shape` with this row-major position.
-fn locate(at: &Affine, shape: &[usize], mut point: usize) -> usize {
-    let mut place = at.offset;
-    for (size, stride) in shape.iter().zip(&at.strides).rev() {
-        place += point % size * stride;
-        point /= size;
-    }
-    place
 }

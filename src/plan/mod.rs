@@ -28,17 +28,19 @@ pub(crate) use work::{Storage, Task, Work};
 
 use crate::kernel::Dispatch;
 
-/// How to plan. No choice changes a result.
+/// How to plan. No choice changes a rounding.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Options {
     pub fusion: bool,
+    /// Whether fusion may make attention one kernel, which the device must then have.
+    pub attention: bool,
     /// Every buffer gets an allocation of its own and of its exact size, so that a stray access shows.
     pub exact_allocations: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fusion: true, exact_allocations: false }
+        Self { fusion: true, attention: true, exact_allocations: false }
     }
 }
 
@@ -53,7 +55,7 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(mut work: Work, options: Options) -> Self {
         prune::prune(&mut work);
-        let graph = if options.fusion { fusion::fuse(&mut work) } else { graph::Graph::take(&mut work) };
+        let graph = if options.fusion { fusion::fuse(&mut work, options.attention) } else { graph::Graph::take(&mut work) };
         work.tasks = order::order(&work, graph, options.fusion);
         let memory = Memory::plan(&work, !options.exact_allocations);
         Self { work, memory }

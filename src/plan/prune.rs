@@ -11,6 +11,11 @@ pub(super) fn prune(work: &mut Work) {
             body.stores.retain(|store| needed[store.to.buffer.0]);
             tidy(body);
         }
+        if let Kernel::Attention(attention) = &mut task.kernel {
+            let unused = Vec::from_iter(attention.writes().filter(|buffer| !needed[buffer.0]));
+            attention.body.stores.retain(|store| !unused.contains(&store.to.buffer));
+            attention.body.drop_unused_nodes();
+        }
         // Other ranks wait for a collective whether or not this one needs its result.
         let is_needed = task.collective().is_some() || task.kernel.writes().any(|buffer| needed[buffer.0]);
         if is_needed {

@@ -37,6 +37,11 @@ pub(crate) enum Storage {
 }
 
 impl Storage {
+    /// For a buffer that is no state.
+    pub fn of_temporary(buffer: &Buffer) -> Self {
+        if buffer.constant.is_some() { Self::Constant } else { Self::Scratch }
+    }
+
     pub fn is_scratch(self) -> bool {
         self == Self::Scratch
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::attention::Attention;
 use super::collectives::Transfer;
 use super::conv::Conv;
 use super::loops::{Epilogue, Loops};
@@ -45,6 +46,7 @@ pub(super) struct Compiled {
 enum Code {
     Loops(Loops),
     Matmul(Box<Matmul>, [Pointer; 3], Option<Box<Epilogue>>),
+    Attention(Box<Attention>),
     Conv(Box<Conv>, [Pointer; 3]),
     Pool(Box<Pool>),
     ScatterAdd(ScatterAdd),
@@ -64,6 +66,7 @@ impl Compiled {
                     matmul.epilogue.as_ref().map(|body| Epilogue::new(body, isa, buffers).map(Box::new));
                 Code::Matmul(Box::new(Matmul::new(matmul, isa, threads)), operands, epilogue.transpose()?)
             }
+            Kernel::Attention(attention) => Code::Attention(Box::new(Attention::new(attention, isa, threads, buffers)?)),
             Kernel::Conv(conv) => {
                 let operands =
                     [buffers.dense(&conv.x)?, buffers.dense(&conv.filter)?, buffers.dense(&conv.y)?];
@@ -77,11 +80,12 @@ impl Compiled {
         Ok(Self { guard, code })
     }
 
-    /// Whether it is a loop or a matmul so short that moving its data to another core would cost more than it saves.
+    /// Whether it is so short that moving its data to another core would cost more than it saves.
     pub fn is_short(&self) -> bool {
         match &self.code {
             Code::Loops(loops) => !loops.is_long(),
             Code::Matmul(matmul, ..) => !matmul.is_long(),
+            Code::Attention(attention) => !attention.is_long(),
             Code::Collective(_) => true,
             Code::Conv(..) | Code::Pool(_) | Code::ScatterAdd(_) => false,
         }
@@ -91,6 +95,7 @@ impl Compiled {
         match &self.code {
             Code::Loops(loops) => loops.workspace_bytes(),
             Code::Matmul(matmul, ..) => matmul.workspace_bytes(),
+            Code::Attention(attention) => attention.workspace_bytes(),
             Code::Conv(conv, _) => conv.workspace_bytes(),
             Code::Pool(_) | Code::Collective(_) => 0,
             Code::ScatterAdd(scatter) => scatter.workspace_bytes(),
@@ -102,6 +107,7 @@ impl Compiled {
         match &self.code {
             Code::Loops(loops) => loops.scratch_bytes(),
             Code::Matmul(.., Some(epilogue)) => epilogue.scratch_bytes(),
+            Code::Attention(attention) => attention.scratch_bytes(),
             Code::Pool(pool) => pool.scratch_bytes(),
             Code::Matmul(..) | Code::Conv(..) | Code::ScatterAdd(_) | Code::Collective(_) => 0,
         }
@@ -131,6 +137,7 @@ impl Compiled {
                 Code::Conv(conv, [x, filter, y]) => {
                     conv.run(x.at(0), filter.at(0), y.at(0), workspace, threads)
                 }
+                Code::Attention(attention) => attention.run(context),
                 Code::Pool(pool) => pool.run(context),
                 Code::ScatterAdd(scatter) => scatter.run(context),
                 Code::Collective(transfer) => transfer.stage(),

@@ -1,5 +1,6 @@
 //! The CPU device. Loading an executable checks its accesses and compiles its kernels; running only follows pointers.
 
+mod attention;
 mod collectives;
 mod conv;
 mod dispatch;
@@ -122,6 +123,10 @@ impl Cpu {
 impl Device for Cpu {
     fn name(&self) -> &'static str {
         "cpu"
+    }
+
+    fn has_attention(&self) -> bool {
+        true
     }
 
     fn free_bytes(&self) -> Option<u64> {

@@ -242,8 +242,11 @@ fn likelihood_forward(cx: &mut Lower) -> OpResult {
     let x = cx.input("X")?;
     cx.check_indices("Label", x.shape[1], Some(cx.int("ignore_index")))?;
     let (label, ignored, weight) = weighted_labels(cx, &x)?;
-    let picked = if x.len() == 0 { 0.0.into() } else { Expr::lookup(&x, 1, &label) };
-    let loss = ignored.select(0.0, -picked * &weight);
+    // A masked sum, unlike a lookup, lets the ops that make `x` fuse into this loop.
+    let picked = cx.emit.alloc(x.dtype, &label.shape);
+    let is_class = Expr::coordinate(1, x.rank()).equals(&label);
+    cx.emit.run(&x.shape, &[1], &[(&picked, is_class.select(&x, 0.0).sum())]);
+    let loss = ignored.select(0.0, -Expr::load(&picked) * &weight);
     let out = cx.output("Out")?;
     if cx.text("reduction") == "none" {
         let out = cx.emit.reshape(&out, &label.shape);

@@ -91,6 +91,21 @@ impl Embedding {
         covered == guest.shape && rows_agree
     }
 
+    /// Makes the host's last axis, which must be all that it folds, run along all that the guest folds.
+    /// A result for each row does not say so by itself.
+    pub fn share_rows(&mut self, host: &Loop, guest: &Loop) -> Option<()> {
+        let only = |body: &Loop| {
+            let mut folded = (0..body.shape.len()).filter(|&axis| body.reduced[axis]);
+            folded.next().filter(|_| folded.next().is_none())
+        };
+        let (own, along) = (only(host)?, only(guest)?);
+        let (last, others) = self.axes.split_last_mut()?;
+        let is_whole = last.host == own && [last.size, guest.shape[along]] == [host.shape[own]; 2];
+        let is_alone = others.iter().all(|axis| axis.guest.is_none_or(|(other, _)| other != along));
+        (is_whole && is_alone && self.start[along] == 0 && *last.guest.get_or_insert((along, 1)) == (along, 1))
+            .then_some(())
+    }
+
     /// One of the guest's affines, over the host's split axes.
     pub fn carry(&self, affine: &Affine) -> Affine {
         let moved: usize = self.start.iter().zip(&affine.strides).map(|(at, stride)| at * stride).sum();

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use super::scalars::{is_scalar_update, join_scalars};
 use super::splice::{as_epilogue, joined};
 use super::{MOST_NODES, MOST_OPERANDS};
-use crate::kernel::{Access, Affine, BufferId, Kernel, Loop, Matmul, Node};
+use crate::kernel::{Affine, BufferId, Kernel, Loop, Matmul, Node};
 use crate::plan::graph::{Direction, Graph, Pair};
 use crate::plan::prune::tidy;
 use crate::plan::work::{Task, Work};
@@ -144,16 +144,13 @@ impl Merger<'_> {
         let Kernel::Matmul(matmul @ Matmul { out, epilogue: None, .. }) = &self.graph.get(id)?.kernel else {
             return None;
         };
-        let shape = [out.shape[0] * out.shape[1], out.shape[2]];
-        let at = Affine { offset: out.offset, strides: vec![shape[1], 1] };
-        let result = Access { buffer: out.buffer, dtype: out.dtype, at };
         let (pair, epilogue) =
             self.graph.readers[out.buffer.0].iter().take(MOST_SIBLINGS).find_map(|&reader| {
                 let task =
                     self.graph.get(reader).filter(|task| !task.in_update && !self.writes_state(task))?;
                 let body =
                     task.body().filter(|body| task.guard.is_none() && !body.reduced.contains(&true))?;
-                let epilogue = as_epilogue(body, &result, shape)?;
+                let epilogue = as_epilogue(body, out)?;
                 Some((self.graph.pair(id, reader)?, epilogue))
             })?;
         self.replace(pair, Kernel::Matmul(Matmul { epilogue: Some(epilogue), ..matmul.clone() }))

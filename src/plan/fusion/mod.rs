@@ -1,4 +1,4 @@
-//! Removes sweeps over memory without changing a bit of any result.
+//! Removes sweeps over memory. Only [`softmax`] changes a bit of any result, by the order of its sums.
 //!
 //! Where a store and its load vanish, a rounding takes their place. A loop that reduces keeps the order of its
 //! axes and the rows that it folds, so its sums are taken in the same order.
@@ -9,6 +9,7 @@ mod nodes;
 mod recompute;
 mod repeats;
 mod scalars;
+mod softmax;
 mod splice;
 
 use super::graph::Graph;
@@ -22,7 +23,7 @@ const MOST_NODES: usize = 160;
 const MOST_OPERANDS: usize = 24;
 
 /// Takes the tasks out of `work`, and returns fewer that do the same.
-pub(super) fn fuse(work: &mut Work) -> Graph {
+pub(super) fn fuse(work: &mut Work, has_attention: bool) -> Graph {
     for task in &mut work.tasks {
         if let Kernel::Loop(body) = &mut task.kernel {
             *body = nodes::simplified(body);
@@ -31,6 +32,7 @@ pub(super) fn fuse(work: &mut Work) -> Graph {
     }
     repeats::share_repeats(work);
     prune(work);
+    softmax::fuse_chains(work, has_attention);
     recompute::recompute(work);
     prune(work);
     spread_guards(work);

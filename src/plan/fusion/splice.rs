@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::embed::Embedding;
 use super::nodes::Nodes;
-use crate::kernel::{Access, Affine, BufferId, Loop, Node, NodeId, Store};
+use crate::kernel::{Access, Affine, BufferId, Loop, Node, NodeId, Store, View};
 use crate::plan::prune::tidy;
 
 /// `consumer`, computing for itself what `recipe`, a map with one store, would have written.
@@ -14,7 +14,7 @@ pub(super) fn inlined(recipe: &Loop, consumer: &Loop) -> Option<Loop> {
     let buffer = recipe.stores[0].to.buffer;
     let mut body = consumer.clone();
     while let Some(load) =
-        body.nodes.iter().position(|node| source(node).is_some_and(|from| from.buffer == buffer))
+        body.nodes.iter().position(|node| node.source().is_some_and(|from| from.buffer == buffer))
     {
         body = inline_load(recipe, &body, load)?;
     }
@@ -22,19 +22,19 @@ pub(super) fn inlined(recipe: &Loop, consumer: &Loop) -> Option<Loop> {
     Some(body)
 }
 
-fn source(node: &Node) -> Option<&Access> {
-    if let Node::Load(from) | Node::Lookup { from, .. } = node { Some(from) } else { None }
-}
-
-fn inline_load(recipe: &Loop, consumer: &Loop, load: NodeId) -> Option<Loop> {
-    let from = source(&consumer.nodes[load])?;
+/// `consumer` with one load replaced by `recipe`, which has one store. If that reduces, its rows must be the consumer's.
+pub(super) fn inline_load(recipe: &Loop, consumer: &Loop, load: NodeId) -> Option<Loop> {
+    let from = consumer.nodes[load].source()?;
     let (mut shape, mut at) = (consumer.shape.clone(), from.at.clone());
     // The index of a lookup is one more axis, which the recipe's loads then look up in turn.
     if let Node::Lookup { stride, count, .. } = consumer.nodes[load] {
         shape.push(count);
         at.strides.push(stride);
     }
-    let embedding = Embedding::find(&shape, &at, &recipe.shape, &recipe.stores[0].to.at)?;
+    let mut embedding = Embedding::find(&shape, &at, &recipe.shape, &recipe.stores[0].to.at)?;
+    if recipe.nodes.iter().any(|node| matches!(node, Node::Reduce(..))) {
+        embedding.share_rows(consumer, recipe)?;
+    }
     let host = embedding.split(consumer);
     if embedding.axes.len() > host.shape.len() + 1 {
         return None;
@@ -99,7 +99,7 @@ pub(super) fn chained(bodies: &[&Loop]) -> Option<Loop> {
     let (mut nodes, mut stores) = (Nodes::default(), IndexMap::<BufferId, Vec<Store>>::new());
     for body in bodies {
         let more = nodes.copy(body, |nodes, node| {
-            match (&node, source(&node).and_then(|from| stores.get(&from.buffer))) {
+            match (&node, node.source().and_then(|from| stores.get(&from.buffer))) {
                 (_, None) => Some(nodes.add(node)),
                 (Node::Load(from), Some(parts)) => {
                     nodes.reload(parts.iter().find(|part| part.to.at == from.at)?, from.dtype)
@@ -113,7 +113,10 @@ pub(super) fn chained(bodies: &[&Loop]) -> Option<Loop> {
 }
 
 /// `body` over the rows and columns of a matmul's result, if each point then reads only its own element of it.
-pub(super) fn as_epilogue(body: &Loop, result: &Access, shape: [usize; 2]) -> Option<Loop> {
+pub(super) fn as_epilogue(body: &Loop, out: &View) -> Option<Loop> {
+    let shape = [out.shape[0] * out.shape[1], out.shape[2]];
+    let at = Affine { offset: out.offset, strides: vec![shape[1], 1] };
+    let result = Access { buffer: out.buffer, dtype: out.dtype, at };
     let space =
         Loop { shape: shape.to_vec(), reduced: vec![false; 2], nodes: Vec::new(), stores: Vec::new() };
     let load = body.loads().find(|load| load.buffer == result.buffer)?;
@@ -124,7 +127,7 @@ pub(super) fn as_epilogue(body: &Loop, result: &Access, shape: [usize; 2]) -> Op
     let mut epilogue = embedding.moved(body, &space);
     let own = embedding.carry(&load.at);
     let mut reads =
-        epilogue.nodes.iter().filter(|node| source(node).is_some_and(|from| from.buffer == result.buffer));
+        epilogue.nodes.iter().filter(|node| node.source().is_some_and(|from| from.buffer == result.buffer));
     if !reads.all(|node| matches!(node, Node::Load(from) if from.at == own)) {
         return None;
     }

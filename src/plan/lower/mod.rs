@@ -340,9 +340,7 @@ impl<'a> Lowering<'a> {
         let mut work = self.work;
         work.buffers = self.emit.buffers;
         let rest = work.buffers[work.storage.len()..].iter();
-        work.storage.extend(
-            rest.map(|buffer| if buffer.constant.is_some() { Storage::Constant } else { Storage::Scratch }),
-        );
+        work.storage.extend(rest.map(Storage::of_temporary));
         new.iter().for_each(|(&var, view)| work.storage[view.buffer.0] = Storage::New(var));
         work.reads_state = self.read_state.into_iter().collect();
         Ok(work)

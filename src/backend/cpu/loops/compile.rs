@@ -1,6 +1,5 @@
 //! Turns a loop's nodes into operations, each placed where it runs least often.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use super::super::Isa;
@@ -13,9 +12,10 @@ use super::registers::{Destination, List, Op, OpId, Ops};
 use super::simplify::end;
 use super::space::{Space, Sweep};
 use super::{arithmetic, transfer};
+use crate::collections::HashMap;
 use crate::error::Result;
 use crate::ir::DType;
-use crate::kernel::{self, Affine, Loop, Node, NodeId, Reduce, Ty, Unary};
+use crate::kernel::{self, Affine, BufferId, Loop, Node, NodeId, Reduce, Ty, Unary};
 
 /// Rough cycles for a vector of lanes, where that is not about one.
 const FUNCTION_COST: usize = 6;
@@ -50,6 +50,7 @@ struct Compiler<'a> {
     /// The first element of each load and lookup, then of each store.
     sources: Vec<Pointer>,
     targets: Vec<Pointer>,
+    locals: &'a HashMap<BufferId, usize>,
     ops: Ops,
     /// The operation that holds each node's value.
     values: Vec<Option<OpId>>,
@@ -63,8 +64,8 @@ struct Compiler<'a> {
 }
 
 /// `body` has been simplified, and `space` is its own.
-pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers) -> Result<Program> {
-    let (sources, targets, snapshots) = resolve(body, buffers)?;
+pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers, locals: &HashMap<BufferId, usize>) -> Result<Program> {
+    let (sources, targets, snapshots) = resolve(body, buffers, locals)?;
     let phases = body.phases();
     let phase_count = phases.iter().max().map_or(1, |last| last + 1);
     let mut compiler = Compiler {
@@ -76,20 +77,24 @@ pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers) ->
         variations: variations(body, &space),
         sources,
         targets,
+        locals,
         ops: Ops::new(phase_count),
         values: vec![None; body.nodes.len()],
-        spreads: HashMap::new(),
-        cells: HashMap::new(),
+        spreads: HashMap::default(),
+        cells: HashMap::default(),
         absorbed: vec![false; body.nodes.len()],
-        formulas: HashMap::new(),
+        formulas: HashMap::default(),
     };
     let totals = compiler.emit_all(phase_count);
     Ok(compiler.ops.finish(space, totals, snapshots))
 }
 
 /// Checks every access, and gives the first element of each node's and each store's.
-fn resolve(body: &Loop, buffers: &Buffers) -> Result<(Vec<Pointer>, Vec<Pointer>, Vec<Snapshot>)> {
+fn resolve(body: &Loop, buffers: &Buffers, locals: &HashMap<BufferId, usize>) -> Result<(Vec<Pointer>, Vec<Pointer>, Vec<Snapshot>)> {
     let locate = |access: &kernel::Access, beyond: usize| {
+        if let Some(&offset) = locals.get(&access.buffer) {
+            return Ok(Pointer::NULL.plus(offset));
+        }
         let count = extent(&body.shape, &access.at.strides).saturating_add(beyond);
         buffers.elements(access.buffer, access.dtype, access.at.offset, count)
     };
@@ -193,7 +198,7 @@ impl Compiler<'_> {
     /// How much of large tensors each point loads.
     fn streamed_bytes(&self) -> usize {
         let bytes = |node: &Node| match node {
-            Node::Load(from) => self.access(Pointer::NULL, &from.at, from.dtype.size()).stream_bytes,
+            Node::Load(from) => self.access(Pointer::NULL, from).stream_bytes,
             _ => 0,
         };
         self.body.nodes.iter().map(bytes).sum()
@@ -323,7 +328,7 @@ impl Compiler<'_> {
         let Node::Unary(Unary::Abs, load) = self.body.nodes[term] else { return None };
         let Node::Load(from) = &self.body.nodes[load] else { return None };
         let (run, source) = (reduce::largest_magnitude(self.isa, from.dtype)?, self.sources[load]);
-        let access = self.access(source, &from.at, from.dtype.size());
+        let access = self.access(source, from);
         if self.space.sweep != Sweep::Across || access.place.columns.stride != 1 {
             return None;
         }
@@ -365,12 +370,16 @@ impl Compiler<'_> {
         })
     }
 
-    /// `size` is that of an element in memory.
-    fn access(&self, start: Pointer, at: &Affine, size: usize) -> Box<Access> {
-        let place = self.space.place(self.body, start, &at.strides);
-        let large = extent(&self.body.shape, &at.strides).saturating_mul(size) >= SMALLEST_STREAM;
-        let stream_bytes = if large && place.columns.stride == 1 { size } else { 0 };
-        Box::new(Access { place, origin: at.offset, lookup: (0, 0), stream_bytes })
+    fn positions(&self, at: &Affine) -> Access {
+        let (place, start) = (self.space.place(self.body, &at.strides), Pointer::NULL);
+        Access { start, is_local: false, place, origin: at.offset, lookup: (0, 0), stream_bytes: 0 }
+    }
+
+    fn access(&self, start: Pointer, to: &kernel::Access) -> Box<Access> {
+        let (access, size, is_local) = (self.positions(&to.at), to.dtype.size(), self.locals.contains_key(&to.buffer));
+        let large = extent(&self.body.shape, &to.at.strides).saturating_mul(size) >= SMALLEST_STREAM;
+        let stream_bytes = if large && !is_local && access.place.columns.stride == 1 { size } else { 0 };
+        Box::new(Access { start, is_local, stream_bytes, ..access })
     }
 
     fn emit(&mut self, id: NodeId, list: List) -> OpId {
@@ -387,7 +396,7 @@ impl Compiler<'_> {
             let operands = self.body.nodes[inner].operands().chain(node.operands().filter(|&at| at != inner));
             let mut inputs: Vec<OpId> = operands.map(|at| self.operand(at)).collect();
             if let Node::Position(at) = &self.body.nodes[inner] {
-                let detail = Detail::Access(self.access(Pointer::NULL, at, 0));
+                let detail = Detail::Access(Box::new(self.positions(at)));
                 inputs.push(
                     self.ops.push(
                         list,
@@ -405,7 +414,7 @@ impl Compiler<'_> {
             operands.map(|at| if scalar { self.value(at) } else { self.operand(at) }).collect();
         let op =
             |run: Primitive, detail: Detail, inputs| Op { scalar, detail, ..Op::new(run, Some(ty), inputs) };
-        let positions = |at: &Affine| Detail::Access(self.access(Pointer::NULL, at, 0));
+        let positions = |at: &Affine| Detail::Access(Box::new(self.positions(at)));
         let slow = |types: Vec<Ty>, inputs| {
             let detail = Detail::Node(Box::new((node.clone(), types)));
             Op { cost: SLOW_COST, lanewise: true, ..op(arithmetic::slow, detail, inputs) }
@@ -449,7 +458,7 @@ impl Compiler<'_> {
     fn emit_load(&mut self, id: NodeId, list: List, from: &kernel::Access, inputs: Vec<OpId>) -> OpId {
         let (isa, dtype, start, scalar) =
             (self.isa, from.dtype, self.sources[id], !self.variations[id].in_tile);
-        let mut access = self.access(start, &from.at, dtype.size());
+        let mut access = self.access(start, from);
         let step = access.place.columns.stride;
         // An element that is overwritten, and also stored elsewhere, has to be set aside first.
         let moved = self.targets.contains(&start) && self.body.stores.iter().any(|store| store.value == id);
@@ -480,7 +489,7 @@ impl Compiler<'_> {
         for index in stores {
             let kernel::Store { to, value } = &self.body.stores[index];
             let scalar = !self.variations[self.body.nodes.len() + index].in_tile;
-            let access = self.access(self.targets[index], &to.at, to.dtype.size());
+            let access = self.access(self.targets[index], to);
             let fast = transfer::store(self.isa, to.dtype).filter(|_| access.place.columns.stride == 1);
             let mut value = if scalar { self.value(*value) } else { self.full(*value, list) };
             if let (Some(run), None) = (transfer::encode(self.isa, to.dtype), fast) {

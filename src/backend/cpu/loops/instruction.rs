@@ -50,6 +50,9 @@ pub(super) enum Detail {
 
 #[derive(Clone)]
 pub(super) struct Access {
+    /// The first element; or, for a local tensor, its offset as an address.
+    pub start: Pointer,
+    pub is_local: bool,
     pub place: Place,
     /// Added to positions.
     pub origin: usize,
@@ -59,12 +62,22 @@ pub(super) struct Access {
     pub stream_bytes: usize,
 }
 
+impl Access {
+    /// The first element.
+    #[inline(always)]
+    pub fn first(&self, frame: &Frame) -> Pointer {
+        if self.is_local { frame.origin.plus(self.start.at::<u8>(0).addr()) } else { self.start }
+    }
+}
+
 /// What one worker is working on.
 pub(super) struct Frame {
     /// The worker's memory: totals, slots, then registers.
     pub scratch: Pointer,
     /// A pointer for each value: to its register, or to where it lies in a tensor.
     pub slots: Pointer,
+    /// What the offsets of local tensors count from.
+    pub origin: Pointer,
     pub tile: Tile,
     pub len: usize,
     /// Running sums start afresh with this tile.

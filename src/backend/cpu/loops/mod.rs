@@ -16,14 +16,16 @@ mod transfer;
 
 use std::ops::Range;
 
-use super::memory::Buffers;
+use super::memory::{Buffers, Pointer};
 use super::{Context, Isa};
+use crate::collections::HashMap;
 use crate::error::Result;
-use crate::kernel::Loop;
+use crate::kernel::{BufferId, Loop};
 use compile::compile;
 use program::Program;
 use simplify::simplified;
-use space::{Space, Tile};
+use space::Space;
+pub(super) use space::Tile;
 
 /// Rough cycles below which a task gains less than its hand-off and its cold cache cost.
 const SMALLEST_TASK: usize = 12_000;
@@ -62,7 +64,7 @@ impl Loops {
         for body in bodies.iter().filter(|body| body.len() > 0) {
             let mut body = simplified(body);
             body.coalesce();
-            let program = compile(&body, Space::new(&body), isa, buffers)?;
+            let program = compile(&body, Space::new(&body), isa, buffers, &HashMap::default())?;
             let partials = workspace_bytes;
             workspace_bytes += program.partial_bytes();
             members.push(Member { program, partials });
@@ -146,7 +148,7 @@ pub(super) struct Epilogue(Program);
 impl Epilogue {
     pub fn new(body: &Loop, isa: Isa, buffers: &Buffers) -> Result<Self> {
         let body = simplified(body);
-        compile(&body, Space::matrix(&body), isa, buffers).map(Self)
+        compile(&body, Space::matrix(&body), isa, buffers, &HashMap::default()).map(Self)
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -168,5 +170,28 @@ impl Epilogue {
             // SAFETY: the caller's conditions, and the rectangle lies in the matrix.
             unsafe { self.0.run_rectangle(area, context.scratch(worker)) }
         }
+    }
+}
+
+/// A loop over rows that runs some keys of some rows at a time, on *local* tensors that only the worker has.
+pub(super) struct BlockLoop(Program);
+
+impl BlockLoop {
+    /// `locals` has the offset of each local tensor, which is not 0. The loop overwrites nothing else that it loads.
+    pub fn new(body: &Loop, isa: Isa, buffers: &Buffers, locals: &HashMap<BufferId, usize>) -> Result<Self> {
+        let body = simplified(body);
+        compile(&body, Space::rows(&body), isa, buffers, locals).map(Self)
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.0.scratch_bytes
+    }
+
+    /// Takes each area for whole rows. The offsets of local tensors count from `origin`.
+    ///
+    /// The regions must be alive, the areas must lie in the loop and in the local tensors, and `scratch` is the worker's.
+    pub unsafe fn run(&self, areas: impl Iterator<Item = Tile>, origin: Pointer, scratch: Pointer) {
+        // SAFETY: the caller's conditions.
+        unsafe { self.0.run_rows(areas, origin, scratch) }
     }
 }

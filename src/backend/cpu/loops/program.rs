@@ -100,10 +100,7 @@ impl Program {
                     worker.run(&self.once, worker.first_tile(area));
                 }
                 if space.parts == 1 {
-                    for phase in &self.phases {
-                        worker.run(&phase.head, worker.first_tile(area));
-                        worker.sweep(phase, area);
-                    }
+                    self.run_unit(&mut worker, area);
                 } else if part == 0 || !self.phases[stage].body.is_empty() {
                     let cells = self.phases[stage].cells().unwrap_or(self.cells..self.cells);
                     if part == 0 || job == jobs.start {
@@ -149,13 +146,40 @@ impl Program {
         }
     }
 
+    /// Runs any rectangles within [`Space::rows`], each as if its rows were whole.
+    pub unsafe fn run_rows(&self, areas: impl Iterator<Item = Tile>, origin: Pointer, scratch: Pointer) {
+        let Space { tile_height, tile_width, .. } = self.space;
+        // SAFETY: the caller's conditions are those of the primitives, and the tiles fit the registers.
+        unsafe {
+            let mut worker = Worker { origin, ..self.worker(scratch, tile_height, tile_width) };
+            for area in areas {
+                worker.run(&self.once, worker.first_tile(area));
+                for done in (0..area.height).step_by(tile_height) {
+                    let unit = Tile { row: area.row + done, height: tile_height.min(area.height - done), ..area };
+                    self.run_unit(&mut worker, unit);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run_unit(&self, worker: &mut Worker, area: Tile) {
+        for phase in &self.phases {
+            // SAFETY: the caller's conditions are those of the primitives.
+            unsafe {
+                worker.run(&phase.head, worker.first_tile(area));
+                worker.sweep(phase, area);
+            }
+        }
+    }
+
     unsafe fn worker(&self, scratch: Pointer, height: usize, width: usize) -> Worker {
         let slots = scratch.plus(self.cells * size_of::<u64>());
         for (slot, &offset) in self.offsets.iter().enumerate() {
             // SAFETY: scratch memory has room for the slots after the totals.
             unsafe { *slots.at(slot) = scratch.plus(offset as usize) };
         }
-        Worker { scratch, slots, height, width, sweep: self.space.sweep, fresh: true }
+        Worker { scratch, slots, origin: Pointer::NULL, height, width, sweep: self.space.sweep, fresh: true }
     }
 }
 
@@ -168,6 +192,7 @@ impl Phase {
 struct Worker {
     scratch: Pointer,
     slots: Pointer,
+    origin: Pointer,
     /// Of a full tile.
     height: usize,
     width: usize,
@@ -184,9 +209,9 @@ impl Worker {
 
     #[inline(always)]
     unsafe fn run(&self, code: &[Instruction], tile: Tile) {
-        let Self { scratch, slots, fresh, .. } = *self;
+        let Self { scratch, slots, origin, fresh, .. } = *self;
         let nothing = || Cell::new((scratch, 0));
-        let full = Frame { scratch, slots, tile, len: tile.height * tile.width, fresh, wanted: nothing() };
+        let full = Frame { scratch, slots, origin, tile, len: tile.height * tile.width, fresh, wanted: nothing() };
         let scalar = Frame { tile: Tile { height: 1, width: 1, ..tile }, len: 1, wanted: nothing(), ..full };
         for instruction in code {
             // SAFETY: the caller meets the conditions of primitives.

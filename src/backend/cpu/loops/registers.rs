@@ -137,7 +137,7 @@ impl Ops {
                 fetchers.extend((op.fetches && !op.scalar).then_some((list, position)));
                 let Detail::Access(access) = &op.detail else { continue };
                 if access.stream_bytes > 0
-                    && streams.iter().all(|known| known.place.start != access.place.start)
+                    && streams.iter().all(|known| known.start != access.start)
                 {
                     streams.push(access.clone());
                 }
@@ -215,7 +215,7 @@ impl Ops {
     /// Each operation's offset in scratch memory, of which `reserved` bytes are taken, and the size of it all.
     fn allocate(&self, space: &Space, reserved: usize) -> (Vec<u32>, usize) {
         let bytes = |op: &Op| match (op.ty.map_or(0, lane_bytes), op.destination) {
-            (lane, Destination::Row) => lane * space.columns.next_multiple_of(WIDEST),
+            (lane, Destination::Row) => lane * (space.columns.next_multiple_of(WIDEST) + WIDEST),
             _ if op.scalar => SCALAR_LANES * size_of::<u32>(),
             (lane, _) => lane * (space.lanes().next_multiple_of(WIDEST) + WIDEST),
         };

@@ -3,7 +3,6 @@
 //! The axes are flattened into rows and columns. With reductions, every cut follows from the sizes of the runs of
 //! kept and reduced axes alone, and so does the order of each sum.
 
-use super::super::memory::Pointer;
 use super::super::simd::WIDEST;
 use crate::kernel::{Affine, Loop, Node};
 
@@ -17,7 +16,7 @@ const MOST_PARTS: usize = 256;
 
 /// A rectangle of points. Its lanes are packed row after row.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Tile {
+pub(crate) struct Tile {
     pub row: usize,
     pub column: usize,
     pub height: usize,
@@ -60,11 +59,7 @@ impl Space {
         let (reduced, kept): (Vec<usize>, Vec<usize>) = (0..rank).partition(|&axis| body.reduced[axis]);
         let mut space = match reduced.last() {
             None => return Self::elementwise(body),
-            Some(&last) if last + 1 == rank => {
-                let columns = size(body, &reduced);
-                let width = if columns <= LONGEST_WHOLE_ROW { columns } else { TILE };
-                Self::tiled(body, Sweep::Across, [vec![], kept, reduced], width)
-            }
+            Some(&last) if last + 1 == rank => Self::across(body, kept, reduced),
             Some(&last) => {
                 let (outer, inner) = kept.iter().partition(|&&axis| axis < last);
                 Self::tiled(body, Sweep::Down, [outer, reduced, inner], TILE)
@@ -74,6 +69,17 @@ impl Space {
             space.split(32.max(space.steps.div_ceil(MOST_PARTS / space.units)));
         }
         space
+    }
+
+    /// Rows along the last axis, of which no two threads share one.
+    pub fn rows(body: &Loop) -> Self {
+        let last = body.shape.len() - 1;
+        Self::across(body, (0..last).collect(), vec![last])
+    }
+
+    fn across(body: &Loop, rows: Vec<usize>, columns: Vec<usize>) -> Self {
+        let len = size(body, &columns);
+        Self::tiled(body, Sweep::Across, [vec![], rows, columns], if len <= LONGEST_WHOLE_ROW { len } else { TILE })
     }
 
     /// The rows and columns of a matrix, to be run in any rectangles.
@@ -170,9 +176,9 @@ impl Space {
         Tile { row: band * self.rows + row, column, height, width }
     }
 
-    pub fn place(&self, body: &Loop, start: Pointer, strides: &[usize]) -> Place {
+    pub fn place(&self, body: &Loop, strides: &[usize]) -> Place {
         let walk = |axes: &[usize]| Walk::new(axes.iter().map(|&axis| (body.shape[axis], strides[axis])));
-        Place { start, rows: walk(&self.row_axes), columns: walk(&self.column_axes) }
+        Place { rows: walk(&self.row_axes), columns: walk(&self.column_axes) }
     }
 }
 
@@ -224,10 +230,9 @@ impl Walk {
     }
 }
 
-/// An access, resolved. Offsets count elements from `start`.
+/// Where an access finds each row and column. Offsets count elements from its first.
 #[derive(Debug, Clone)]
 pub(super) struct Place {
-    pub start: Pointer,
     pub rows: Walk,
     pub columns: Walk,
 }

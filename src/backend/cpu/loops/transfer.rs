@@ -52,7 +52,7 @@ pub(super) fn want(below: bool) -> Primitive {
             (&instruction.access().place, instruction.access().stream_bytes, frame.tile);
         if let Some(offset) = place.whole(tile) {
             let step = if BELOW { tile.height * place.rows.stride } else { frame.len };
-            frame.wanted.set((place.start.plus((offset + TILES_AHEAD * step) * size), frame.len * size));
+            frame.wanted.set((instruction.access().first(frame).plus((offset + TILES_AHEAD * step) * size), frame.len * size));
         }
     }
     if below { run::<true> } else { run::<false> }
@@ -67,7 +67,7 @@ pub(super) unsafe fn keep(instruction: &Instruction, frame: &Frame) {
 #[inline(always)]
 unsafe fn point_at_tensor(instruction: &Instruction, frame: &Frame) -> bool {
     let place = &instruction.access().place;
-    let whole = place.whole(frame.tile).map(|offset| place.start.at::<u32>(offset));
+    let whole = place.whole(frame.tile).map(|offset| instruction.access().first(frame).at::<u32>(offset));
     // SAFETY: the conditions of a primitive.
     unsafe { instruction.redirect(frame, whole.unwrap_or(instruction.scratch(frame))) };
     whole.is_some()
@@ -79,7 +79,7 @@ unsafe fn load_rows<V: Vector, F: Format>(instruction: &Instruction, frame: &Fra
     // SAFETY: the conditions of a primitive. What a segment spills, the next overwrites or the register has room for.
     unsafe {
         let (start, repeats, out) =
-            (place.start, place.columns.stride == 0, instruction.output::<u32>(frame));
+            (instruction.access().first(frame), place.columns.stride == 0, instruction.output::<u32>(frame));
         if let Some(offset) = place.whole(frame.tile) {
             return simd::recode::<V, F, Fp32>(start.at(offset), out, frame.len, frame.ahead());
         }
@@ -117,7 +117,7 @@ pub(super) fn look_up_rows(isa: Isa, dtype: DType) -> Option<Primitive> {
                 #[inline(always)]
                 |lane, offset, count| {
                     let index = (*indices.at(lane)).max(0).min(last as i64) as usize;
-                    simd::decode::<V, F>(place.start.at(offset + index * stride), out.add(lane), count, true);
+                    simd::decode::<V, F>(instruction.access().first(frame).at(offset + index * stride), out.add(lane), count, true);
                 },
             );
         }
@@ -133,7 +133,7 @@ pub(super) fn store(isa: Isa, dtype: DType) -> Option<Primitive> {
         let Some(tile) = distinct(place, frame.tile) else { return };
         // SAFETY: the conditions of a primitive.
         unsafe {
-            let (start, value) = (place.start, instruction.input::<u32>(0, frame).at(0));
+            let (start, value) = (instruction.access().first(frame), instruction.input::<u32>(0, frame).at(0));
             if let Some(offset) = place.whole(tile) {
                 let to = start.at::<F::Word>(offset);
                 if size_of::<F::Word>() != 4 || !std::ptr::addr_eq(value, to) {
@@ -225,7 +225,7 @@ pub(super) fn gather(dtype: DType) -> Primitive {
         // SAFETY: the conditions of a primitive.
         unsafe {
             let (start, stride, out) =
-                (place.start, place.columns.stride, instruction.output::<E::Lane>(frame));
+                (instruction.access().first(frame), place.columns.stride, instruction.output::<E::Lane>(frame));
             place.segments(frame.tile, true, |lane, offset, count| {
                 (0..count)
                     .for_each(|at| *out.add(lane + at) = (*start.at::<E>(offset + at * stride)).widen());
@@ -245,7 +245,7 @@ pub(super) fn look_up(dtype: DType) -> Primitive {
             place.segments(frame.tile, true, |lane, offset, count| {
                 for at in 0..count {
                     let index = (*indices.at(lane + at)).max(0).min(last as i64) as usize;
-                    let element = place.start.at::<E>(offset + at * place.columns.stride + index * stride);
+                    let element = instruction.access().start.at::<E>(offset + at * place.columns.stride + index * stride);
                     *out.add(lane + at) = (*element).widen();
                 }
             });
@@ -261,7 +261,7 @@ pub(super) fn scatter(dtype: DType) -> Primitive {
         let Some(tile) = distinct(place, frame.tile) else { return };
         // SAFETY: the conditions of a primitive.
         unsafe {
-            let (start, stride) = (place.start, place.columns.stride);
+            let (start, stride) = (instruction.access().first(frame), place.columns.stride);
             let value = instruction.input::<E::Lane>(0, frame).at(0);
             place.segments(tile, true, |lane, offset, count| {
                 for at in 0..if stride == 0 { 1 } else { count } {

@@ -4,9 +4,9 @@ use super::engine::{Engine, even_share};
 use crate::backend::cpu::Isa;
 
 /// The rows of A that are packed, and multiplied by a block of B, at a time. Every tile height divides it.
-pub(super) const STRIP: usize = 48;
+pub(crate) const STRIP: usize = 48;
 /// The most steps in a block.
-const MAX_DEPTH: usize = 384;
+pub(crate) const MAX_DEPTH: usize = 384;
 /// The most where both operands are packed for a single use, which then finds them in the first-level cache.
 const SINGLE_USE_DEPTH: usize = 64;
 /// The most bytes in a packed block of B, which stays in the second-level cache.

@@ -4,12 +4,13 @@
 //! block of B into panels and runs strips of A past them; A is read in place where its layout allows.
 
 pub(super) mod ahead;
-mod blocking;
+pub(super) mod blocking;
 pub(super) mod engine;
 pub(super) mod operand;
 pub(super) mod pack;
 pub(super) mod panel;
 mod simd;
+pub(super) mod strips;
 #[cfg(test)]
 pub(super) mod tests;
 pub(super) mod workspace;
@@ -23,8 +24,9 @@ use self::blocking::{Blocking, STRIP};
 use self::engine::Engine;
 use self::operand::{Operand, Part};
 use self::pack::{Panels, Rounding};
-use self::panel::{Adjacent, Gemm, Row};
-use self::workspace::{CACHE_LINE, Workspace, piece, pieces};
+use self::panel::Gemm;
+use self::strips::Strips;
+use self::workspace::{Workspace, piece, pieces};
 use super::isa::Isa;
 use super::thread_pool::ThreadPool;
 use crate::ir::DType;
@@ -51,12 +53,9 @@ pub(crate) struct Matmul {
     a: Operand,
     b: Operand,
     blocking: Blocking,
-    /// The tables of one strip of A, in place or packed.
-    rows: Vec<Row>,
-    steps: Vec<usize>,
+    strips: Strips,
     workspace: Workspace,
-    /// Offsets in a worker's part of the workspace. An operand that has none is read in place.
-    packed_a: Option<usize>,
+    /// Offsets in a worker's part of the workspace. If B has none, it is read in place.
     packed_b: Option<usize>,
     sums: usize,
 }
@@ -95,22 +94,12 @@ impl Matmul {
         };
         let packs_a = !(is_words && (a.along_k || small_across(a)));
         let packs_b = !(is_words && small_across(b) && n.is_multiple_of(engine.lanes) && m <= 2 * STRIP);
-        // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-        let packed_row = (depth * word).next_multiple_of(2 * CACHE_LINE) + CACHE_LINE;
-        let (row_stride, step_stride) = match (packs_a, a.along_k) {
-            (false, _) => (a.line, a.k * engine.per_word),
-            (true, true) => (packed_row, word),
-            (true, false) => (word, STRIP * word),
-        };
         let splits = steps.div_ceil(blocking.span);
         let out_stride = n * if splits > 1 { word } else { kernel.out.dtype.size() };
-        let row = |row| Row { a: row * row_stride, sums: row * width * word, out: row * out_stride };
         let carried = blocking.rows.next_multiple_of(STRIP) * blocking.columns * word;
         workspace.reserve_shared(if splits > 1 { splits * batch * m * out_stride } else { 0 });
         Self {
-            rows: (0..STRIP).map(row).collect(),
-            steps: (0..depth).map(|step| step * step_stride).collect(),
-            packed_a: packs_a.then(|| workspace.reserve(STRIP * packed_row)),
+            strips: Strips::new(engine, a, packs_a, depth, [width * word, out_stride], &mut workspace),
             packed_b: packs_b
                 .then(|| workspace.reserve(blocking.columns / width * blocking.panel_bytes(word))),
             sums: workspace.reserve(if depth < blocking.span { carried } else { 0 }),
@@ -240,7 +229,7 @@ impl Matmul {
             let fetches_b_at = block.rows.len().div_ceil(STRIP).saturating_sub(STRIPS_AHEAD);
             for (strip, rows) in pieces(block.rows.clone(), STRIP).enumerate() {
                 // SAFETY: the rows and `k` lie within A.
-                let a = unsafe { self.strip(&self.a.part(block.a, &rows, &k), scratch) };
+                let a = unsafe { self.strips.get(&self.a.part(block.a, &rows, &k), scratch) };
                 ahead.a = if rows.end < block.rows.end {
                     self.a.part(block.a, &front(rows.end, STRIP, block.rows.end), &k).ahead()
                 } else {
@@ -258,9 +247,9 @@ impl Matmul {
                     };
                     let gemm = Gemm {
                         a,
-                        rows: &self.rows[..rows.len()],
-                        steps: &self.steps[..k.len().div_ceil(engine.per_word)],
-                        adjacent: if self.a.along_k { Adjacent::Steps } else { Adjacent::Rows },
+                        rows: &self.strips.rows[..rows.len()],
+                        steps: &self.strips.steps[..k.len().div_ceil(engine.per_word)],
+                        adjacent: self.strips.adjacent(),
                         b: b.start.wrapping_add(panel * b.panel_stride),
                         b_stride: b.stride,
                         columns: columns.len(),
@@ -277,21 +266,6 @@ impl Matmul {
                     finished_up_to(rows.end);
                 }
             }
-        }
-    }
-
-    /// Where the tables find a strip of A.
-    unsafe fn strip(&self, part: &Part, scratch: *mut u8) -> *const u8 {
-        let Some(offset) = self.packed_a else { return part.start };
-        // SAFETY: the caller vouches for the part, and a strip is reserved.
-        unsafe {
-            let packed = scratch.add(offset);
-            if self.a.along_k {
-                (self.engine.copy)(&part.source(), &Panels::plain(packed, self.rows[1].a));
-            } else {
-                part.pack_by_step(self.engine, &Panels::plain(packed, STRIP * self.engine.word));
-            }
-            packed
         }
     }
 

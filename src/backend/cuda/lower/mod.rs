@@ -149,6 +149,7 @@ impl Lowering {
         match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) | Kernel::Collective(_) => {}
             Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
+            Kernel::Attention(_) => unreachable!("it is planned only for a device that has it"),
             Kernel::Conv(conv) => self.conv(conv)?,
             Kernel::Pool(pool) => self.pool(pool)?,
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter)?,
