@@ -16,7 +16,7 @@ Patterns: TypeAlias = str | Sequence[str]
 
 # These take one argument with commas, where other lists repeat their flag.
 _JOINED = {"betas", "modes"}
-_SWITCHES = {"no_overflow_check", "no_fusion", "divide_before"}
+_SWITCHES = {"no_overflow_check", "no_fusion", "recompute", "divide_before"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +89,7 @@ class DeviceOptions(TypedDict, total=False):
     threads: int | None
     seed: int | None
     no_fusion: bool
+    recompute: bool
 
 
 class RewriteOptions(AmpOptions, UpdateOptions, MinimizeOptions, total=False):

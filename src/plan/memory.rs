@@ -117,7 +117,7 @@ impl Memory {
 }
 
 /// For each buffer that is used, the first and last dispatch that need it; the host's read counts as one more.
-fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
+pub(super) fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
     let mut lives: Vec<Option<RangeInclusive<usize>>> = vec![None; work.buffers.len()];
     let mut touch = |buffer: BufferId, dispatch: usize| {
         lives[buffer.0] = Some(lives[buffer.0].as_ref().map_or(dispatch, |life| *life.start())..=dispatch);

@@ -12,6 +12,7 @@ mod memory;
 mod needed;
 mod order;
 mod prune;
+mod rematerialize;
 mod runnable;
 mod state;
 #[cfg(test)]
@@ -34,13 +35,15 @@ pub(crate) struct Options {
     pub fusion: bool,
     /// Whether fusion may make attention one kernel, which the device must then have.
     pub attention: bool,
+    /// Whether activations are computed again in the backward pass, to save memory.
+    pub recompute: bool,
     /// Every buffer gets an allocation of its own and of its exact size, so that a stray access shows.
     pub exact_allocations: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fusion: true, attention: true, exact_allocations: false }
+        Self { fusion: true, attention: true, recompute: false, exact_allocations: false }
     }
 }
 
@@ -57,6 +60,9 @@ impl Plan {
         prune::prune(&mut work);
         let graph = if options.fusion { fusion::fuse(&mut work, options.attention) } else { graph::Graph::take(&mut work) };
         work.tasks = order::order(&work, graph, options.fusion);
+        if options.recompute {
+            rematerialize::rematerialize(&mut work);
+        }
         let memory = Memory::plan(&work, !options.exact_allocations);
         Self { work, memory }
     }

@@ -7,14 +7,24 @@ pub(super) fn prune(work: &mut Work) {
     let mut needed = work.results();
     work.tasks.reverse();
     work.tasks.retain_mut(|task| {
-        if let Kernel::Loop(body) = &mut task.kernel {
+        let keep_needed = |body: &mut Loop| {
             body.stores.retain(|store| needed[store.to.buffer.0]);
-            tidy(body);
-        }
-        if let Kernel::Attention(attention) = &mut task.kernel {
-            let unused = Vec::from_iter(attention.writes().filter(|buffer| !needed[buffer.0]));
-            attention.body.stores.retain(|store| !unused.contains(&store.to.buffer));
-            attention.body.drop_unused_nodes();
+            body.drop_unused_nodes();
+            !body.stores.is_empty()
+        };
+        match &mut task.kernel {
+            Kernel::Loop(body) => {
+                keep_needed(body);
+                tidy(body);
+            }
+            Kernel::Group(bodies) => bodies.retain_mut(keep_needed),
+            Kernel::Matmul(matmul) => _ = matmul.epilogue.take_if(|body| !keep_needed(body)),
+            Kernel::Attention(attention) => {
+                let unused = Vec::from_iter(attention.writes().filter(|buffer| !needed[buffer.0]));
+                attention.body.stores.retain(|store| !unused.contains(&store.to.buffer));
+                attention.body.drop_unused_nodes();
+            }
+            Kernel::Conv(_) | Kernel::Pool(_) | Kernel::ScatterAdd(_) | Kernel::Collective(_) => {}
         }
         // Other ranks wait for a collective whether or not this one needs its result.
         let is_needed = task.collective().is_some() || task.kernel.writes().any(|buffer| needed[buffer.0]);

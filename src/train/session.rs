@@ -120,6 +120,9 @@ pub struct SessionOptions {
     pub seed: u64,
     /// Whether kernels are fused, as they are by default. Fusion keeps every declared rounding.
     pub fusion: bool,
+    /// Whether the backward pass computes activations again instead of keeping them. It saves memory, costs
+    /// time, and changes no bit. It is off by default.
+    pub recompute: bool,
     /// Variables that every step returns.
     pub fetch: Vec<String>,
     /// The ranks of a data-parallel run; by default this process is on its own.
@@ -135,6 +138,7 @@ impl Default for SessionOptions {
             threads: 0,
             seed: 0,
             fusion: true,
+            recompute: false,
             fetch: Vec::new(),
             world: World::default(),
             spelling: setting::plainly,
@@ -196,7 +200,7 @@ impl Session {
         options.seed = options.world.first(options.seed)?;
         let (device, fell_back) = options.device.open(options.threads, &options.world)?;
 
-        let engine_options = EngineOptions { fusion: options.fusion, ..EngineOptions::default() };
+        let engine_options = EngineOptions { fusion: options.fusion, recompute: options.recompute, ..EngineOptions::default() };
         let mut session = Self {
             engine: Engine::new(device, &program, engine_options)?,
             inputs: inputs_of(&program.main),

@@ -20,6 +20,9 @@ pub(in crate::cli) struct DeviceFlags {
     /// Run every kernel on its own
     #[arg(long)]
     no_fusion: bool,
+    /// Save memory by computing activations again in the backward pass; results stay the same
+    #[arg(long)]
+    recompute: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -47,6 +50,7 @@ impl DeviceFlags {
         options.threads = self.threads.map_or(0, usize::from);
         options.seed = self.seed.or(resumed.map(Checkpoint::seed)).unwrap_or(0);
         options.fusion = !self.no_fusion;
+        options.recompute = self.recompute;
         options.world = world;
         options.spelling = as_flag;
         options

@@ -7,6 +7,9 @@ use crate::ops::emitting::wanted;
 use crate::ops::rules::collapsed;
 use crate::ops::{Call, Gradient, Holds, Infer, Lower, OpDef, OpResult, Slot};
 
+/// From this many elements on, a second sweep for the variance costs more than a sweep of a sample.
+const SMALLEST_SAMPLED: usize = 1 << 18;
+
 pub(super) fn def() -> OpDef {
     let summary =
         "Normalises each channel over the batch, and moves the running statistics by `1 - momentum`.";
@@ -107,6 +110,32 @@ impl Channels {
         cx.emit.alloc(self.x.dtype.widened(), &self.shape)
     }
 
+    /// A sixteenth or more of each channel, in one piece of memory; `None` if the input is likely to stay in the cache.
+    fn sample(&self) -> Option<View> {
+        let (mut sample, mut share) = (self.x.clone(), 16);
+        for axis in self.x.memory_order().into_iter().filter(|axis| self.others.contains(axis)) {
+            let size = sample.shape[axis];
+            (sample, share) = (sample.sliced(axis, 0, size.div_ceil(share), 1), (share / size.max(1)).max(1));
+        }
+        (self.x.len() >= SMALLEST_SAMPLED).then_some(sample)
+    }
+
+    fn moments(&self, cx: &mut Lower, mean: &View, variance: &View) {
+        let Self { x, others, count, .. } = self;
+        let Some(sample) = self.sample() else {
+            cx.emit.run(&x.shape, others, &[(mean, Expr::load(x).sum() / *count)]);
+            let centred = Expr::load(x) - mean;
+            return cx.emit.run(&x.shape, others, &[(variance, (&centred * &centred).sum() / *count)]);
+        };
+        // One sweep gives both. A sixteenth's mean is within four deviations of the whole's, so little cancels.
+        let (guess, sampled) = (self.temporary(cx), count * sample.len() as f64 / x.len() as f64);
+        cx.emit.run(&sample.shape, others, &[(&guess, Expr::load(&sample).sum() / sampled)]);
+        let centred = Expr::load(x) - &guess;
+        let (error, square) = (centred.sum() / *count, (&centred * &centred).sum() / *count);
+        let spread = (square - &error * &error).max(0.0);
+        cx.emit.run(&x.shape, others, &[(mean, error + &guess), (variance, spread)]);
+    }
+
     /// The tensor of an output slot, or a temporary if the op leaves the slot empty.
     fn result(&self, cx: &mut Lower, slot: &str) -> OpResult<View> {
         Ok(cx.output_as(slot, &self.shape, &self.x)?.unwrap_or_else(|| self.temporary(cx)))
@@ -115,7 +144,7 @@ impl Channels {
 
 fn forward(cx: &mut Lower) -> OpResult {
     let channels = Channels::of(cx)?;
-    let Channels { x, others, shape, count, .. } = &channels;
+    let Channels { x, shape, count, .. } = &channels;
     let (old_mean, old_variance) = (required(cx, "Mean", shape, x)?, required(cx, "Variance", shape, x)?);
     let (mut mean, mut variance) = (old_mean.clone(), old_variance.clone());
     let (mut mean_out, mut variance_out) = (None, None);
@@ -125,9 +154,7 @@ fn forward(cx: &mut Lower) -> OpResult {
         }
     } else {
         let (batch_mean, batch_variance) = (channels.result(cx, "SavedMean")?, channels.temporary(cx));
-        cx.emit.run(&x.shape, others, &[(&batch_mean, Expr::load(x).sum() / *count)]);
-        let centred = Expr::load(x) - &batch_mean;
-        cx.emit.run(&x.shape, others, &[(&batch_variance, (&centred * &centred).sum() / *count)]);
+        channels.moments(cx, &batch_mean, &batch_variance);
         (mean, variance) = (Expr::load(&batch_mean), Expr::load(&batch_variance));
         (mean_out, variance_out) =
             (cx.output_as("MeanOut", shape, x)?, cx.output_as("VarianceOut", shape, x)?);

@@ -31,7 +31,7 @@ fn write(case: &Case, path: &Path) -> Result<Job> {
 fn run(path: &Path, job: &Job) -> Result<Vec<(String, Tensor)>> {
     let program = Program::load(path)?;
     crate::verify(&program)?;
-    let options = EngineOptions { fusion: false, exact_allocations: true };
+    let options = EngineOptions { fusion: false, exact_allocations: true, ..EngineOptions::default() };
     let mut engine = Engine::new(Box::new(Reference::default()), &program, options)?;
     let types = job.feed.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect();
     let plan = engine.compile(&program.main, &types, &program.outputs)?;

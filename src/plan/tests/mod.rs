@@ -14,13 +14,17 @@ use crate::error::Result;
 use crate::ir::{Block, DType, Op, Program, Tensor, TensorType, Var, VarKind};
 use crate::train::engine::{Engine, PlanId};
 
-const UNFUSED: Options = Options { fusion: false, exact_allocations: true };
+const UNFUSED: Options = options(false, true);
 const ALL_OPTIONS: [Options; 4] = [
     UNFUSED,
-    Options { fusion: false, exact_allocations: false },
-    Options { fusion: true, exact_allocations: true },
-    Options { fusion: true, exact_allocations: false },
+    options(false, false),
+    options(true, true),
+    options(true, false),
 ];
+
+const fn options(fusion: bool, exact_allocations: bool) -> Options {
+    Options { fusion, attention: true, recompute: false, exact_allocations }
+}
 
 fn reference() -> Box<dyn Device> {
     Box::new(Reference::default())

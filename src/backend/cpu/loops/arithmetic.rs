@@ -2,7 +2,7 @@
 
 use super::super::Isa;
 use super::super::memory::Pointer;
-use super::super::simd::{SIGN, Vector, WIDEST, four_times, math};
+use super::super::simd::{SIGN, Vector, WIDEST, unroll, math};
 use super::functions;
 use super::instruction::{Detail, Frame, INPUTS, Instruction, Lanes, Primitive, SCALAR_LANES, primitive};
 use crate::ir::DType;
@@ -26,9 +26,9 @@ macro_rules! vectors {
                 while lane.wrapping_add(4 * V::LANES) <= len {
                     $(let $input = $input.at(lane);)*
                     let to = out.wrapping_add(lane);
-                    four_times!(|at| {
-                        $(let $input = V::read($input.wrapping_add(at * V::LANES));)*
-                        V::write($value, to.wrapping_add(at * V::LANES));
+                    unroll!(AT in [0 1 2 3] < 4, {
+                        $(let $input = V::read($input.wrapping_add(AT * V::LANES));)*
+                        V::write($value, to.wrapping_add(AT * V::LANES));
                     });
                     ahead.pass(32);
                     if 4 * V::LANES > 32 {

@@ -1,7 +1,7 @@
 //! Common expressions of fp32 that run as one instruction. Each of their nodes is still rounded.
 
 use super::super::Isa;
-use super::super::simd::{Vector, four_times};
+use super::super::simd::{Vector, unroll};
 use super::arithmetic::{inputs, vectors};
 use super::instruction::{Frame, Instruction, Primitive, primitive};
 use crate::kernel::{Binary, Node, NodeId, Unary};

@@ -1,7 +1,7 @@
 //! Primitives that move a tile between a tensor and a register.
 
 use super::super::Isa;
-use super::super::simd::{self, Bf16, Bool, Format, Fp16, Fp32, Vector, four_times};
+use super::super::simd::{self, Bf16, Bool, Format, Fp16, Fp32, Vector, unroll};
 use super::arithmetic::{inputs, vectors};
 use super::instruction::{Frame, Instruction, Primitive, primitive};
 use super::space::{Place, Tile};

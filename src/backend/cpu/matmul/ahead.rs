@@ -4,8 +4,8 @@
 
 use std::cell::Cell;
 
-use super::simd::prefetch;
 use super::workspace::CACHE_LINE;
+use crate::backend::cpu::simd::prefetch;
 
 /// The three things that a matmul fetches at once.
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl Ahead {
         if row_start == self.end {
             return;
         }
-        prefetch(std::ptr::without_provenance(next));
+        prefetch::<false>(std::ptr::without_provenance(next));
         let next = (next | (CACHE_LINE - 1)) + 1;
         let row_done = next >= row_start + self.bytes;
         let row_start = std::hint::select_unpredictable(row_done, row_start + self.stride, row_start);

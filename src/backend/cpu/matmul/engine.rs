@@ -2,10 +2,11 @@
 
 use super::pack::{self, Panels, Rounding, Source};
 use super::panel::{self, Adjacent, Gemm};
-use super::simd::{PortableDouble, PortableSingle, Simd};
 #[cfg(target_arch = "x86_64")]
-use super::x86::{Avx2Double, Avx2Single, Avx512Double, Avx512Single};
+use super::words::Pairs;
+use super::words::{Doubles, Singles, Words};
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd;
 use crate::ir::DType;
 
 type NarrowGemm = unsafe fn(&Gemm) -> usize;
@@ -28,35 +29,35 @@ pub(crate) struct Engine {
     pub round: unsafe fn(&Rounding),
 }
 
-/// Compiles the kernels for some vectors, with the tiles (height, short height, vectors) that fill the registers.
+/// Compiles the kernels for some words, with the tiles (height, short height, vectors) that fill the registers.
 macro_rules! engine {
-    ($simd:ty, #[$features:meta], $(($height:literal, $short:literal, $vectors:literal)),*) => {{
+    ($words:ty, #[$features:meta], $(($height:literal, $short:literal, $vectors:literal)),*) => {{
         #[$features]
         unsafe fn multiply<const HEIGHT: usize, const SHORT: usize, const VECTORS: usize, const LANEWISE: bool>(
             gemm: &Gemm,
         ) {
             // SAFETY: the caller's contract is the kernel's.
-            unsafe { panel::multiply::<$simd, HEIGHT, SHORT, VECTORS, LANEWISE>(gemm) }
+            unsafe { panel::multiply::<$words, HEIGHT, SHORT, VECTORS, LANEWISE>(gemm) }
         }
         #[$features]
         unsafe fn copy(from: &Source, to: &Panels) {
             // SAFETY: as above.
-            unsafe { pack::copy::<$simd>(from, to) }
+            unsafe { pack::copy::<$words>(from, to) }
         }
         #[$features]
         unsafe fn transpose(from: &Source, to: &Panels) {
             // SAFETY: as above.
-            unsafe { pack::transpose::<$simd>(from, to) }
+            unsafe { pack::transpose::<$words>(from, to) }
         }
         #[$features]
         unsafe fn round(job: &Rounding) {
             // SAFETY: as above.
-            unsafe { pack::round::<$simd>(job) }
+            unsafe { pack::round::<$words>(job) }
         }
         Engine {
-            lanes: <$simd>::LANES,
-            word: size_of::<<$simd as Simd>::Word>(),
-            per_word: if <$simd>::PAIRED { 2 } else { 1 },
+            lanes: <$words>::LANES,
+            word: <$words>::BYTES,
+            per_word: if <$words>::PAIRED { 2 } else { 1 },
             microkernels: &[$(multiply::<$height, $short, $vectors, false>),*],
             narrow: None,
             lanewise: multiply::<9, 4, 1, true>,
@@ -68,41 +69,47 @@ macro_rules! engine {
 }
 
 static PORTABLE: [Engine; 2] = [
-    engine!(PortableSingle, #[inline(never)], (8, 2, 1), (4, 1, 2)),
-    engine!(PortableDouble, #[inline(never)], (8, 2, 1), (4, 1, 2)),
+    engine!(Singles<simd::Portable>, #[inline(never)], (8, 2, 1), (4, 1, 2)),
+    engine!(Doubles<simd::Portable>, #[inline(never)], (8, 2, 1), (4, 1, 2)),
+];
+
+#[cfg(target_arch = "aarch64")]
+static NEON: [Engine; 2] = [
+    engine!(Singles<simd::Neon>, #[inline(never)], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4)),
+    engine!(Doubles<simd::Neon>, #[inline(never)], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4)),
 ];
 
 #[cfg(target_arch = "x86_64")]
 static AVX2: [Engine; 2] = [
-    engine!(Avx2Single, #[target_feature(enable = "avx2,fma,f16c")], (8, 4, 1), (6, 2, 2)),
-    engine!(Avx2Double, #[target_feature(enable = "avx2,fma")], (8, 4, 1), (6, 2, 2)),
+    engine!(Singles<simd::Avx2>, #[target_feature(enable = "avx2,fma,f16c")], (8, 4, 1), (6, 2, 2)),
+    engine!(Doubles<simd::Avx2>, #[target_feature(enable = "avx2,fma")], (8, 4, 1), (6, 2, 2)),
 ];
 
 /// An engine of 16 lanes, which is wide enough for whole matmuls to have a single vector of columns.
 #[cfg(target_arch = "x86_64")]
 macro_rules! wide_engine {
-    ($simd:ty, #[$features:meta]) => {{
+    ($words:ty, #[$features:meta]) => {{
         #[$features]
         unsafe fn narrow<const ROWS: bool>(gemm: &Gemm) -> usize {
             // SAFETY: the caller's contract is the kernel's.
-            unsafe { panel::multiply_narrow::<$simd, ROWS>(gemm) }
+            unsafe { panel::multiply_narrow::<$words, ROWS>(gemm) }
         }
         Engine {
             narrow: Some([narrow::<false>, narrow::<true>]),
-            ..engine!($simd, #[$features], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4))
+            ..engine!($words, #[$features], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4))
         }
     }};
 }
 
 #[cfg(target_arch = "x86_64")]
 static AVX512: [Engine; 2] = [
-    wide_engine!(Avx512Single<false>, #[target_feature(enable = "avx512f,avx512bw,avx512vl")]),
-    engine!(Avx512Double, #[target_feature(enable = "avx512f")], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4)),
+    wide_engine!(Singles<simd::Avx512>, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]),
+    engine!(Doubles<simd::Avx512>, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")], (8, 4, 1), (8, 4, 2), (8, 4, 3), (6, 2, 4)),
 ];
 
 #[cfg(target_arch = "x86_64")]
 static AVX512_BF16: Engine =
-    wide_engine!(Avx512Single<true>, #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]);
+    wide_engine!(Pairs, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]);
 
 impl Engine {
     /// The fastest engine for inputs of `dtype`.
@@ -121,6 +128,8 @@ impl Engine {
             Isa::Avx512 | Isa::Avx512Bf16 => &AVX512,
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => &AVX2,
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => &NEON,
             _ => &PORTABLE,
         };
         &engines[usize::from(dtype == DType::Fp64)]

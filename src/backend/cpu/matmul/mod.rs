@@ -9,13 +9,11 @@ pub(super) mod engine;
 pub(super) mod operand;
 pub(super) mod pack;
 pub(super) mod panel;
-mod simd;
 pub(super) mod strips;
 #[cfg(test)]
 pub(super) mod tests;
+mod words;
 pub(super) mod workspace;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
 use std::ops::Range;
 

@@ -1,7 +1,8 @@
 //! Moves blocks between tensors and the workspace: widening, pairing, transposing and rounding.
 
-use super::simd::{MAX_LANES, Simd, prefetch, put, unroll, wrong_engine};
+use super::words::{Words, wrong_engine};
 use super::workspace::CACHE_LINE;
+use crate::backend::cpu::simd::{WIDEST, prefetch, put, unroll};
 use crate::ir::{DType, non_float};
 
 /// How many rows ahead a copy asks for its source; hardware does not prefetch across long strides.
@@ -65,13 +66,13 @@ pub(crate) struct Rounding {
 
 impl Source {
     #[inline(always)]
-    fn elements_per_word<S: Simd>(&self) -> usize {
+    fn elements_per_word<S: Words>(&self) -> usize {
         if S::PAIRED && self.dtype == DType::Bf16 && self.pairing == Pairing::Along { 2 } else { 1 }
     }
 
     /// One vector from `at`, where `count` elements of the row are left.
     #[inline(always)]
-    unsafe fn read<S: Simd>(&self, at: *const u8, count: usize) -> S::Vector {
+    unsafe fn read<S: Words>(&self, at: *const u8, count: usize) -> S::Vector {
         // SAFETY: the caller vouches for the row and its partner.
         unsafe {
             match self.pairing {
@@ -87,7 +88,7 @@ impl Source {
 
 /// Evaluates `$body` with `$from` bound to a copy whose dtype and kind of pairing are constants.
 macro_rules! specialised {
-    ($simd:ty, $from:ident, $body:expr) => {{
+    ($words:ty, $from:ident, $body:expr) => {{
         macro_rules! with {
             ($dtype:ident, $pairing:expr) => {{
                 let $from = Source { dtype: DType::$dtype, pairing: $pairing, ..*$from };
@@ -95,11 +96,11 @@ macro_rules! specialised {
             }};
         }
         match ($from.dtype, $from.pairing) {
-            _ if const { size_of::<<$simd>::Word>() == 8 } => with!(Fp64, Pairing::Along),
-            (DType::Bf16, Pairing::With(gap)) if <$simd>::PAIRED => with!(Bf16, Pairing::With(gap)),
-            (DType::Bf16, Pairing::Alone) if <$simd>::PAIRED => with!(Bf16, Pairing::Alone),
+            _ if const { <$words>::BYTES == 8 } => with!(Fp64, Pairing::Along),
+            (DType::Bf16, Pairing::With(gap)) if <$words>::PAIRED => with!(Bf16, Pairing::With(gap)),
+            (DType::Bf16, Pairing::Alone) if <$words>::PAIRED => with!(Bf16, Pairing::Alone),
             (DType::Bf16, _) => with!(Bf16, Pairing::Along),
-            (DType::Fp16, _) if !<$simd>::PAIRED => with!(Fp16, Pairing::Along),
+            (DType::Fp16, _) if !<$words>::PAIRED => with!(Fp16, Pairing::Along),
             (DType::Fp32, _) => with!(Fp32, Pairing::Along),
             (DType::Fp16 | DType::Fp64 | non_float!(), _) => wrong_engine(),
         }
@@ -108,15 +109,15 @@ macro_rules! specialised {
 
 /// Each row of the source becomes a row of words.
 #[inline(always)]
-pub(super) unsafe fn copy<S: Simd>(from: &Source, to: &Panels) {
+pub(super) unsafe fn copy<S: Words>(from: &Source, to: &Panels) {
     // SAFETY: the contract is the same.
     specialised!(S, from, unsafe { copy_rows::<S>(from, *to) })
 }
 
 #[inline(always)]
-unsafe fn copy_rows<S: Simd>(mut from: Source, to: Panels) {
+unsafe fn copy_rows<S: Words>(mut from: Source, to: Panels) {
     let gapless = from.stride == from.count * from.dtype.size()
-        && to.stride * from.elements_per_word::<S>() == from.count * size_of::<S::Word>();
+        && to.stride * from.elements_per_word::<S>() == from.count * S::BYTES;
     if gapless && to.vectors == usize::MAX {
         // One long row fills its vectors, however short the real ones are.
         (from.rows, from.count, from.stride) = (1, from.rows * from.count, 0);
@@ -133,9 +134,9 @@ unsafe fn copy_rows<S: Simd>(mut from: Source, to: Panels) {
         if far {
             let mut line = 0;
             while line < from.count * from.dtype.size() {
-                prefetch(at.wrapping_add(ahead + line));
+                prefetch::<false>(at.wrapping_add(ahead + line));
                 if let Pairing::With(gap) = from.pairing {
-                    prefetch(at.wrapping_add(ahead + gap + line));
+                    prefetch::<false>(at.wrapping_add(ahead + gap + line));
                 }
                 line += CACHE_LINE;
             }
@@ -160,13 +161,13 @@ unsafe fn copy_rows<S: Simd>(mut from: Source, to: Panels) {
 
 /// Each row of the source becomes a column of words.
 #[inline(always)]
-pub(super) unsafe fn transpose<S: Simd>(from: &Source, to: &Panels) {
+pub(super) unsafe fn transpose<S: Words>(from: &Source, to: &Panels) {
     // SAFETY: the contract is the same.
     specialised!(S, from, unsafe { transpose_rows::<S>(from, *to) })
 }
 
 #[inline(always)]
-unsafe fn transpose_rows<S: Simd>(from: Source, to: Panels) {
+unsafe fn transpose_rows<S: Words>(from: Source, to: Panels) {
     let per_word = from.elements_per_word::<S>();
     let (words, word_bytes) = (from.count.div_ceil(per_word), per_word * from.dtype.size());
     for group in 0..from.rows.div_ceil(S::LANES) {
@@ -174,14 +175,14 @@ unsafe fn transpose_rows<S: Simd>(from: Source, to: Panels) {
         let source = from.start.wrapping_add(group * S::LANES * from.stride);
         let column = group / to.vectors * to.panel_stride + group % to.vectors * size_of::<S::Vector>();
         for word in (0..words).step_by(S::LANES) {
-            let mut square = [S::zero(); MAX_LANES];
+            let mut square = [S::zero(); WIDEST];
             let mut at = source.wrapping_add(word * word_bytes);
             let mut target = to.start.wrapping_add(column + word * to.stride);
             // SAFETY: only rows and words that exist are read and written.
             unsafe {
                 unroll!(ROW < S::LANES, {
                     if ROW < rows {
-                        prefetch(at.wrapping_add(S::LANES * from.stride));
+                        prefetch::<false>(at.wrapping_add(S::LANES * from.stride));
                         square[ROW] = from.read::<S>(at, from.count - word * per_word);
                     }
                     at = at.wrapping_add(from.stride);
@@ -199,11 +200,11 @@ unsafe fn transpose_rows<S: Simd>(from: Source, to: Panels) {
 }
 
 #[inline(always)]
-pub(super) unsafe fn round<S: Simd>(job: &Rounding) {
+pub(super) unsafe fn round<S: Words>(job: &Rounding) {
     let sum_dtype = job.dtype.widened();
     for row in 0..job.rows {
         for index in (0..job.count).step_by(S::LANES) {
-            let from = job.from.wrapping_add(row * job.from_stride + index * size_of::<S::Word>());
+            let from = job.from.wrapping_add(row * job.from_stride + index * S::BYTES);
             let to = job.to.wrapping_add(row * job.to_stride + index * job.dtype.size());
             let left = job.count - index;
             // SAFETY: `left` elements remain in the row of every part and of the target.

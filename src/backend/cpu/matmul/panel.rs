@@ -4,7 +4,10 @@
 //! in place, a packed one, and the windows of a convolution, which therefore need no copy each.
 
 use super::ahead::Lookahead;
-use super::simd::{Interleave, Simd, get, put, unroll, wrong_engine};
+use super::words::{Words, wrong_engine};
+#[cfg(target_arch = "x86_64")]
+use crate::backend::cpu::simd::Avx512;
+use crate::backend::cpu::simd::{get, put, unroll};
 use crate::ir::{DType, non_float};
 
 const MAX_HEIGHT: usize = 9;
@@ -64,14 +67,14 @@ pub(crate) enum Adjacent {
 }
 
 /// The sums of a tile. Only constants index it, so it lives in registers, and the part not in use vanishes.
-type Tile<S> = [[<S as Simd>::Vector; MAX_VECTORS]; MAX_HEIGHT];
+type Tile<S> = [[<S as Words>::Vector; MAX_VECTORS]; MAX_HEIGHT];
 
 /// Runs a matmul in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
 ///
 /// With `LANEWISE`, each column has an A of its own: they lie side by side, as B's columns do.
 #[inline(always)]
 pub(super) unsafe fn multiply<
-    S: Simd,
+    S: Words,
     const HEIGHT: usize,
     const SHORT: usize,
     const VECTORS: usize,
@@ -107,8 +110,9 @@ pub(super) unsafe fn multiply<
 ///
 /// One load for each multiplication would hold such a matmul back. So a load here fetches two adjacent words,
 /// of two rows with `ROWS` and otherwise of two steps, and serves two vectors of half the columns each.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(gemm: &Gemm) -> usize {
+pub(super) unsafe fn multiply_narrow<S: Words<Vector = Avx512>, const ROWS: bool>(gemm: &Gemm) -> usize {
     const LOADS: usize = 8;
     let (rows_at_once, steps_at_once) = if ROWS { (2, 1) } else { (1, 2) };
     // A step takes longer with more rows, and a run must not part two steps that are loaded together.
@@ -125,9 +129,9 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(gemm: &Gem
                 gemm.fetch();
                 for steps in run.chunks_exact(steps_at_once) {
                     let second = if ROWS { b } else { b.wrapping_add(gemm.b_stride) };
-                    let right = S::interleave(get(b), get(second));
+                    let right = Avx512::interleave(get(b), get(second));
                     unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
-                        let left = S::splat_two(starts[LOAD].wrapping_add(steps[0]));
+                        let left = Avx512::splat_two(starts[LOAD].wrapping_add(steps[0]));
                         sums[LOAD][0] = S::multiply_add(left, right[0], sums[LOAD][0]);
                         sums[LOAD][1] = S::multiply_add(left, right[1], sums[LOAD][1]);
                     });
@@ -136,7 +140,7 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(gemm: &Gem
             }
             let mut tiles = [[[S::zero(); MAX_VECTORS]; MAX_HEIGHT]; 2];
             unroll!(LOAD in [0 1 2 3 4 5 6 7] < LOADS, {
-                let [first, second] = S::deinterleave(sums[LOAD]);
+                let [first, second] = Avx512::deinterleave(sums[LOAD]);
                 if ROWS {
                     tiles[2 * LOAD / LOADS][2 * LOAD % LOADS][0] = first;
                     tiles[2 * LOAD / LOADS][2 * LOAD % LOADS + 1][0] = second;
@@ -155,7 +159,7 @@ pub(super) unsafe fn multiply_narrow<S: Interleave, const ROWS: bool>(gemm: &Gem
 
 /// Adds the products of all steps to the first `HEIGHT` rows of a tile.
 #[inline(always)]
-unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const LANEWISE: bool>(
+unsafe fn accumulate<S: Words, const HEIGHT: usize, const VECTORS: usize, const LANEWISE: bool>(
     gemm: &Gemm,
     rows: &[Row],
     tile: &mut Tile<S>,
@@ -174,7 +178,7 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
                 });
                 unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
                     let at = starts[ROW].wrapping_add(step);
-                    let left = if LANEWISE { get(at) } else { S::splat(get(at)) };
+                    let left = if LANEWISE { get(at) } else { S::splat(at) };
                     unroll!(COLUMN in [0 1 2 3] < VECTORS, {
                         tile[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], tile[ROW][COLUMN]);
                     });
@@ -187,7 +191,7 @@ unsafe fn accumulate<S: Simd, const HEIGHT: usize, const VECTORS: usize, const L
 
 /// Adds the earlier sums to a tile, and stores it.
 #[inline(always)]
-unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
+unsafe fn finish<S: Words, const HEIGHT: usize, const VECTORS: usize>(
     gemm: &Gemm,
     rows: &[Row],
     tile: &mut Tile<S>,
@@ -215,7 +219,7 @@ unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
             });
         }};
     }
-    let single = size_of::<S::Word>() == 4;
+    let single = S::BYTES == 4;
     // SAFETY: `sums` holds whole vectors for each row, and `out` has `columns` elements in each.
     unsafe {
         if resume {
@@ -224,7 +228,7 @@ unsafe fn finish<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
         match out {
             Some((out, DType::Bf16)) if single => write_as!(out, DType::Bf16, 2),
             Some((out, DType::Fp16)) if single && !S::PAIRED => write_as!(out, DType::Fp16, 2),
-            Some((out, DType::Fp32 | DType::Fp64)) => write_as!(out, DType::Fp32, size_of::<S::Word>()),
+            Some((out, DType::Fp32 | DType::Fp64)) => write_as!(out, DType::Fp32, S::BYTES),
             Some((_, DType::Fp16 | DType::Bf16 | non_float!())) => wrong_engine(),
             None => {
                 each_vector!(row, column, sum, put(carried(row, column), *sum));

@@ -1,12 +1,18 @@
 //! Vectors of 32-bit lanes, so that one piece of code serves every instruction set.
 
 pub(super) mod math;
+mod memory;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Sub};
 
+pub(super) use memory::{Ahead, get, prefetch, put};
+#[cfg(target_arch = "aarch64")]
+pub(super) use neon::Neon;
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86::{Avx2, Avx512};
@@ -17,7 +23,7 @@ pub(super) const SIGN: u32 = 1 << 31;
 
 /// A lane is an fp32, an integer or a mask, which is all ones for true. The arithmetic operators are fp32.
 ///
-/// Use a vector type only under [`dispatch`], which is what proves that the processor has its instructions.
+/// Use a vector type only under [`dispatch`] or in an engine, which is what proves that the processor has its instructions.
 pub(super) trait Vector:
     Copy
     + Add<Output = Self>
@@ -71,6 +77,29 @@ pub(super) trait Vector:
     /// Lane `i` takes lane `i ^ distance`, for a power of two below `LANES`.
     fn exchange(self, distance: usize) -> Self;
     fn first(self) -> f32;
+
+    /// Each two lanes hold one fp64.
+    fn splat_double(value: f64) -> Self;
+    fn mul_add_doubles(self, by: Self, plus: Self) -> Self;
+
+    /// Transposes the square of lanes in the first `LANES` vectors.
+    #[inline(always)]
+    fn transpose(square: &mut [Self; WIDEST]) {
+        transpose_by_swaps::<Self, u32>(square);
+    }
+
+    /// Reads as many of `count` words as there are lanes for; the other lanes are zero.
+    #[inline(always)]
+    unsafe fn read_up_to<W: Word>(from: *const W, count: usize) -> Self {
+        // SAFETY: the caller vouches for `count` words.
+        unsafe { if count >= Self::LANES { Self::read(from) } else { Self::read_first(from, count) } }
+    }
+
+    #[inline(always)]
+    unsafe fn write_up_to<W: Word>(self, to: *mut W, count: usize) {
+        // SAFETY: the caller vouches for `count` words.
+        unsafe { if count >= Self::LANES { self.write(to) } else { self.write_first(to, count) } }
+    }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -144,6 +173,51 @@ pub(super) trait Vector:
     }
 }
 
+/// Transposes the square of `Cell`s, which are lanes or runs of lanes, in the first vectors.
+#[inline(always)]
+pub(super) fn transpose_by_swaps<V: Vector, Cell>(square: &mut [V; WIDEST]) {
+    let (cells, side) = (square.as_mut_ptr().cast::<Cell>(), size_of::<V>() / size_of::<Cell>());
+    for row in 0..side {
+        for column in 0..row {
+            // SAFETY: a vector is `side` cells, and both places are inside the square.
+            unsafe { cells.add(row * side + column).swap(cells.add(column * side + row)) }
+        }
+    }
+}
+
+/// Methods that are an expression of intrinsics, which may give any kind of vector.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($($visibility:vis $name:ident($($argument:tt)*) $value:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(clippy::missing_transmute_annotations, reason = "the source is any kind of vector")]
+        $visibility fn $name($($argument)*) -> Self {
+            // SAFETY: these types are used only where their instructions exist, and any bits are a valid vector.
+            unsafe { transmute($value) }
+        }
+    )*};
+}
+
+/// Operators that are one intrinsic, of floats or of what a method makes of them.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operators {
+    ($vector:ident: $($trait:ident $name:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+            methods!($name(self, other: Self) $intrinsic(self.0, other.0););
+        }
+    )*};
+    ($vector:ident by $seen:ident: $($trait:ident $name:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+            methods!($name(self, other: Self) $intrinsic(self.$seen(), other.$seen()););
+        }
+    )*};
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use {methods, operators};
+
 /// An unsigned integer that fits a lane.
 pub(super) trait Word: Copy + Into<u32> {
     fn truncate(lane: u32) -> Self;
@@ -197,52 +271,22 @@ formats! {
     Bool(u8): |word| V::bits(0).int_lt(word), |value| value.shr(31);
 }
 
-/// Repeats a block with `$index` from 0 to 3.
-macro_rules! four_times {
-    (|$index:ident| $block:block) => {
-        four_times!($index, $block, 0, 1, 2, 3)
+/// Repeats `$body` with a constant `$index` below `$count`, which is at most 16.
+///
+/// Arrays that are indexed this way stay in registers even where the optimiser does not unroll loops.
+macro_rules! unroll {
+    ($index:ident < $count:expr, $body:block) => {
+        unroll!($index in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] < $count, $body)
     };
-    ($index:ident, $block:block, $($number:literal),*) => {$({
-        let $index: usize = $number;
-        $block
-    })*};
+    ($index:ident in [$($value:literal)*] < $count:expr, $body:block) => {
+        $(if const { $value < $count } {
+            const $index: usize = $value;
+            $body
+        })*
+    };
 }
 
-pub(super) use four_times;
-
-/// Memory that a loop asks for as it goes, two bytes for each lane. Asking for a lot at once would stall it.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    /// Any address, valid or not.
-    next: *const u8,
-    step: usize,
-}
-
-impl Ahead {
-    pub const BYTES_PER_LANE: usize = 2;
-
-    #[inline(always)]
-    pub fn starting_at(next: *const u8) -> Self {
-        Self { next, step: Self::BYTES_PER_LANE }
-    }
-
-    /// Keeps asking for one line that is in the cache anyway, which costs less than a branch.
-    #[inline(always)]
-    pub fn idle(cached: *const u8) -> Self {
-        Self { next: cached, step: 0 }
-    }
-
-    /// Moves on by at most 32 lanes.
-    #[inline(always)]
-    pub fn pass(&mut self, lanes: usize) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.next.cast());
-        }
-        self.next = self.next.wrapping_add(self.step.wrapping_mul(lanes));
-    }
-}
+pub(super) use unroll;
 
 /// Recodes whole widest vectors. This is the common case, without the overhead of the two below.
 #[inline(always)]
@@ -256,8 +300,8 @@ pub(super) unsafe fn recode<V: Vector, From: Format, To: Format>(
     // SAFETY: the caller vouches for `count` elements on both sides.
     unsafe {
         while V::LANES > 4 && at + 4 * V::LANES <= count {
-            four_times!(|turn| {
-                let at = at + turn * V::LANES;
+            unroll!(TURN in [0 1 2 3] < 4, {
+                let at = at + TURN * V::LANES;
                 To::encode(From::decode(V::read(from.wrapping_add(at)))).write(to.wrapping_add(at));
             });
             (0..4 * V::LANES / 32).for_each(|_| ahead.pass(32));
@@ -325,6 +369,8 @@ macro_rules! dispatch {
             Isa::Avx2 => simd::dispatch!(
                 @one simd::Avx2, #[target_feature(enable = "avx2,fma,f16c")] |$($name: $ty),*| $body
             ),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => simd::dispatch!(@one simd::Neon, |$($name: $ty),*| $body),
             _ => simd::dispatch!(@one simd::Portable, |$($name: $ty),*| $body),
         }
     }};

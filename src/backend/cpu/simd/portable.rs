@@ -1,4 +1,4 @@
-//! Four lanes in plain Rust, which the compiler maps to SSE2 or NEON.
+//! Four lanes in plain Rust, which the compiler maps to whatever vectors the target always has.
 
 use half::f16;
 
@@ -147,5 +147,16 @@ impl Vector for Portable {
     #[inline(always)]
     fn first(self) -> f32 {
         f32::from_bits(self.0[0])
+    }
+
+    #[inline(always)]
+    fn splat_double(value: f64) -> Self {
+        Self(bytemuck::cast([value; 2]))
+    }
+
+    #[inline(always)]
+    fn mul_add_doubles(self, by: Self, plus: Self) -> Self {
+        let (a, b, c): ([f64; 2], [f64; 2], [f64; 2]) = (bytemuck::cast(self.0), bytemuck::cast(by.0), bytemuck::cast(plus.0));
+        Self(bytemuck::cast([a[0] * b[0] + c[0], a[1] * b[1] + c[1]]))
     }
 }

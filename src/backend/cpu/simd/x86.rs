@@ -3,34 +3,13 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Vector, Word};
+use super::{Vector, WIDEST, Word, get, methods, operators, unroll};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512);
-
-/// Methods that are an expression of intrinsics, which may give a vector of floats or of integers.
-macro_rules! methods {
-    ($($name:ident($($argument:tt)*) $value:expr;)*) => {$(
-        #[inline(always)]
-        #[allow(clippy::missing_transmute_annotations, reason = "the source is either kind of vector")]
-        fn $name($($argument)*) -> Self {
-            // SAFETY: these types are used only where their instructions exist, and any bits are a valid vector.
-            unsafe { transmute($value) }
-        }
-    )*};
-}
-
-macro_rules! operators {
-    ($vector:ident: $($trait:ident $name:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$trait for $vector {
-            type Output = Self;
-            methods!($name(self, other: Self) $intrinsic(self.0, other.0););
-        }
-    )*};
-}
 
 operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 operators!(Avx2: BitAnd bitand _mm256_and_ps, BitOr bitor _mm256_or_ps, BitXor bitxor _mm256_xor_ps);
@@ -81,6 +60,30 @@ impl Vector for Avx2 {
         narrow_fp16(self) _mm256_cvtepu16_epi32(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         exchange(self, distance: usize)
             _mm256_permutevar8x32_ps(self.0, (Self::iota() ^ Self::bits(distance as u32)).int());
+        splat_double(value: f64) _mm256_set1_pd(value);
+        mul_add_doubles(self, by: Self, plus: Self)
+            _mm256_fmadd_pd(_mm256_castps_pd(self.0), _mm256_castps_pd(by.0), _mm256_castps_pd(plus.0));
+    }
+
+    #[inline(always)]
+    fn transpose(square: &mut [Self; WIDEST]) {
+        // Transposes the 4 x 4 quarters in place, then swaps the two that are off the diagonal.
+        // SAFETY: the type is used only where AVX2 exists.
+        unsafe {
+            unroll!(_ROUND in [0 1] < 2, {
+                let rows = *square;
+                unroll!(PAIR in [0 1 2 3] < 4, {
+                    const ROW: usize = PAIR / 2 * 4 + PAIR % 2;
+                    square[2 * PAIR].0 = _mm256_unpacklo_ps(rows[ROW].0, rows[ROW + 2].0);
+                    square[2 * PAIR + 1].0 = _mm256_unpackhi_ps(rows[ROW].0, rows[ROW + 2].0);
+                });
+            });
+            let rows = *square;
+            unroll!(ROW in [0 1 2 3] < 4, {
+                square[ROW].0 = _mm256_permute2f128_ps::<0x20>(rows[ROW].0, rows[ROW + 4].0);
+                square[ROW + 4].0 = _mm256_permute2f128_ps::<0x31>(rows[ROW].0, rows[ROW + 4].0);
+            });
+        }
     }
 
     #[inline(always)]
@@ -114,11 +117,62 @@ impl Vector for Avx2 {
     }
 }
 
+/// A mask of up to 32 lanes.
+#[inline(always)]
+fn first_lanes(count: usize) -> u32 {
+    if count >= 32 { u32::MAX } else { (1_u32 << count).wrapping_sub(1) }
+}
+
 impl Avx512 {
     #[inline(always)]
     fn int(self) -> __m512i {
         // SAFETY: any bits are a valid vector.
         unsafe { transmute(self) }
+    }
+
+    /// Repeats the two adjacent lanes at `from`.
+    #[inline(always)]
+    pub unsafe fn splat_two(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for both lanes.
+        Self::splat_double(unsafe { get(from) })
+    }
+
+    /// Puts each lane beside the same lane of `other`.
+    #[inline(always)]
+    pub fn interleave(self, other: Self) -> [Self; 2] {
+        // SAFETY: the type is used only where AVX-512 exists.
+        unsafe { [Self(_mm512_unpacklo_ps(self.0, other.0)), Self(_mm512_unpackhi_ps(self.0, other.0))] }
+    }
+
+    /// Undoes `interleave`.
+    #[inline(always)]
+    pub fn deinterleave([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
+        // SAFETY: as above.
+        unsafe { [Self(_mm512_shuffle_ps::<0b10_00_10_00>(low, high)), Self(_mm512_shuffle_ps::<0b11_01_11_01>(low, high))] }
+    }
+
+    /// Reads up to two 16-bit words for each lane; the rest is zero.
+    #[inline(always)]
+    pub unsafe fn read_halves(from: *const u16, count: usize) -> Self {
+        // SAFETY: the caller vouches for `count` words, and the mask keeps to them.
+        unsafe { Self(_mm512_castsi512_ps(_mm512_maskz_loadu_epi16(first_lanes(count), from.cast()))) }
+    }
+
+    /// Adds the products of the two bf16 in each lane to `sums`. The processor must have AVX-512 with bf16.
+    #[inline(always)]
+    pub unsafe fn dot_pairs(self, other: Self, sums: Self) -> Self {
+        // SAFETY: the caller's condition.
+        unsafe { Self(_mm512_dpbf16_ps(sums.0, transmute::<Self, __m512bh>(other), transmute::<Self, __m512bh>(self))) }
+    }
+
+    /// Writes up to `count` lanes as bf16, flushing subnormals as `dot_pairs` does, and under its condition.
+    #[inline(always)]
+    pub unsafe fn write_flushed_bf16(self, to: *mut u16, count: usize) {
+        // SAFETY: the caller vouches for the processor and for `count` words, and the mask keeps to them.
+        unsafe {
+            let halves = transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(self.0));
+            _mm256_mask_storeu_epi16(to.cast(), first_lanes(count) as u16, halves);
+        }
     }
 }
 
@@ -150,6 +204,26 @@ impl Vector for Avx512 {
         narrow_fp16(self) _mm512_cvtepu16_epi32(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         exchange(self, distance: usize)
             _mm512_permutexvar_ps((Self::iota() ^ Self::bits(distance as u32)).int(), self.0);
+        splat_double(value: f64) _mm512_set1_pd(value);
+        mul_add_doubles(self, by: Self, plus: Self)
+            _mm512_fmadd_pd(_mm512_castps_pd(self.0), _mm512_castps_pd(by.0), _mm512_castps_pd(plus.0));
+    }
+
+    #[inline(always)]
+    fn transpose(square: &mut [Self; WIDEST]) {
+        // Four perfect shuffles of the rows rotate the row bits of an index into its column bits.
+        // SAFETY: the type is used only where AVX-512 exists.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            unroll!(_ROUND in [0 1 2 3] < 4, {
+                let rows = *square;
+                unroll!(ROW in [0 1 2 3 4 5 6 7] < 8, {
+                    square[2 * ROW].0 = _mm512_permutex2var_ps(rows[ROW].0, low, rows[ROW + 8].0);
+                    square[2 * ROW + 1].0 = _mm512_permutex2var_ps(rows[ROW].0, high, rows[ROW + 8].0);
+                });
+            });
+        }
     }
 
     #[inline(always)]
