@@ -88,7 +88,11 @@ impl Kernel {
             Self::Loop(body) => std::slice::from_ref(body),
             Self::Group(bodies) => bodies,
             Self::Matmul(matmul) => matmul.epilogue.as_slice(),
-            Self::Attention(_) | Self::Conv(_) | Self::Pool(_) | Self::ScatterAdd(_) | Self::Collective(_) => &[],
+            Self::Attention(_)
+            | Self::Conv(_)
+            | Self::Pool(_)
+            | Self::ScatterAdd(_)
+            | Self::Collective(_) => &[],
         }
     }
 
@@ -129,7 +133,8 @@ impl Kernel {
 
     /// Replaces each buffer that it reads or writes by `new(buffer)`.
     pub fn rename(&mut self, new: impl Fn(BufferId) -> BufferId) {
-        let (mut views, mut loops, mut matmuls): (Vec<&mut View>, Vec<&mut Loop>, Vec<&mut Matmul>) = Default::default();
+        let (mut views, mut loops, mut matmuls): (Vec<&mut View>, Vec<&mut Loop>, Vec<&mut Matmul>) =
+            Default::default();
         match self {
             Self::Loop(body) => loops.push(body),
             Self::Group(bodies) => loops.extend(bodies),

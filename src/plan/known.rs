@@ -72,8 +72,7 @@ impl Known {
     }
 
     fn evaluate(&self, body: &Loop, node: &Node, values: &[Vec<Scalar>], point: usize) -> Option<Scalar> {
-        let (place, value) =
-            (|at: &Affine| at.locate(&body.shape, point), |node: usize| values[node][point]);
+        let (place, value) = (|at: &Affine| at.locate(&body.shape, point), |node: usize| values[node][point]);
         let load = |from: &Access, past: usize| self.get(from.buffer, from.dtype, place(&from.at) + past);
         Some(match *node {
             Node::Const(value) => value,

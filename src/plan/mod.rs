@@ -58,7 +58,11 @@ pub(crate) struct Plan {
 impl Plan {
     pub fn new(mut work: Work, options: Options) -> Self {
         prune::prune(&mut work);
-        let graph = if options.fusion { fusion::fuse(&mut work, options.attention) } else { graph::Graph::take(&mut work) };
+        let graph = if options.fusion {
+            fusion::fuse(&mut work, options.attention)
+        } else {
+            graph::Graph::take(&mut work)
+        };
         work.tasks = order::order(&work, graph, options.fusion);
         if options.recompute {
             rematerialize::rematerialize(&mut work);

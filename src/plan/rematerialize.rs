@@ -105,9 +105,13 @@ impl<'a> Forward<'a> {
     fn segments(&self, count: usize) -> Vec<usize> {
         let bytes = |buffer: BufferId| self.work.bytes(buffer);
         let activations = self.made().filter(|(buffer, _)| self.last_read[buffer.0] >= self.turn);
-        let before = totals(self.turn + 1, activations.map(|(it, first)| ((first + 1, self.turn), bytes(it))));
+        let before =
+            totals(self.turn + 1, activations.map(|(it, first)| ((first + 1, self.turn), bytes(it))));
         let passing = self.made().filter(|&(buffer, first)| self.last_early_read[buffer.0] > first);
-        let passing = totals(self.turn + 1, passing.map(|(it, first)| ((first + 1, self.last_early_read[it.0]), bytes(it))));
+        let passing = totals(
+            self.turn + 1,
+            passing.map(|(it, first)| ((first + 1, self.last_early_read[it.0]), bytes(it))),
+        );
         let share = before[self.turn] / count as u128;
         let (mut ends, mut end) = (vec![0; self.turn], self.turn);
         while end > 0 {
@@ -124,8 +128,10 @@ impl<'a> Forward<'a> {
     fn dropped(&self, ends: &[usize]) -> Vec<bool> {
         let Self { work, turn, .. } = *self;
         let (results, partners) = (work.results(), work.partners());
-        let last_need = self.made().filter(|(buffer, _)| !results[buffer.0]).map(|(it, _)| self.last_read[it.0]);
-        let outside_update = last_need.filter(|&task| !matches!(work.tasks[task].role, Role::Optimize | Role::Lr));
+        let last_need =
+            self.made().filter(|(buffer, _)| !results[buffer.0]).map(|(it, _)| self.last_read[it.0]);
+        let outside_update =
+            last_need.filter(|&task| !matches!(work.tasks[task].role, Role::Optimize | Role::Lr));
         let last_need = outside_update.max().unwrap_or(0).max(turn);
         // State that the step has overwritten by then would give other values.
         let lasts = |buffer: BufferId| {
@@ -139,7 +145,10 @@ impl<'a> Forward<'a> {
                 let is_plain = work.tasks[*task].guard.is_none() && !matches!(kernel, Kernel::Collective(_));
                 let scratch = kernel.reads().filter(|input| work.storage[input.0].is_scratch());
                 let input = scratch.map(|input| work.bytes(input)).max().unwrap_or(0);
-                is_plain && *task < ends[first] && kernel.reads().all(lasts) && work.bytes(buffer) > input / SMALL_SHARE
+                is_plain
+                    && *task < ends[first]
+                    && kernel.reads().all(lasts)
+                    && work.bytes(buffer) > input / SMALL_SHARE
             };
             dropped[buffer.0] = ends[first] < turn
                 && self.last_early_read[buffer.0] < ends[first]
@@ -181,10 +190,13 @@ impl<'a> Forward<'a> {
                 let (index, mut kernel) = self.parts[part].clone();
                 // What was kept gets a second buffer too, which nothing reads.
                 let written = Vec::from_iter(kernel.writes());
-                kernel.rename(|buffer| if written.contains(&buffer) { again(buffer) } else { current(buffer) });
+                kernel
+                    .rename(|buffer| if written.contains(&buffer) { again(buffer) } else { current(buffer) });
                 let follows = part > 0 && needed.contains(&(part - 1)) && self.parts[part - 1].0 == index;
                 match (kernel, work.tasks.last_mut().map(|last| &mut last.kernel)) {
-                    (Kernel::Loop(body), Some(Kernel::Matmul(matmul))) if follows => matmul.epilogue = Some(body),
+                    (Kernel::Loop(body), Some(Kernel::Matmul(matmul))) if follows => {
+                        matmul.epilogue = Some(body)
+                    }
                     (kernel, _) => work.tasks.push(repeat(&old.tasks[index], kernel)),
                 }
             }

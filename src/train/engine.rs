@@ -108,7 +108,6 @@ impl Engine {
     /// As [`Self::compile`], for the kernels of `ops` ops that the caller has lowered, and perhaps added to.
     pub fn compile_work(&mut self, work: Work, ops: usize) -> Result<PlanId> {
         let plan = Plan::new(work, self.options);
-        if let Ok(path) = std::env::var("HP_PLAN") && plan.work.feeds.len() > 0 { std::fs::write(&path, plan.to_string()).unwrap(); std::fs::write(path + ".raw", plan.work.tasks.iter().enumerate().map(|(i, t)| format!("{i}: {:?}\n", t.kernel)).collect::<String>()).unwrap(); } // DEBUG
         let shared = self.arena.map_or(0, |(_, bytes)| bytes);
         let growth =
             plan.memory.arena_bytes.saturating_sub(shared).saturating_add(plan.memory.constant_bytes);

@@ -200,7 +200,11 @@ impl Session {
         options.seed = options.world.first(options.seed)?;
         let (device, fell_back) = options.device.open(options.threads, &options.world)?;
 
-        let engine_options = EngineOptions { fusion: options.fusion, recompute: options.recompute, ..EngineOptions::default() };
+        let engine_options = EngineOptions {
+            fusion: options.fusion,
+            recompute: options.recompute,
+            ..EngineOptions::default()
+        };
         let mut session = Self {
             engine: Engine::new(device, &program, engine_options)?,
             inputs: inputs_of(&program.main),

@@ -66,7 +66,9 @@ impl Compiled {
                     matmul.epilogue.as_ref().map(|body| Epilogue::new(body, isa, buffers).map(Box::new));
                 Code::Matmul(Box::new(Matmul::new(matmul, isa, threads)), operands, epilogue.transpose()?)
             }
-            Kernel::Attention(attention) => Code::Attention(Box::new(Attention::new(attention, isa, threads, buffers)?)),
+            Kernel::Attention(attention) => {
+                Code::Attention(Box::new(Attention::new(attention, isa, threads, buffers)?))
+            }
             Kernel::Conv(conv) => {
                 let operands =
                     [buffers.dense(&conv.x)?, buffers.dense(&conv.filter)?, buffers.dense(&conv.y)?];

@@ -38,7 +38,14 @@ impl Isa {
     /// All that this processor can run, the best last.
     #[cfg(test)]
     pub fn available() -> Vec<Self> {
-        let all = [Self::Portable, #[cfg(target_arch = "aarch64")] Self::Neon, Self::Avx2, Self::Avx512, Self::Avx512Bf16];
+        let all = [
+            Self::Portable,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon,
+            Self::Avx2,
+            Self::Avx512,
+            Self::Avx512Bf16,
+        ];
         all.into_iter().filter(|&isa| isa <= Self::detect()).collect()
     }
 

@@ -5,6 +5,7 @@ use std::slice;
 
 use super::memory::{Buffers, Pointer};
 use super::rows::{Rows, Wide, add};
+use super::simd::dispatch;
 use super::{Context, Isa};
 use crate::error::Result;
 use crate::kernel::{self, PoolKind};
@@ -12,6 +13,8 @@ use crate::kernel::{self, PoolKind};
 const BLOCK: usize = 64;
 
 pub(super) struct Pool {
+    /// [`Self::run_block`], compiled for the processor.
+    kernel: unsafe fn(&Self, usize, Range<usize>, Pointer),
     kind: PoolKind,
     x: Rows,
     y: Rows,
@@ -37,6 +40,9 @@ impl Pool {
             (0..outputs).map(|index| kernel.axes[axis - 1].window(index, inputs, outputs)).collect()
         });
         Ok(Self {
+            kernel: dispatch!(isa, |pool: &Pool, image: usize, block: Range<usize>, scratch: Pointer| {
+                pool.run_block(image, block, scratch)
+            }),
             kind: kernel.kind,
             x: rows(&kernel.x)?,
             y: rows(&kernel.y)?,
@@ -61,17 +67,23 @@ impl Pool {
             for job in jobs {
                 let (image, first) = (job / blocks, job % blocks * BLOCK);
                 let (block, scratch) = (first..channels.min(first + BLOCK), context.scratch(worker));
-                // SAFETY: the caller's conditions; the types suit the tensors, and jobs have blocks of their own.
-                unsafe {
-                    match (self.x_grad, self.x.is_double()) {
-                        (None, true) => self.forward::<f64>(image, block),
-                        (None, false) => self.forward::<f32>(image, block),
-                        (Some(x_grad), true) => self.backward::<f64>(x_grad, image, block, scratch),
-                        (Some(x_grad), false) => self.backward::<f32>(x_grad, image, block, scratch),
-                    }
-                }
+                // SAFETY: the caller's conditions, and jobs have blocks of their own.
+                unsafe { (self.kernel)(self, image, block, scratch) };
             }
         });
+    }
+
+    #[inline(always)]
+    unsafe fn run_block(&self, image: usize, block: Range<usize>, scratch: Pointer) {
+        // SAFETY: the caller vouches for the block, and the types suit the tensors.
+        unsafe {
+            match (self.x_grad, self.x.is_double()) {
+                (None, true) => self.forward::<f64>(image, block),
+                (None, false) => self.forward::<f32>(image, block),
+                (Some(x_grad), true) => self.backward::<f64>(x_grad, image, block, scratch),
+                (Some(x_grad), false) => self.backward::<f32>(x_grad, image, block, scratch),
+            }
+        }
     }
 
     /// The windows of an image, each with the index of its first channel in `y`.
@@ -102,6 +114,7 @@ impl Pool {
     }
 
     /// Each channel's largest value and the cell that has it, unless the window is empty.
+    #[inline(always)]
     unsafe fn largest<W: Wide>(
         &self,
         image: usize,
@@ -126,6 +139,7 @@ impl Pool {
         Some(())
     }
 
+    #[inline(always)]
     unsafe fn forward<W: Wide>(&self, image: usize, block: Range<usize>) {
         let ([mut result, mut row], mut winners) = ([[W::default(); BLOCK]; 2], [0; BLOCK]);
         let (result, row, winners) =
@@ -148,6 +162,7 @@ impl Pool {
         }
     }
 
+    #[inline(always)]
     unsafe fn backward<W: Wide>(&self, x_grad: Rows, image: usize, block: Range<usize>, scratch: Pointer) {
         let ([mut grad, mut best, mut row], mut winners, len) =
             ([[W::default(); BLOCK]; 3], [0; BLOCK], block.len());
@@ -163,8 +178,13 @@ impl Pool {
                     grad.iter_mut().for_each(|grad| *grad = *grad / window.divisor.into());
                     self.cells(&window).for_each(|cell| add(&mut sums[cell * len..], grad));
                 } else if self.largest(image, &window, block.start, [best, row], winners).is_some() {
-                    (0..len)
-                        .for_each(|channel| sums[winners[channel] as usize * len + channel] += grad[channel]);
+                    for cell in self.cells(&window) {
+                        for ((sum, &winner), &grad) in
+                            sums[cell * len..].iter_mut().zip(&*winners).zip(&*grad)
+                        {
+                            *sum += if winner == cell as u32 { grad } else { W::default() };
+                        }
+                    }
                 }
             }
             for (cell, sums) in sums.chunks(len).enumerate() {

@@ -253,16 +253,20 @@ fn likelihood_forward(cx: &mut Lower) -> OpResult {
         cx.emit.map(&out, loss);
         return cx.fill("Total_weight", 0.0);
     }
-    let total = ignored.select(0.0, weight).sum();
+    // In a loop of its own, so that the gradient need not wait for the loss.
+    let total_out = if cx.wants("Total_weight") { Some(cx.output("Total_weight")?) } else { None };
+    let (wide, axes) = (cx.emit.alloc(x.dtype.widened(), &[]), Vec::from_iter(0..label.rank()));
+    let sum = ignored.select(0.0, weight).sum();
+    let mut stores = wanted([(&total_out, sum.clone())]);
+    stores.push((&wide, sum));
+    cx.emit.run(&label.shape, &axes, &stores);
+    let total = scalar(&wide);
     let divisor = match cx.text("reduction") {
         "mean" if cx.switch(NAN_IF_EMPTY) => total.clone(),
         "mean" => total.equals(0.0).select(1.0, &total),
         _ => 1.0.into(),
     };
-    let total_out = if cx.wants("Total_weight") { Some(cx.output("Total_weight")?) } else { None };
-    let mut stores = wanted([(&total_out, total)]);
-    stores.push((&out, loss.sum() / divisor));
-    cx.emit.run(&label.shape, &Vec::from_iter(0..label.rank()), &stores);
+    cx.emit.run(&label.shape, &axes, &[(&out, loss.sum() / divisor)]);
     Ok(())
 }
 

@@ -111,6 +111,24 @@ fn a_large_mean_does_not_cancel_the_variance() {
 }
 
 #[test]
+fn batch_norm_of_a_large_input_is_exact_even_if_its_first_rows_are_unlike_the_rest() {
+    const ROWS: usize = 1 << 17;
+    let value =
+        |at: usize| 80000.0 + (at % 7) as f64 + if at < ROWS / 8 { 500.0 * (at % 2) as f64 } else { 0.0 };
+    let (values, start) = (Vec::from_iter((0..2 * ROWS).map(value)), fp32(&[2], &[0.0]));
+    let inputs = [("X", fp32(&[ROWS, 2], &values)), ("Mean", start.clone()), ("Variance", start)];
+    let job = job(Op::new("batch_norm").attr("momentum", 0.0f32), &inputs, &["Y", "MeanOut", "VarianceOut"]);
+    let [means, variances] = ["MeanOut", "VarianceOut"].map(|name| fetch(&job, name));
+    for channel in 0..2 {
+        let column = || values.iter().skip(channel).step_by(2);
+        let mean = column().sum::<f64>() / ROWS as f64;
+        let variance = column().map(|x| (x - mean).powi(2)).sum::<f64>() / ROWS as f64;
+        assert!((means[channel] - mean).abs() < 0.01, "{means:?}");
+        assert!((variances[channel] / variance - 1.0).abs() < 1e-4, "{variances:?}, not {variance}");
+    }
+}
+
+#[test]
 fn layer_norm_takes_half_parameters() {
     let half = |shape, values| tensor(DType::Fp16, shape, values);
     let inputs =

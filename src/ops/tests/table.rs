@@ -215,7 +215,11 @@ impl Job {
     pub fn compile(&self, device: Box<dyn Device>, fusion: bool, fetch: &[String]) -> Result<Compiled> {
         let program = self.program();
         crate::verify(&program)?;
-        let mut engine = Engine::new(device, &program, EngineOptions { fusion, exact_allocations: true, ..EngineOptions::default() })?;
+        let mut engine = Engine::new(
+            device,
+            &program,
+            EngineOptions { fusion, exact_allocations: true, ..EngineOptions::default() },
+        )?;
         let types = self.feed.iter().map(|(name, tensor)| (name.clone(), tensor.ty())).collect();
         let plan = engine.compile(&program.main, &types, fetch)?;
         Ok(Compiled { engine, plan, fetches: fetch.len() })

@@ -102,7 +102,10 @@ impl Embedding {
         let (last, others) = self.axes.split_last_mut()?;
         let is_whole = last.host == own && [last.size, guest.shape[along]] == [host.shape[own]; 2];
         let is_alone = others.iter().all(|axis| axis.guest.is_none_or(|(other, _)| other != along));
-        (is_whole && is_alone && self.start[along] == 0 && *last.guest.get_or_insert((along, 1)) == (along, 1))
+        (is_whole
+            && is_alone
+            && self.start[along] == 0
+            && *last.guest.get_or_insert((along, 1)) == (along, 1))
             .then_some(())
     }
 

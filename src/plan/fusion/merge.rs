@@ -78,14 +78,15 @@ impl Merger<'_> {
 
     /// Loops of the same size that sweep one of the same buffers.
     fn siblings(&self, id: usize) -> Vec<usize> {
-        let Some(len) = self.body(id).map(Loop::len) else { return Vec::new() };
+        let Some((body, len)) = self.body(id).map(|body| (body, body.len())) else { return Vec::new() };
         let in_update = self.graph.get(id).is_some_and(|task| task.in_update);
         let swept =
             self.inputs(id).into_iter().filter(|buffer| len > 1 && self.work.buffers[buffer.0].len >= len);
         let readers =
             swept.flat_map(|buffer| self.graph.readers[buffer.0].range(..id).rev().take(MOST_SIBLINGS));
         let near = readers.copied().filter(|&other| in_update || id - other <= FURTHEST_SIBLING);
-        let alike = near.filter(|&other| self.body(other).is_some_and(|body| body.len() == len));
+        let is_alike = |other: &Loop| other.len() == len && (in_update || sweep_the_same(body, other));
+        let alike = near.filter(|&other| self.body(other).is_some_and(is_alike));
         alike.collect::<IndexSet<_>>().into_iter().collect()
     }
 
@@ -155,6 +156,17 @@ impl Merger<'_> {
             })?;
         self.replace(pair, Kernel::Matmul(Matmul { epilogue: Some(epilogue), ..matmul.clone() }))
     }
+}
+
+/// Loops over different blocks of one buffer gain nothing together, and would keep each other's operands alive.
+fn sweep_the_same(one: &Loop, other: &Loop) -> bool {
+    let spans = |body: &Loop| {
+        let last = |at: &Affine| at.locate(&body.shape, body.len() - 1);
+        let spans = body.loads().map(|load| (load.buffer, load.at.offset, last(&load.at)));
+        Vec::from_iter(spans.filter(|(_, first, last)| last - first + 1 >= body.len()))
+    };
+    let others = spans(other);
+    spans(one).iter().any(|a| others.iter().any(|b| a.0 == b.0 && a.1 <= b.2 && b.1 <= a.2))
 }
 
 /// Whether each point reads, of the state variables that the loop writes, only the element that it writes.

@@ -1,25 +1,31 @@
 //! Plans are tested by running them: on the reference device, and on the CPU where the order of sums matters.
 
+mod attention;
+mod logits;
 mod random;
+mod recompute;
 mod state;
 mod training;
 
 use std::collections::BTreeMap;
 
-use super::Options;
+use super::{Options, Plan, State, lower};
 use crate::backend::Device;
 use crate::backend::cpu::Cpu;
 use crate::backend::reference::Reference;
+use crate::build::Builder;
 use crate::error::Result;
 use crate::ir::{Block, DType, Op, Program, Tensor, TensorType, Var, VarKind};
+use crate::passes::{Minimize, Optimizer, OptimizerKind, Pass};
 use crate::train::engine::{Engine, PlanId};
 
 const UNFUSED: Options = options(false, true);
-const ALL_OPTIONS: [Options; 4] = [
+const ALL_OPTIONS: [Options; 5] = [
     UNFUSED,
     options(false, false),
     options(true, true),
     options(true, false),
+    Options { recompute: true, ..options(true, false) },
 ];
 
 const fn options(fusion: bool, exact_allocations: bool) -> Options {
@@ -53,6 +59,26 @@ fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
     Tensor::from_values(dtype, shape, values.iter().copied()).unwrap()
 }
 
+/// Numbers between -1 and 1 with no short period.
+fn waves(dtype: DType, shape: &[usize]) -> Tensor {
+    let values = (0..shape.iter().product()).map(|at: usize| ((at * at % 1009) as f64).sin());
+    Tensor::from_values(dtype, shape, values).unwrap()
+}
+
+/// The relative error in the L2 norm.
+fn distance(found: &Tensor, expected: &Tensor) -> f64 {
+    let squares = found.values().zip(expected.values()).map(|(found, expected)| (found - expected).powi(2));
+    (squares.sum::<f64>() / expected.values().map(|it| it * it).sum::<f64>()).sqrt()
+}
+
+/// Main's plan, with nothing allocated.
+fn plan(program: &Program, batch: i64, fetch: &[&str]) -> Plan {
+    let mut feed = BTreeMap::from_iter(program.data().map(|var| (var.name.clone(), var.ty.clone().unwrap())));
+    feed.values_mut().flat_map(|ty| &mut ty.shape).filter(|size| **size < 0).for_each(|size| *size = batch);
+    let fetch = Vec::from_iter(program.loss.iter().cloned().chain(fetch.iter().map(|&name| name.to_owned())));
+    Plan::new(lower(&State::of(program).unwrap(), &program.main, &feed, &fetch).unwrap(), Options::default())
+}
+
 /// A program with its data and the variables to fetch. Its `weights` are the initial state.
 #[derive(Debug, Clone, Default)]
 struct Case {
@@ -62,6 +88,13 @@ struct Case {
 }
 
 impl Case {
+    /// A network that learns by SGD.
+    fn training(net: Builder, data: BTreeMap<String, Tensor>, fetch: &[&str]) -> Self {
+        let mut program = net.finish().unwrap();
+        Minimize::new(Optimizer::new(OptimizerKind::Sgd, 1e-4)).run(&mut program).unwrap();
+        Self { program, data, fetch: fetch.iter().map(|&name| name.to_owned()).collect() }
+    }
+
     fn data(&mut self, name: &str, value: Tensor) {
         self.program.main.declare(Var::new(name, VarKind::Data, value.ty()));
         self.data.insert(name.to_owned(), value);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{ALL_OPTIONS, Case, binary, cpu, reference, tensor, unary};
+use super::{ALL_OPTIONS, Case, binary, cpu, plan, reference, tensor, unary};
 use crate::formats::read_tensors;
 use crate::ir::{DType, Op, Program, Tensor, Var, VarKind};
 use crate::kernel::Kernel;
@@ -20,14 +20,6 @@ fn load(name: &str, dtype: Option<DType>) -> Program {
         Program::load_with_startup(folder.join("main.pdmodel"), folder.join("startup.pdmodel")).unwrap();
     dtype.into_iter().for_each(|dtype| _ = Amp::new(dtype).apply(&mut program).unwrap());
     program
-}
-
-/// Main's plan, with nothing allocated.
-fn plan(program: &Program, batch: i64, fetch: &[&str]) -> Plan {
-    let mut feed = BTreeMap::from_iter(program.data().map(|var| (var.name.clone(), var.ty.clone().unwrap())));
-    feed.values_mut().flat_map(|ty| &mut ty.shape).filter(|size| **size < 0).for_each(|size| *size = batch);
-    let fetch = Vec::from_iter(program.loss.iter().cloned().chain(fetch.iter().map(|&name| name.to_owned())));
-    Plan::new(lower(&State::of(program).unwrap(), &program.main, &feed, &fetch).unwrap(), Options::default())
 }
 
 /// The loss is the sum of `w0`, `w1` and so on, all ones, times `x`: every gradient is 1.

@@ -119,7 +119,8 @@ impl Attention {
         let rows = even_share(queries, MOST_ROWS).next_multiple_of(24).min(queries);
         let workspace = Workspace::new(threads, batch * queries * keys * 4);
         let mut planner = Planner { kernel, inner: &inner, isa, buffers, rows, workspace, totals_bytes: 0 };
-        let mut plan = |matmuls: &[kernel::Matmul]| matmuls.iter().map(|it| planner.product(it)).collect::<Result<_>>();
+        let mut plan =
+            |matmuls: &[kernel::Matmul]| matmuls.iter().map(|it| planner.product(it)).collect::<Result<_>>();
         let (before, after) = (plan(&kernel.before)?, plan(&kernel.after)?);
         let Planner { mut workspace, totals_bytes, .. } = planner;
 
@@ -169,13 +170,19 @@ impl Attention {
     pub unsafe fn run(&self, context: &Context) {
         let Self { shape: [batch, ..], whole, parts, totals_bytes, .. } = *self;
         let (memory, threads) = (context.workspace.at(0), context.threads);
-        let block = |matrix: usize, totals: *mut u8, scratch: *mut u8| {
-            Block { matrix, queries: 0..0, keys: 0..0, origin: Pointer::NULL, totals, scratch }
+        let block = |matrix: usize, totals: *mut u8, scratch: *mut u8| Block {
+            matrix,
+            queries: 0..0,
+            keys: 0..0,
+            origin: Pointer::NULL,
+            totals,
+            scratch,
         };
         let partial = |task: usize| self.workspace.shared(memory).wrapping_add(task * totals_bytes);
         // SAFETY: the caller's conditions. Tasks have rows and totals of their own, and each total is stored once.
         unsafe {
-            let finish = |block: &Block, parts| self.after.iter().for_each(|it| it.finish(block, parts, totals_bytes));
+            let finish =
+                |block: &Block, parts| self.after.iter().for_each(|it| it.finish(block, parts, totals_bytes));
             self.workspace.run(memory, threads, whole, &|matrix, worker, scratch| {
                 let mut block = block(matrix, scratch.add(self.totals), scratch);
                 self.run_blocks(&mut block, 0, 1, context.scratch(worker));
@@ -203,11 +210,13 @@ impl Attention {
                 block.queries = piece(index, self.rows, queries);
                 let start = block.scratch.add(self.block);
                 block.origin = Pointer::new(start.wrapping_sub(block.queries.start * self.pitch));
-                let (row, seen) = (block.matrix * queries + block.queries.start, &mut seen[..block.queries.len()]);
+                let (row, seen) =
+                    (block.matrix * queries + block.queries.start, &mut seen[..block.queries.len()]);
                 for (row, seen) in (row..).zip(&mut *seen) {
                     *seen = self.mask.as_ref().map_or((0..keys, false), |mask| mask.row(row, keys));
                 }
-                let (from, to) = seen.iter().fold((keys, 0), |(from, to), (it, _)| (from.min(it.start), to.max(it.end)));
+                let (from, to) =
+                    seen.iter().fold((keys, 0), |(from, to), (it, _)| (from.min(it.start), to.max(it.end)));
                 block.keys = from - from % KEY_ALIGNMENT..to.next_multiple_of(KEY_STEP).min(keys);
 
                 self.before.iter().for_each(|product| product.run(block));
@@ -218,7 +227,13 @@ impl Attention {
     }
 
     /// `first` is the block's first row of the loop.
-    unsafe fn run_body(&self, block: &Block, first: usize, seen: &mut [(Range<usize>, bool)], registers: Pointer) {
+    unsafe fn run_body(
+        &self,
+        block: &Block,
+        first: usize,
+        seen: &mut [(Range<usize>, bool)],
+        registers: Pointer,
+    ) {
         let plain = self.mask.as_ref().map(|mask| &mask.plain).filter(|_| {
             let are_alike = seen.iter().all(|row| *row == seen[0]);
             seen.iter().all(|(_, is_plain)| *is_plain) && (are_alike || block.keys.len() > SHORT_ROW)
@@ -239,7 +254,9 @@ impl Attention {
             for (row, (keys, _)) in seen.iter().enumerate() {
                 for gap in [block.keys.start..keys.start, keys.end..block.keys.end.next_multiple_of(2)] {
                     for &(offset, size) in self.stored.iter().filter(|_| !gap.is_empty()) {
-                        start.at::<u8>(row * self.pitch + offset + gap.start * size).write_bytes(0, gap.len() * size);
+                        start
+                            .at::<u8>(row * self.pitch + offset + gap.start * size)
+                            .write_bytes(0, gap.len() * size);
                     }
                 }
             }
@@ -251,7 +268,8 @@ impl Mask {
     /// The keys that a row sees, which are at least one of `keys`, and whether it is plain. The regions must be alive.
     unsafe fn row(&self, row: usize, keys: usize) -> (Range<usize>, bool) {
         // SAFETY: the view was checked, and has three numbers for each row.
-        let [start, end, is_plain] = unsafe { *self.keys.at::<i32>(self.at.locate(&self.shape, 3 * row)).cast::<[i32; 3]>() };
+        let [start, end, is_plain] =
+            unsafe { *self.keys.at::<i32>(self.at.locate(&self.shape, 3 * row)).cast::<[i32; 3]>() };
         let start = (start as usize).min(keys - 1);
         (start..(end as usize).clamp(start + 1, keys), is_plain != 0)
     }

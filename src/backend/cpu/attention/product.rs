@@ -70,7 +70,10 @@ impl Planner<'_> {
     /// A view with the strides that it has here, and its place.
     fn locate(&self, view: &View) -> Result<(View, Place)> {
         let Some(&offset) = self.inner.offsets.get(&view.buffer) else {
-            return Ok((view.clone(), Place::Memory(self.buffers.view(view)?, view.strides[0] * view.dtype.size())));
+            return Ok((
+                view.clone(),
+                Place::Memory(self.buffers.view(view)?, view.strides[0] * view.dtype.size()),
+            ));
         };
         let mut view = view.clone();
         let queries = if view.strides[2] == 1 { 1 } else { 2 };
@@ -81,7 +84,10 @@ impl Planner<'_> {
     pub fn product(&mut self, matmul: &kernel::Matmul) -> Result<Product> {
         let (engine, extents) = (Engine::new(self.isa, matmul.a.dtype), self.kernel.extents(matmul));
         let sizes = [matmul.a.shape[1], matmul.a.shape[2], matmul.b.shape[2]];
-        let whole = View { offset: matmul.out.offset, ..View::dense(matmul.out.buffer, matmul.out.dtype, &matmul.out.shape) };
+        let whole = View {
+            offset: matmul.out.offset,
+            ..View::dense(matmul.out.buffer, matmul.out.dtype, &matmul.out.shape)
+        };
         let [(a, a_place), (b, b_place), (out, out_place)] =
             [self.locate(&matmul.a)?, self.locate(&matmul.b)?, self.locate(&whole)?];
         let [rows, k, columns] =
@@ -179,17 +185,21 @@ impl Product {
         let goes_on = self.sums_over_queries();
         let sums = match goes_on {
             true => block.totals.wrapping_add(self.sums),
-            false => block.scratch.wrapping_add(self.sums).wrapping_sub(sums_at(all_rows.start, all_columns.start)),
+            false => {
+                block.scratch.wrapping_add(self.sums).wrapping_sub(sums_at(all_rows.start, all_columns.start))
+            }
         };
         let b_stride = width * engine.word;
         for k in pieces(all_k.clone(), self.strips.steps.len() * engine.per_word) {
-            let b = block.scratch.wrapping_add(self.packed_b + (k.start - first_k) / engine.per_word * b_stride);
+            let b =
+                block.scratch.wrapping_add(self.packed_b + (k.start - first_k) / engine.per_word * b_stride);
             let b = b.wrapping_add((all_columns.start - first_column) / width * self.panel_bytes);
             for rows in pieces(all_rows.clone(), STRIP) {
                 // SAFETY: the rows and `k` lie within A.
                 let a = unsafe { self.strips.get(&self.a.part(a, &rows, &k), block.scratch) };
                 for (panel, columns) in pieces(all_columns.clone(), width).enumerate() {
-                    let out = out.wrapping_add(rows.start * self.out_stride + columns.start * out_dtype.size());
+                    let out =
+                        out.wrapping_add(rows.start * self.out_stride + columns.start * out_dtype.size());
                     let gemm = Gemm {
                         a,
                         rows: &self.strips.rows[..rows.len()],

@@ -66,9 +66,8 @@ struct Phase {
 
 /// Some panels of one group, over one band.
 struct Task {
-    /// The first of the `channels` that it reads, in the first image of the batch.
+    /// The first channel that it reads, in the first image of the batch.
     source: *const u8,
-    channels: usize,
     images: Range<usize>,
     rows: Range<usize>,
     group: usize,
@@ -103,8 +102,7 @@ impl Correlation {
         let inputs = FilterAxis { size: channels.inputs, stride: channels.taps * size };
         let outputs = FilterAxis { size: channels.outputs, stride: inputs.size * inputs.stride };
         let forward = kernel.target == ConvTarget::Output;
-        let (depth, columns) =
-            if forward || channels.depthwise { (inputs, outputs) } else { (outputs, inputs) };
+        let (depth, columns) = if forward { (inputs, outputs) } else { (outputs, inputs) };
         let (source, out) = if forward { (&kernel.x, &kernel.y) } else { (&kernel.y, &kernel.x) };
         let out_stride = if forward { [1, 1] } else { kernel.stride };
         let [(down, taps_down), (across, taps_across)] = [0, 1].map(|axis| {
@@ -117,10 +115,9 @@ impl Correlation {
         let (width, words) = (engine.panel_width(columns.size), depth.size.div_ceil(engine.per_word));
         let panels = columns.size.div_ceil(width);
         let windows = (out.shape[0] * down.windows * across.windows / wanted_tasks).clamp(192, BAND_WINDOWS);
-        let pixel_words = if channels.depthwise { width } else { words };
-        let bands = Bands::new(channels, [down, across], out.shape[0], source.shape[3], pixel_words, windows);
+        let bands = Bands::new(channels, [down, across], out.shape[0], source.shape[3], words, windows);
         let column_blocks = wanted_tasks.div_ceil(bands.count() * channels.groups);
-        let task_panels = if channels.depthwise { 1 } else { panels.div_ceil(column_blocks) };
+        let task_panels = panels.div_ceil(column_blocks);
 
         let out_pixel = out.shape[3] * size;
         let (out_line, out_image) = (out.shape[2] * out_pixel, out.shape[1] * out.shape[2] * out_pixel);
@@ -218,12 +215,8 @@ impl Correlation {
             let (index, panels) =
                 (index / column_blocks, piece(index % column_blocks, self.task_panels, self.panels()));
             let ((images, rows), group) = (self.bands.get(index / groups), index % groups);
-            let read = match self.channels.depthwise {
-                true => piece(panels.start, self.width, self.columns.size),
-                false => group * self.depth.size..(group + 1) * self.depth.size,
-            };
-            let source = source.wrapping_add(read.start * self.channels.dtype.size());
-            Task { source, channels: read.len(), images, rows, group, panels }
+            let source = source.wrapping_add(group * self.depth.size * self.channels.dtype.size());
+            Task { source, images, rows, group, panels }
         };
         let compute = |index: usize, _, scratch: *mut u8| {
             // SAFETY: the tasks exist, and `scratch` is this worker's.
@@ -283,11 +276,11 @@ impl Correlation {
             let image = task.source.wrapping_add(image * self.bands.source_image_bytes());
             let to = copy.wrapping_add(self.bands.window_offset(place, 0, 0));
             // SAFETY: the image exists, and a band is reserved.
-            unsafe { self.bands.copy(image, task.channels, Pairing::Along, rows, to) };
+            unsafe { self.bands.copy(image, self.depth.size, Pairing::Along, rows, to) };
         }
         let out = out.wrapping_add(images.start * self.out_image + rows.start * self.out_row);
         let adjacent = if self.words().is_multiple_of(2) { Adjacent::Steps } else { Adjacent::Neither };
-        let a = self.bands.ahead(next.source, next.channels, next.images, &next.rows);
+        let a = self.bands.ahead(next.source, self.depth.size, next.images, &next.rows);
         let ahead = Lookahead { a, ..Lookahead::default() };
         let tiles = panels.len() * self.phases[0].rows.len() / TILE_ROWS;
         let ahead = ahead
@@ -318,7 +311,7 @@ impl Correlation {
                         steps: &phase.steps[steps],
                     };
                     // SAFETY: the tables describe the copy and the result, and `sums` is reserved if it is used.
-                    unsafe { self.channels.multiply(&gemm) };
+                    unsafe { self.channels.engine.multiply(&gemm) };
                 }
             }
         }

@@ -56,13 +56,13 @@ impl FilterGradient {
         let mut workspace = Workspace::new(threads, channels.work(pixels));
         let inputs = even_share(channels.inputs, (BLOCK_ROWS / channels.taps).clamp(16, 256));
         let width = engine.panel_width(channels.outputs);
-        let (axes, words) = (Axis::forward(kernel), if channels.depthwise { width } else { inputs });
+        let axes = Axis::forward(kernel);
         let bands = Bands::new(
             channels,
             axes,
             batch.div_ceil(engine.per_word),
             kernel.x.shape[3],
-            words,
+            inputs,
             BAND_WINDOWS,
         );
 
@@ -171,12 +171,12 @@ impl FilterGradient {
         resume: bool,
         scratch: *mut u8,
     ) {
-        let Channels { engine, dtype, depthwise, groups, inputs, outputs, .. } = self.channels;
+        let Channels { engine, dtype, groups, inputs, outputs, .. } = self.channels;
         let ((image_words, rows), [down, across]) = (self.bands.get(band), self.bands.axes);
         let (copy, panel) = (scratch.wrapping_add(self.band), scratch.wrapping_add(self.panel));
         let (pixels, y_pixel) = (rows.len() * across.windows, groups * outputs * dtype.size());
         let (x_image, y_image) = (self.bands.source_image_bytes(), down.windows * across.windows * y_pixel);
-        let read = if depthwise { &block.outputs } else { &block.inputs };
+        let read = &block.inputs;
         let x = x.wrapping_add((block.group * inputs + read.start) * dtype.size());
         let y = y.wrapping_add((block.group * outputs + block.outputs.start) * dtype.size());
         for (place, word) in image_words.clone().enumerate() {
@@ -225,7 +225,7 @@ impl FilterGradient {
             out: None,
         };
         // SAFETY: the tables describe the copy and the sums.
-        unsafe { self.channels.multiply(&gemm) };
+        unsafe { engine.multiply(&gemm) };
     }
 
     /// Adds up the `parts` of a block's sums, and rounds them into the filter, where outputs are the slow axis.

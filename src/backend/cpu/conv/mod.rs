@@ -5,16 +5,17 @@
 
 mod band;
 mod correlation;
+mod depthwise;
 mod filter_gradient;
 #[cfg(test)]
 mod tests;
 
 use self::correlation::Correlation;
+use self::depthwise::Depthwise;
 use self::filter_gradient::FilterGradient;
 use super::isa::Isa;
 use super::matmul::Matmul;
 use super::matmul::engine::Engine;
-use super::matmul::panel::Gemm;
 use super::thread_pool::ThreadPool;
 use crate::ir::DType;
 use crate::kernel::{self, ConvTarget, View};
@@ -31,6 +32,7 @@ pub(crate) struct Conv {
 enum Method {
     /// Each window is one pixel, so the images are matrices as they stand.
     Pointwise(Matmul),
+    Depthwise(Depthwise),
     Correlation(Correlation),
     FilterGradient(FilterGradient),
 }
@@ -40,6 +42,7 @@ impl Conv {
     pub fn new(kernel: &kernel::Conv, isa: Isa, threads: usize) -> Self {
         let method = match (pointwise(kernel), kernel.target) {
             (Some(matmul), _) => Method::Pointwise(Matmul::new(&matmul, isa, threads)),
+            _ if Depthwise::suits(kernel) => Method::Depthwise(Depthwise::new(kernel, isa, threads)),
             (None, ConvTarget::Filter) => Method::FilterGradient(FilterGradient::new(kernel, isa, threads)),
             (None, _) => Method::Correlation(Correlation::new(kernel, isa, threads)),
         };
@@ -49,6 +52,7 @@ impl Conv {
     pub fn workspace_bytes(&self) -> usize {
         match &self.method {
             Method::Pointwise(matmul) => matmul.workspace_bytes(),
+            Method::Depthwise(depthwise) => depthwise.workspace.bytes(),
             Method::Correlation(correlation) => correlation.workspace.bytes(),
             Method::FilterGradient(gradient) => gradient.workspace.bytes(),
         }
@@ -79,6 +83,7 @@ impl Conv {
                 Method::Pointwise(matmul) => {
                     matmul.run(first, second, out, workspace, threads, &|_, _, _| {})
                 }
+                Method::Depthwise(depthwise) => depthwise.run([x, filter, y], workspace, threads),
                 Method::Correlation(correlation) => correlation.run(first, second, out, workspace, threads),
                 Method::FilterGradient(gradient) => gradient.run(first, second, out, workspace, threads),
             }
@@ -108,9 +113,6 @@ fn pointwise(kernel: &kernel::Conv) -> Option<kernel::Matmul> {
 struct Channels {
     engine: &'static Engine,
     dtype: DType,
-    /// Each group has one channel on either side, so a vector takes many groups. They then count as a single
-    /// group with one input, which each output reads from a place of its own.
-    depthwise: bool,
     groups: usize,
     /// Of one group.
     inputs: usize,
@@ -122,24 +124,15 @@ struct Channels {
 impl Channels {
     fn new(kernel: &kernel::Conv, isa: Isa) -> Self {
         let (shape, dtype) = (&kernel.filter.shape, kernel.filter.dtype);
-        let depthwise = kernel.groups > 1 && shape[0] == kernel.groups && shape[1] == 1;
-        let groups = if depthwise { 1 } else { kernel.groups };
-        let engine = if depthwise { Engine::widening(isa, dtype) } else { Engine::new(isa, dtype) };
+        let (engine, groups) = (Engine::new(isa, dtype), kernel.groups);
         let (inputs, outputs, taps) = (shape[1], shape[0] / groups, shape[2] * shape[3]);
-        Self { engine, dtype, depthwise, groups, inputs, outputs, taps }
+        Self { engine, dtype, groups, inputs, outputs, taps }
     }
 
     /// The vector multiplications for `pixels` of `y`.
     fn work(&self, pixels: usize) -> usize {
         let words = self.inputs.div_ceil(self.engine.per_word);
         pixels * self.groups * (self.taps * words + 8) * self.outputs.div_ceil(self.engine.lanes)
-    }
-
-    unsafe fn multiply(&self, gemm: &Gemm) {
-        // SAFETY: the caller's contract is the kernel's.
-        unsafe {
-            if self.depthwise { self.engine.multiply_lanewise(gemm) } else { self.engine.multiply(gemm) }
-        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Holds convolution against the reference device, to the bit, on small integers.
 
-use super::Conv;
+use super::{Conv, Method};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::matmul::tests::{FLOATS, Guarded, Random, encode, pools, reference};
 use crate::backend::cpu::thread_pool::ThreadPool;
@@ -114,8 +114,25 @@ fn layers_of_many_bands_blocks_and_tasks_match_the_reference() {
         ([4, 1, 33, 70], [13, 1, 1]),
         ([3, 4, 6, 8], [19, 3, 1]),
         ([3, 150, 1, 1], [25, 3, 2]),
+        ([2, 37, 1, 1], [30, 7, 1]),
     ];
     for (sizes, [size, taps, stride]) in layers {
         check(&mut random, sizes, [Axis::centred(size, taps, stride); 2], &pools);
+    }
+}
+
+#[test]
+fn each_kind_of_layer_gets_its_method() {
+    let method = |target, groups: usize, taps: usize| {
+        let [x, filter, y] = [[2, 9, 9, 32], [32, 32 / groups, taps, taps], [2, 9, 9, 32]]
+            .map(|shape| View::dense(BufferId(0), DType::Bf16, &shape));
+        let (stride, dilation, padding) = ([1; 2], [1; 2], [taps / 2; 2]);
+        Conv::new(&kernel::Conv { target, x, filter, y, stride, dilation, groups, padding }, Isa::detect(), 2)
+            .method
+    };
+    for target in [ConvTarget::Output, ConvTarget::Input, ConvTarget::Filter] {
+        assert!(matches!(method(target, 1, 1), Method::Pointwise(_)));
+        assert!(matches!(method(target, 32, 3), Method::Depthwise(_)));
+        assert!(matches!(method(target, 4, 3), Method::Correlation(_) | Method::FilterGradient(_)));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::super::Isa;
 use super::super::memory::Pointer;
-use super::super::simd::{SIGN, Vector, WIDEST, unroll, math};
+use super::super::simd::{SIGN, Vector, WIDEST, math, unroll};
 use super::functions;
 use super::instruction::{Detail, Frame, INPUTS, Instruction, Lanes, Primitive, SCALAR_LANES, primitive};
 use crate::ir::DType;

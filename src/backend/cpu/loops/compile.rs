@@ -64,7 +64,13 @@ struct Compiler<'a> {
 }
 
 /// `body` has been simplified, and `space` is its own.
-pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers, locals: &HashMap<BufferId, usize>) -> Result<Program> {
+pub(super) fn compile(
+    body: &Loop,
+    space: Space,
+    isa: Isa,
+    buffers: &Buffers,
+    locals: &HashMap<BufferId, usize>,
+) -> Result<Program> {
     let (sources, targets, snapshots) = resolve(body, buffers, locals)?;
     let phases = body.phases();
     let phase_count = phases.iter().max().map_or(1, |last| last + 1);
@@ -90,7 +96,11 @@ pub(super) fn compile(body: &Loop, space: Space, isa: Isa, buffers: &Buffers, lo
 }
 
 /// Checks every access, and gives the first element of each node's and each store's.
-fn resolve(body: &Loop, buffers: &Buffers, locals: &HashMap<BufferId, usize>) -> Result<(Vec<Pointer>, Vec<Pointer>, Vec<Snapshot>)> {
+fn resolve(
+    body: &Loop,
+    buffers: &Buffers,
+    locals: &HashMap<BufferId, usize>,
+) -> Result<(Vec<Pointer>, Vec<Pointer>, Vec<Snapshot>)> {
     let locate = |access: &kernel::Access, beyond: usize| {
         if let Some(&offset) = locals.get(&access.buffer) {
             return Ok(Pointer::NULL.plus(offset));
@@ -376,7 +386,8 @@ impl Compiler<'_> {
     }
 
     fn access(&self, start: Pointer, to: &kernel::Access) -> Box<Access> {
-        let (access, size, is_local) = (self.positions(&to.at), to.dtype.size(), self.locals.contains_key(&to.buffer));
+        let (access, size, is_local) =
+            (self.positions(&to.at), to.dtype.size(), self.locals.contains_key(&to.buffer));
         let large = extent(&self.body.shape, &to.at.strides).saturating_mul(size) >= SMALLEST_STREAM;
         let stream_bytes = if large && !is_local && access.place.columns.stride == 1 { size } else { 0 };
         Box::new(Access { start, is_local, stream_bytes, ..access })

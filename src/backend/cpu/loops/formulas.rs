@@ -16,7 +16,7 @@ pub(super) struct Formula {
 }
 
 /// In prefix notation, where `r` is a square root and `.` an operand.
-fn patterns(isa: Isa) -> [(&'static str, Primitive); 5] {
+pub(super) fn patterns(isa: Isa) -> [(&'static str, Primitive); 5] {
     [
         // Adam: the step, the second moment and the first.
         ("-.*./.+r..", vectors!(isa, unrolled: false, |a, b, c, d, e| a - b * (c / (d.sqrt() + e)))),

@@ -12,6 +12,8 @@ mod reduce;
 mod registers;
 mod simplify;
 mod space;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::ops::Range;

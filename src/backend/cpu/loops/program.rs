@@ -155,7 +155,8 @@ impl Program {
             for area in areas {
                 worker.run(&self.once, worker.first_tile(area));
                 for done in (0..area.height).step_by(tile_height) {
-                    let unit = Tile { row: area.row + done, height: tile_height.min(area.height - done), ..area };
+                    let unit =
+                        Tile { row: area.row + done, height: tile_height.min(area.height - done), ..area };
                     self.run_unit(&mut worker, unit);
                 }
             }
@@ -211,7 +212,8 @@ impl Worker {
     unsafe fn run(&self, code: &[Instruction], tile: Tile) {
         let Self { scratch, slots, origin, fresh, .. } = *self;
         let nothing = || Cell::new((scratch, 0));
-        let full = Frame { scratch, slots, origin, tile, len: tile.height * tile.width, fresh, wanted: nothing() };
+        let full =
+            Frame { scratch, slots, origin, tile, len: tile.height * tile.width, fresh, wanted: nothing() };
         let scalar = Frame { tile: Tile { height: 1, width: 1, ..tile }, len: 1, wanted: nothing(), ..full };
         for instruction in code {
             // SAFETY: the caller meets the conditions of primitives.

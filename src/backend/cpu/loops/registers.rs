@@ -136,9 +136,7 @@ impl Ops {
             for (position, op) in self.lists[list.index()].iter().map(|&id| &self[id]).enumerate() {
                 fetchers.extend((op.fetches && !op.scalar).then_some((list, position)));
                 let Detail::Access(access) = &op.detail else { continue };
-                if access.stream_bytes > 0
-                    && streams.iter().all(|known| known.start != access.start)
-                {
+                if access.stream_bytes > 0 && streams.iter().all(|known| known.start != access.start) {
                     streams.push(access.clone());
                 }
             }

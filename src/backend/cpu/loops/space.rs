@@ -79,7 +79,12 @@ impl Space {
 
     fn across(body: &Loop, rows: Vec<usize>, columns: Vec<usize>) -> Self {
         let len = size(body, &columns);
-        Self::tiled(body, Sweep::Across, [vec![], rows, columns], if len <= LONGEST_WHOLE_ROW { len } else { TILE })
+        Self::tiled(
+            body,
+            Sweep::Across,
+            [vec![], rows, columns],
+            if len <= LONGEST_WHOLE_ROW { len } else { TILE },
+        )
     }
 
     /// The rows and columns of a matrix, to be run in any rectangles.

@@ -52,7 +52,10 @@ pub(super) fn want(below: bool) -> Primitive {
             (&instruction.access().place, instruction.access().stream_bytes, frame.tile);
         if let Some(offset) = place.whole(tile) {
             let step = if BELOW { tile.height * place.rows.stride } else { frame.len };
-            frame.wanted.set((instruction.access().first(frame).plus((offset + TILES_AHEAD * step) * size), frame.len * size));
+            frame.wanted.set((
+                instruction.access().first(frame).plus((offset + TILES_AHEAD * step) * size),
+                frame.len * size,
+            ));
         }
     }
     if below { run::<true> } else { run::<false> }
@@ -117,7 +120,12 @@ pub(super) fn look_up_rows(isa: Isa, dtype: DType) -> Option<Primitive> {
                 #[inline(always)]
                 |lane, offset, count| {
                     let index = (*indices.at(lane)).max(0).min(last as i64) as usize;
-                    simd::decode::<V, F>(instruction.access().first(frame).at(offset + index * stride), out.add(lane), count, true);
+                    simd::decode::<V, F>(
+                        instruction.access().first(frame).at(offset + index * stride),
+                        out.add(lane),
+                        count,
+                        true,
+                    );
                 },
             );
         }
@@ -133,7 +141,8 @@ pub(super) fn store(isa: Isa, dtype: DType) -> Option<Primitive> {
         let Some(tile) = distinct(place, frame.tile) else { return };
         // SAFETY: the conditions of a primitive.
         unsafe {
-            let (start, value) = (instruction.access().first(frame), instruction.input::<u32>(0, frame).at(0));
+            let (start, value) =
+                (instruction.access().first(frame), instruction.input::<u32>(0, frame).at(0));
             if let Some(offset) = place.whole(tile) {
                 let to = start.at::<F::Word>(offset);
                 if size_of::<F::Word>() != 4 || !std::ptr::addr_eq(value, to) {
@@ -224,8 +233,11 @@ pub(super) fn gather(dtype: DType) -> Primitive {
         let place = &instruction.access().place;
         // SAFETY: the conditions of a primitive.
         unsafe {
-            let (start, stride, out) =
-                (instruction.access().first(frame), place.columns.stride, instruction.output::<E::Lane>(frame));
+            let (start, stride, out) = (
+                instruction.access().first(frame),
+                place.columns.stride,
+                instruction.output::<E::Lane>(frame),
+            );
             place.segments(frame.tile, true, |lane, offset, count| {
                 (0..count)
                     .for_each(|at| *out.add(lane + at) = (*start.at::<E>(offset + at * stride)).widen());
@@ -245,7 +257,10 @@ pub(super) fn look_up(dtype: DType) -> Primitive {
             place.segments(frame.tile, true, |lane, offset, count| {
                 for at in 0..count {
                     let index = (*indices.at(lane + at)).max(0).min(last as i64) as usize;
-                    let element = instruction.access().start.at::<E>(offset + at * place.columns.stride + index * stride);
+                    let element = instruction
+                        .access()
+                        .start
+                        .at::<E>(offset + at * place.columns.stride + index * stride);
                     *out.add(lane + at) = (*element).widen();
                 }
             });

@@ -44,7 +44,8 @@ impl Blocking {
         a_along_k: bool,
         workers: usize,
     ) -> Self {
-        let splits_steps = batch < workers && m * n <= 128 * 128 && steps >= 4 * m.max(n).max(64);
+        // Threads that share a long sum read each operand once, where with blocks of the output they read one twice.
+        let splits_steps = batch < workers && m * n <= 256 * 256 && steps >= 2 * m.max(n).max(128);
         let span = if splits_steps { steps.div_ceil(workers) } else { steps };
         let workers = if splits_steps { 1 } else { workers };
         let width = engine.panel_width(n);

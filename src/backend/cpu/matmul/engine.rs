@@ -22,8 +22,6 @@ pub(crate) struct Engine {
     microkernels: &'static [unsafe fn(&Gemm)],
     /// For one vector, where steps and where rows are adjacent.
     narrow: Option<[NarrowGemm; 2]>,
-    /// A matmul of one vector of columns that each have an A of their own.
-    lanewise: unsafe fn(&Gemm),
     pub copy: unsafe fn(&Source, &Panels),
     pub transpose: unsafe fn(&Source, &Panels),
     pub round: unsafe fn(&Rounding),
@@ -33,11 +31,9 @@ pub(crate) struct Engine {
 macro_rules! engine {
     ($words:ty, #[$features:meta], $(($height:literal, $short:literal, $vectors:literal)),*) => {{
         #[$features]
-        unsafe fn multiply<const HEIGHT: usize, const SHORT: usize, const VECTORS: usize, const LANEWISE: bool>(
-            gemm: &Gemm,
-        ) {
+        unsafe fn multiply<const HEIGHT: usize, const SHORT: usize, const VECTORS: usize>(gemm: &Gemm) {
             // SAFETY: the caller's contract is the kernel's.
-            unsafe { panel::multiply::<$words, HEIGHT, SHORT, VECTORS, LANEWISE>(gemm) }
+            unsafe { panel::multiply::<$words, HEIGHT, SHORT, VECTORS>(gemm) }
         }
         #[$features]
         unsafe fn copy(from: &Source, to: &Panels) {
@@ -58,9 +54,8 @@ macro_rules! engine {
             lanes: <$words>::LANES,
             word: <$words>::BYTES,
             per_word: if <$words>::PAIRED { 2 } else { 1 },
-            microkernels: &[$(multiply::<$height, $short, $vectors, false>),*],
+            microkernels: &[$(multiply::<$height, $short, $vectors>),*],
             narrow: None,
-            lanewise: multiply::<9, 4, 1, true>,
             copy,
             transpose,
             round,
@@ -159,22 +154,6 @@ impl Engine {
                 _ => return self.microkernels[vectors - 1](gemm),
             };
             self.microkernels[0](&Gemm { rows: &gemm.rows[done..], ..*gemm });
-        }
-    }
-
-    /// A matmul whose columns each have an A of their own. These lie side by side, in whole vectors.
-    pub unsafe fn multiply_lanewise(&self, gemm: &Gemm) {
-        for first in (0..gemm.columns).step_by(self.lanes) {
-            let vector = Gemm {
-                a: gemm.a.wrapping_add(first * self.word),
-                b: gemm.b.wrapping_add(first * self.word),
-                sums: gemm.sums.wrapping_add(first * self.word),
-                out: gemm.out.map(|(out, dtype)| (out.wrapping_add(first * dtype.size()), dtype)),
-                columns: self.lanes.min(gemm.columns - first),
-                ..*gemm
-            };
-            // SAFETY: these are some of the columns that the caller vouches for.
-            unsafe { (self.lanewise)(&vector) };
         }
     }
 }

@@ -12,7 +12,7 @@ pub(super) mod panel;
 pub(super) mod strips;
 #[cfg(test)]
 pub(super) mod tests;
-mod words;
+pub(super) mod words;
 pub(super) mod workspace;
 
 use std::ops::Range;

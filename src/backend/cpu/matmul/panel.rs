@@ -10,7 +10,7 @@ use crate::backend::cpu::simd::Avx512;
 use crate::backend::cpu::simd::{get, put, unroll};
 use crate::ir::{DType, non_float};
 
-const MAX_HEIGHT: usize = 9;
+const MAX_HEIGHT: usize = 8;
 const MAX_VECTORS: usize = 4;
 
 /// Where one row lies in each operand, in bytes.
@@ -70,16 +70,8 @@ pub(crate) enum Adjacent {
 type Tile<S> = [[<S as Words>::Vector; MAX_VECTORS]; MAX_HEIGHT];
 
 /// Runs a matmul in tiles of `HEIGHT` rows by `VECTORS` vectors; a last tile of up to `SHORT` rows is cheaper.
-///
-/// With `LANEWISE`, each column has an A of its own: they lie side by side, as B's columns do.
 #[inline(always)]
-pub(super) unsafe fn multiply<
-    S: Words,
-    const HEIGHT: usize,
-    const SHORT: usize,
-    const VECTORS: usize,
-    const LANEWISE: bool,
->(
+pub(super) unsafe fn multiply<S: Words, const HEIGHT: usize, const SHORT: usize, const VECTORS: usize>(
     gemm: &Gemm,
 ) {
     let mut padded;
@@ -97,9 +89,9 @@ pub(super) unsafe fn multiply<
         // SAFETY: the caller vouches for the matmul's pointers.
         unsafe {
             if rows.len() > SHORT {
-                accumulate::<S, HEIGHT, VECTORS, LANEWISE>(gemm, full, &mut tile);
+                accumulate::<S, HEIGHT, VECTORS>(gemm, full, &mut tile);
             } else {
-                accumulate::<S, SHORT, VECTORS, LANEWISE>(gemm, full, &mut tile);
+                accumulate::<S, SHORT, VECTORS>(gemm, full, &mut tile);
             }
             finish::<S, HEIGHT, VECTORS>(gemm, rows, &mut tile);
         }
@@ -159,13 +151,13 @@ pub(super) unsafe fn multiply_narrow<S: Words<Vector = Avx512>, const ROWS: bool
 
 /// Adds the products of all steps to the first `HEIGHT` rows of a tile.
 #[inline(always)]
-unsafe fn accumulate<S: Words, const HEIGHT: usize, const VECTORS: usize, const LANEWISE: bool>(
+unsafe fn accumulate<S: Words, const HEIGHT: usize, const VECTORS: usize>(
     gemm: &Gemm,
     rows: &[Row],
     tile: &mut Tile<S>,
 ) {
     let mut starts = [gemm.a; MAX_HEIGHT];
-    unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, { starts[ROW] = gemm.a.wrapping_add(rows[ROW].a) });
+    unroll!(ROW in [0 1 2 3 4 5 6 7] < HEIGHT, { starts[ROW] = gemm.a.wrapping_add(rows[ROW].a) });
     let mut b = gemm.b;
     for run in gemm.steps.chunks(gemm.period()) {
         gemm.fetch();
@@ -176,9 +168,8 @@ unsafe fn accumulate<S: Words, const HEIGHT: usize, const VECTORS: usize, const 
                 unroll!(COLUMN in [0 1 2 3] < VECTORS, {
                     right[COLUMN] = get(b.wrapping_add(COLUMN * size_of::<S::Vector>()));
                 });
-                unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
-                    let at = starts[ROW].wrapping_add(step);
-                    let left = if LANEWISE { get(at) } else { S::splat(at) };
+                unroll!(ROW in [0 1 2 3 4 5 6 7] < HEIGHT, {
+                    let left = S::splat(starts[ROW].wrapping_add(step));
                     unroll!(COLUMN in [0 1 2 3] < VECTORS, {
                         tile[ROW][COLUMN] = S::multiply_add(left, right[COLUMN], tile[ROW][COLUMN]);
                     });
@@ -198,7 +189,7 @@ unsafe fn finish<S: Words, const HEIGHT: usize, const VECTORS: usize>(
 ) {
     macro_rules! each_vector {
         ($row:ident, $column:ident, $sum:ident, $body:expr) => {
-            unroll!(ROW in [0 1 2 3 4 5 6 7 8] < HEIGHT, {
+            unroll!(ROW in [0 1 2 3 4 5 6 7] < HEIGHT, {
                 if ROW < rows.len() {
                     let $row = rows[ROW];
                     unroll!(COLUMN in [0 1 2 3] < VECTORS, {

@@ -33,9 +33,16 @@ impl Strips {
         let (row_stride, step_stride) = match (packs, a.along_k) {
             (false, _) => (a.line, a.k * engine.per_word),
             (true, true) => (packed_row, word),
-            (true, false) => (word, STRIP * word),
+            (true, false) => (word, engine.vector_bytes()),
         };
-        let row = |row| Row { a: row * row_stride, sums: row * sums_stride, out: row * out_stride };
+        // Across k, each vector of rows is packed on its own, so that a tile reads its steps in one stream.
+        let (together, apart) =
+            (if packs && !a.along_k { engine.lanes } else { STRIP }, engine.lanes * packed_row);
+        let row = |row: usize| Row {
+            a: row / together * apart + row % together * row_stride,
+            sums: row * sums_stride,
+            out: row * out_stride,
+        };
         Self {
             engine,
             along_k: a.along_k,
@@ -58,7 +65,8 @@ impl Strips {
             if self.along_k {
                 (self.engine.copy)(&part.source(), &Panels::plain(packed, self.rows[1].a));
             } else {
-                part.pack_by_step(self.engine, &Panels::plain(packed, STRIP * self.engine.word));
+                let (stride, panel_stride) = (self.engine.vector_bytes(), self.rows[self.engine.lanes].a);
+                part.pack_by_step(self.engine, &Panels { start: packed, stride, vectors: 1, panel_stride });
             }
             packed
         }

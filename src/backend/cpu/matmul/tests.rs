@@ -233,3 +233,20 @@ fn inexact_sums_repeat_to_the_bit() {
         assert!((0..4).all(|_| run() == first));
     }
 }
+
+#[test]
+fn each_instruction_set_gets_its_vectors_and_pairs_bf16_if_it_can() {
+    for isa in Isa::available() {
+        let (bytes, pairs) = match isa {
+            Isa::Avx512Bf16 => (64, 2),
+            Isa::Avx512 => (64, 1),
+            Isa::Avx2 => (32, 1),
+            _ => (16, 1),
+        };
+        for dtype in FLOATS {
+            let engine = super::Engine::new(isa, dtype);
+            let per_word = if dtype == DType::Bf16 { pairs } else { 1 };
+            assert_eq!((engine.vector_bytes(), engine.per_word), (bytes, per_word), "{isa:?} {dtype}");
+        }
+    }
+}

@@ -10,7 +10,7 @@ use crate::ir::{DType, non_float};
 /// Vectors seen as words. A word is one sum, or as many inputs as one lane multiplies at once.
 ///
 /// Every method needs the CPU features of its vectors, and aligned pointers that are valid for what it moves.
-pub(super) trait Words {
+pub(in crate::backend::cpu) trait Words {
     type Vector: Vector;
     const BYTES: usize = 4;
     const LANES: usize = size_of::<Self::Vector>() / Self::BYTES;
@@ -59,12 +59,12 @@ pub(super) trait Words {
 
 /// Shape rules let only floats be multiplied, and `Engine::new` picks words that hold them.
 #[cold]
-pub(super) fn wrong_engine() -> ! {
+pub(in crate::backend::cpu) fn wrong_engine() -> ! {
     unreachable!("a matmul engine was given a dtype that it cannot hold")
 }
 
 /// Halves are widened to these.
-pub(super) struct Singles<V>(PhantomData<V>);
+pub(in crate::backend::cpu) struct Singles<V>(PhantomData<V>);
 
 impl<V: Vector> Words for Singles<V> {
     type Vector = V;
@@ -101,7 +101,7 @@ impl<V: Vector> Words for Singles<V> {
     }
 }
 
-pub(super) struct Doubles<V>(PhantomData<V>);
+pub(in crate::backend::cpu) struct Doubles<V>(PhantomData<V>);
 
 impl<V: Vector> Words for Doubles<V> {
     type Vector = V;
@@ -143,7 +143,7 @@ impl<V: Vector> Words for Doubles<V> {
 
 /// For `vdpbf16ps`.
 #[cfg(target_arch = "x86_64")]
-pub(super) struct Pairs;
+pub(in crate::backend::cpu) struct Pairs;
 
 #[cfg(target_arch = "x86_64")]
 impl Words for Pairs {

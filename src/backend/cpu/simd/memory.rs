@@ -23,7 +23,11 @@ pub(crate) fn prefetch<const NEAREST: bool>(address: *const u8) {
     // SAFETY: every x86-64 processor has the instruction, and it never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        if NEAREST { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        if NEAREST {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

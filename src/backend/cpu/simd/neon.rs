@@ -60,7 +60,9 @@ impl Vector for Neon {
         // SAFETY: the caller vouches for four words.
         unsafe {
             Self(vreinterpretq_f32_u32(match size_of::<W>() {
-                1 => vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(from.cast::<u32>().read_unaligned().into())))),
+                1 => {
+                    vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(from.cast::<u32>().read_unaligned().into()))))
+                }
                 2 => vmovl_u16(vld1_u16(from.cast())),
                 _ => vld1q_u32(from.cast()),
             }))

@@ -156,7 +156,8 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn mul_add_doubles(self, by: Self, plus: Self) -> Self {
-        let (a, b, c): ([f64; 2], [f64; 2], [f64; 2]) = (bytemuck::cast(self.0), bytemuck::cast(by.0), bytemuck::cast(plus.0));
+        let (a, b, c): ([f64; 2], [f64; 2], [f64; 2]) =
+            (bytemuck::cast(self.0), bytemuck::cast(by.0), bytemuck::cast(plus.0));
         Self(bytemuck::cast([a[0] * b[0] + c[0], a[1] * b[1] + c[1]]))
     }
 }

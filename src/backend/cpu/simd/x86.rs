@@ -148,7 +148,12 @@ impl Avx512 {
     #[inline(always)]
     pub fn deinterleave([Self(low), Self(high)]: [Self; 2]) -> [Self; 2] {
         // SAFETY: as above.
-        unsafe { [Self(_mm512_shuffle_ps::<0b10_00_10_00>(low, high)), Self(_mm512_shuffle_ps::<0b11_01_11_01>(low, high))] }
+        unsafe {
+            [
+                Self(_mm512_shuffle_ps::<0b10_00_10_00>(low, high)),
+                Self(_mm512_shuffle_ps::<0b11_01_11_01>(low, high)),
+            ]
+        }
     }
 
     /// Reads up to two 16-bit words for each lane; the rest is zero.
@@ -162,7 +167,13 @@ impl Avx512 {
     #[inline(always)]
     pub unsafe fn dot_pairs(self, other: Self, sums: Self) -> Self {
         // SAFETY: the caller's condition.
-        unsafe { Self(_mm512_dpbf16_ps(sums.0, transmute::<Self, __m512bh>(other), transmute::<Self, __m512bh>(self))) }
+        unsafe {
+            Self(_mm512_dpbf16_ps(
+                sums.0,
+                transmute::<Self, __m512bh>(other),
+                transmute::<Self, __m512bh>(self),
+            ))
+        }
     }
 
     /// Writes up to `count` lanes as bf16, flushing subnormals as `dot_pairs` does, and under its condition.

@@ -32,7 +32,8 @@ pub(super) fn unroll(chain: &Attention, emit: &mut Emitter) {
         let count = shape[cut] * inner(cut);
         let wide = chain.before.iter().map(|it| (it.out.buffer, it.out.dtype));
         let wide = wide.chain(chain.inner_stores().map(|to| (to.buffer, to.dtype)));
-        let block: HashMap<_, View> = wide.map(|(it, dtype)| (it, emit.alloc(dtype, &[1, count, columns]))).collect();
+        let block: HashMap<_, View> =
+            wide.map(|(it, dtype)| (it, emit.alloc(dtype, &[1, count, columns]))).collect();
         let part = |view: &View, axis: usize| match block.get(&view.buffer) {
             Some(own) if view.strides[2] == 1 => own.clone(),
             Some(own) => own.permuted(&[0, 2, 1]),
@@ -40,7 +41,12 @@ pub(super) fn unroll(chain: &Attention, emit: &mut Emitter) {
         };
 
         for Matmul { a, b, out, .. } in &chain.before {
-            emit.kernels.push(Kernel::Matmul(Matmul { a: part(a, 1), b: b.clone(), out: part(out, 1), epilogue: None }));
+            emit.kernels.push(Kernel::Matmul(Matmul {
+                a: part(a, 1),
+                b: b.clone(),
+                out: part(out, 1),
+                epilogue: None,
+            }));
         }
         let mut body = Loop { shape, ..chain.body.clone() };
         body.affines_mut().for_each(|at| at.offset = at.locate(&chain.body.shape, first * columns));
@@ -70,7 +76,8 @@ fn block_rows(chain: &Attention) -> usize {
     let most = chain.before[0].a.shape[2].clamp(FEWEST_ROWS, MOST_ROWS);
     let row_bytes: usize = chain.before.iter().map(|matmul| columns * matmul.out.dtype.size()).sum();
     let sums = chain.after.iter().filter(|matmul| chain.extents(matmul)[1] == Extent::Queries);
-    let carried: usize = sums.map(|it| it.out.len() * (2 * it.a.dtype.widened().size() - it.out.dtype.size())).sum();
+    let carried: usize =
+        sums.map(|it| it.out.len() * (2 * it.a.dtype.widened().size() - it.out.dtype.size())).sum();
     if most * row_bytes + carried < rows * row_bytes * 3 / 4 { most } else { rows }
 }
 

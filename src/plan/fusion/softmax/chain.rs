@@ -65,7 +65,9 @@ fn source_behind(
     let (id, task) = tasks.writer(buffer)?;
     match &task.kernel {
         Kernel::Matmul(Matmul { out, epilogue: None, .. }) => suits(out).then_some(id),
-        Kernel::Loop(body) => body.loads().find_map(|load| source_behind(tasks, load.buffer, len, suits, seen)),
+        Kernel::Loop(body) => {
+            body.loads().find_map(|load| source_behind(tasks, load.buffer, len, suits, seen))
+        }
         _ => None,
     }
 }
@@ -117,10 +119,9 @@ impl Chain {
 
     /// An output layer has one matrix, and multiplies its rows by nothing but the weight that made them.
     pub fn is_attention(&self) -> bool {
-        let weighs_values = |matmul: &Matmul| {
-            matmul.a.strides[2] == 1
-                && matmul.a.shape == self.shape
-                && self.sources.values().all(|source| source.b.buffer != matmul.b.buffer)
+        let keys = &self.sources[&self.first].b;
+        let weighs_values = |Matmul { a, b, .. }: &Matmul| {
+            a.strides[2] == 1 && a.shape == self.shape && (b.buffer, b.offset) != (keys.buffer, keys.offset)
         };
         self.shape[0] > 1 || self.products().any(weighs_values)
     }
@@ -150,7 +151,7 @@ impl Chain {
         let (matmul, rest) = match task.kernel {
             Kernel::Matmul(matmul @ Matmul { epilogue: None, .. }) => self.product(tasks, matmul, wide)?,
             Kernel::Loop(body) => match self.column_sums(tasks, &body, wide) {
-                Some((matmul, rest)) => (matmul, Some(rest)),
+                Some(matmul) => (matmul, None),
                 None => return self.add_member(tasks, id, &body, pending),
             },
             _ => return None,
@@ -159,7 +160,13 @@ impl Chain {
         Some(())
     }
 
-    fn add_member(&mut self, tasks: &Tasks, id: usize, body: &Loop, pending: &mut Vec<BufferId>) -> Option<()> {
+    fn add_member(
+        &mut self,
+        tasks: &Tasks,
+        id: usize,
+        body: &Loop,
+        pending: &mut Vec<BufferId>,
+    ) -> Option<()> {
         if !self.members.insert(id) {
             return Some(());
         }
@@ -174,7 +181,8 @@ impl Chain {
         let shape = self.shape;
         for load in body.loads() {
             let suits = |out: &View| out.shape == shape;
-            if let Some(source) = source_behind(tasks, load.buffer, self.len(), &suits, &mut IndexSet::new()) {
+            if let Some(source) = source_behind(tasks, load.buffer, self.len(), &suits, &mut IndexSet::new())
+            {
                 self.add_source(tasks, source, pending)?;
             }
         }
@@ -197,7 +205,9 @@ impl Chain {
             }
             for (id, other) in others {
                 let is_map = |body: &&Loop| body.len() == rows && !body.reduced.contains(&true);
-                let Some(body) = other.body().filter(is_map).filter(|_| next < 2 * MOST_LOOPS) else { continue };
+                let Some(body) = other.body().filter(is_map).filter(|_| next < 2 * MOST_LOOPS) else {
+                    continue;
+                };
                 for store in body.stores.iter().filter(|store| tasks.writer(store.to.buffer).is_some()) {
                     self.recipes.insert(store.to.buffer, (id, body.clone()));
                 }
@@ -207,7 +217,12 @@ impl Chain {
 
     /// A matmul that takes all of `wide`, as it lies or transposed. If it also sums over heads that share their keys,
     /// that sum becomes a loop of its own.
-    fn product(&self, tasks: &mut Tasks, mut matmul: Matmul, wide: BufferId) -> Option<(Matmul, Option<Loop>)> {
+    fn product(
+        &self,
+        tasks: &mut Tasks,
+        mut matmul: Matmul,
+        wide: BufferId,
+    ) -> Option<(Matmul, Option<Loop>)> {
         let [batch, queries, keys] = self.shape;
         let (heads, mut rest) = (batch / matmul.out.shape[0], None);
         if heads > 1 && matmul.a.shape[2] == heads * queries && batch == heads * matmul.out.shape[0] {
@@ -227,24 +242,24 @@ impl Chain {
             .then_some((matmul, rest))
     }
 
-    /// The sums of the columns, which are a bias's gradient, as a product with ones and a loop that reads it.
-    fn column_sums(&self, tasks: &mut Tasks, body: &Loop, wide: BufferId) -> Option<(Matmul, Loop)> {
+    /// The sums of the columns, which are a bias's gradient, as a product with ones.
+    fn column_sums(&self, tasks: &mut Tasks, body: &Loop, wide: BufferId) -> Option<Matmul> {
         let [1, rows, columns] = self.shape else { return None };
         let ([Node::Load(from), Node::Reduce(Reduce::Sum, 0)], [store]) = (&body.nodes[..], &body.stores[..])
         else {
             return None;
         };
         let is_whole = from.at == Affine { offset: 0, strides: vec![columns, 1] } && store.value == 1;
-        if body.shape != [rows, columns] || body.reduced != [true, false] || !is_whole || !from.dtype.is_float() {
+        let Access { buffer, dtype, ref at } = store.to;
+        let can_hold = from.dtype.is_float() && [from.dtype, from.dtype.widened()].contains(&dtype);
+        let sums_columns =
+            body.shape == [rows, columns] && body.reduced == [true, false] && at.strides[1] == 1;
+        if !(is_whole && can_hold && sums_columns) {
             return None;
         }
         let ones = Tensor::from_values(from.dtype, &[1, 1, rows], std::iter::repeat_n(1.0, rows)).ok()?;
-        let (a, out) = (tasks.emit.constant(&ones), tasks.emit.alloc(from.dtype.widened(), &[1, 1, columns]));
-        let at = Affine { offset: 0, strides: vec![0, 1] };
-        let mut rest = Loop { shape: vec![1, columns], reduced: vec![false; 2], ..body.clone() };
-        rest.nodes = vec![Node::Load(Access { buffer: out.buffer, dtype: out.dtype, at })];
-        rest.stores[0].value = 0;
-        rest.coalesce();
-        Some((Matmul { a, b: View::dense(wide, from.dtype, &self.shape), out, epilogue: None }, rest))
+        let (a, b) = (tasks.emit.constant(&ones), View::dense(wide, from.dtype, &self.shape));
+        let out = View { offset: at.offset, ..View::dense(buffer, dtype, &[1, 1, columns]) };
+        Some(Matmul { a, b, out, epilogue: None })
     }
 }

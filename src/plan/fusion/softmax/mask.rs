@@ -6,8 +6,8 @@
 use crate::collections::HashMap;
 use crate::ir::DType;
 use crate::kernel::{
-    Access, Affine, Attention, Binary, Buffer, BufferId, Kernel, Loop, Mask, Node, NodeId, Reduce, Scalar, Store,
-    Ty, Unary, View,
+    Access, Affine, Attention, Binary, Buffer, BufferId, Kernel, Loop, Mask, Node, NodeId, Reduce, Scalar,
+    Store, Ty, Unary, View,
 };
 use crate::plan::fusion::nodes::Nodes;
 use crate::plan::prune::tidy;
@@ -58,7 +58,8 @@ impl<'a> Masking<'a> {
     fn of(attention: &'a Attention) -> Option<Self> {
         let body = &attention.body;
         let (types, phases, along_keys) = (body.types(), body.phases(), body.varying(body.shape.len() - 1));
-        let scored = depends(body, |_, node| node.source().is_some_and(|from| attention.is_inner(from.buffer)));
+        let scored =
+            depends(body, |_, node| node.source().is_some_and(|from| attention.is_inner(from.buffer)));
         let mut largest = body.nodes.iter().filter_map(|node| match *node {
             Node::Reduce(Reduce::Max, term) if types[term] >= Ty::F32 && scored[term] => Some(term),
             _ => None,
@@ -127,7 +128,9 @@ impl<'a> Masking<'a> {
             hidden.push(values[0]);
             largest.push(values[1]);
         }
-        body.stores.iter().all(|store| self.attention.is_inner(store.to.buffer) && is_zero(hidden[store.value]))
+        body.stores
+            .iter()
+            .all(|store| self.attention.is_inner(store.to.buffer) && is_zero(hidden[store.value]))
     }
 
     /// The loop that writes [`Mask::keys`], and that view. Both still lack their buffer.
@@ -187,8 +190,12 @@ impl<'a> Masking<'a> {
             }
         }
         let with_three = |shape: &[usize]| [&shape[..rank - 1], &[3]].concat();
-        let view = View::dense(BufferId(0), DType::Int32, &with_three(&survey.shape)).broadcast(&with_three(&body.shape));
-        survey.stores.iter_mut().for_each(|it| it.to.at.strides[..rank - 1].copy_from_slice(&view.strides[..rank - 1]));
+        let view = View::dense(BufferId(0), DType::Int32, &with_three(&survey.shape))
+            .broadcast(&with_three(&body.shape));
+        survey
+            .stores
+            .iter_mut()
+            .for_each(|it| it.to.at.strides[..rank - 1].copy_from_slice(&view.strides[..rank - 1]));
         tidy(&mut survey);
         (survey, view)
     }
@@ -237,6 +244,8 @@ fn evaluate(node: &Node, ty: Ty, values: &[Option<Scalar>]) -> Option<Scalar> {
         },
         Node::Convert(ty, a) => values[a]?.convert(ty),
         Node::Round(dtype, a) => values[a]?.round(dtype),
-        Node::Load(_) | Node::Lookup { .. } | Node::Position(_) | Node::Random { .. } | Node::Reduce(..) => return None,
+        Node::Load(_) | Node::Lookup { .. } | Node::Position(_) | Node::Random { .. } | Node::Reduce(..) => {
+            return None;
+        }
     })
 }

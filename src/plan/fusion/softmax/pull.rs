@@ -36,7 +36,8 @@ pub(super) fn attention(tasks: &Tasks, chain: &Chain, exits: &[Exit]) -> Option<
     let dense = Affine { offset: 0, strides: View::dense(BufferId(0), DType::Bool, &body.shape).strides };
     let mut before = Vec::new();
     for source in chain.sources.values() {
-        let mut reads = body.nodes.iter().filter(|node| node.source().is_some_and(|it| it.buffer == source.out.buffer));
+        let mut reads =
+            body.nodes.iter().filter(|node| node.source().is_some_and(|it| it.buffer == source.out.buffer));
         if reads.clone().next().is_some() {
             reads.all(|node| matches!(node, Node::Load(from) if from.at == dense)).then_some(())?;
             before.push(source.clone());
@@ -65,7 +66,8 @@ fn with_recipes(tasks: &Tasks, chain: &Chain, mut body: Loop) -> Option<Loop> {
         recipe.stores.retain(|store| store.to.buffer == buffer);
         recipe.drop_unused_nodes();
         let is_own = chain.recipes.contains_key(&buffer);
-        let fits = |new: &Loop| new.shape.last() == body.shape.last() && (is_own || new.nodes.len() <= MOST_NODES);
+        let fits =
+            |new: &Loop| new.shape.last() == body.shape.last() && (is_own || new.nodes.len() <= MOST_NODES);
         match inline_load(&recipe, &body, load).filter(fits) {
             Some(new) => body = new,
             None if is_own => return None,
@@ -81,8 +83,12 @@ fn mask_recipe<'a>(tasks: &'a Tasks, chain: &Chain, from: &Access) -> Option<(us
     let body = task.body().filter(|body| !body.reduced.contains(&true))?;
     let (&along_keys, along_rows) = from.at.strides.split_last()?;
     let is_square = along_keys > 0 && along_rows.iter().any(|&stride| stride > 0);
-    let is_large = is_square && tasks.len(from.buffer) >= chain.shape[2] * chain.shape[1].min(chain.shape[2]) / 2;
+    let is_large =
+        is_square && tasks.len(from.buffer) >= chain.shape[2] * chain.shape[1].min(chain.shape[2]) / 2;
     let is_constant = body.nodes.iter().all(|node| matches!(node, Node::Const(_)));
-    let looks_up = |node: &Node| matches!(node, Node::Lookup { from, .. } if Ty::of(from.dtype) >= Ty::F32);
-    (is_constant || (is_large && !body.nodes.iter().any(looks_up))).then_some((id, body))
+    let per_key = body.shape.len().checked_sub(1).map_or_else(Vec::new, |last| body.varying(last));
+    let looks_up = |(node, per_key): (&Node, bool)| {
+        per_key && matches!(node, Node::Lookup { from, .. } if Ty::of(from.dtype) >= Ty::F32)
+    };
+    (is_constant || (is_large && !body.nodes.iter().zip(per_key).any(looks_up))).then_some((id, body))
 }
