@@ -134,3 +134,18 @@ pub(crate) fn append_loss_without(block: &mut Block, loss: &str, left_out: &[Str
     *block = scratch.main;
     copies.remove(loss)
 }
+
+/// Adds ops for the place of the first largest value along an axis, and for that value, and returns their names.
+pub(crate) fn append_winners(block: &mut Block, scores: &str, axis: i64) -> [String; 2] {
+    let mut scratch = Program { main: std::mem::take(block), ..Program::default() };
+    let mut editor = Editor::new(&mut scratch, Role::Forward);
+    let ops =
+        [unary("arg_max", scores).attr("axis", axis), unary("reduce_max", scores).attr("dim", vec![axis])];
+    let names = ops.map(|op| {
+        let name = editor.names.fresh(&format!("{scores}.{}", op.kind));
+        editor.push(op.output("Out", &name));
+        name
+    });
+    *block = scratch.main;
+    names
+}

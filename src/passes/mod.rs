@@ -35,7 +35,9 @@ pub(crate) use branches::select;
 #[cfg(feature = "run")]
 pub(crate) use edit::widen;
 #[cfg(feature = "run")]
-pub(crate) use evaluation::{append_loss_without, eval_mode_note, forward_only, random_in_evaluation};
+pub(crate) use evaluation::{
+    append_loss_without, append_winners, eval_mode_note, forward_only, random_in_evaluation,
+};
 pub(crate) use groups::{ParamGroup, minimize_in_groups};
 pub use loss::{AddLoss, LossKind};
 pub use minimize::Minimize;

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::ir::graph::DefUse;
 use crate::ir::{Block, Reduction, Tensor};
 use crate::ops::{self, Call, Labels, Usage};
-use crate::passes::{append_loss_without, has_collectives};
+use crate::passes::{append_loss_without, append_winners, has_collectives};
 
 /// What evaluation measures in a program.
 #[derive(Debug, Clone)]
@@ -23,10 +23,10 @@ pub(super) struct Metrics {
 
 #[derive(Debug, Clone)]
 struct Classifier {
-    logits: String,
-    label: String,
-    /// The axis of the classes; `None` if each logit answers a question of its own with yes or no.
-    axis: Option<i64>,
+    labels: Labels,
+    /// The variables that [`Self::score`] takes. Of scores for many classes it takes only the winners, so that
+    /// the scores need never be whole.
+    fetches: Vec<String>,
     ignored: i64,
 }
 
@@ -147,7 +147,7 @@ impl Session {
     pub(crate) fn evaluation_plan(&mut self, types: FeedTypes, fetch: &[String]) -> Result<Plan> {
         let Metrics { loss, rest, classifier } = self.forward().metrics.clone();
         let mut names = fetch.to_vec();
-        names.extend(classifier.iter().flat_map(|it| [it.logits.clone(), it.label.clone()]));
+        names.extend(classifier.iter().flat_map(|it| it.fetches.clone()));
         names.extend(rest.clone());
         names.extend(loss.iter().map(|(name, _)| name.clone()));
         self.plan(Purpose::Evaluate, types, names)
@@ -166,7 +166,7 @@ impl Session {
 
         let mut tally = Tally { rows: batch.rows.len(), ..Tally::default() };
         if let Some(classifier) = &classifier {
-            (tally.correct, tally.counted) = classifier.score(&measured[0], &measured[1]);
+            (tally.correct, tally.counted) = classifier.score(&measured);
         }
         if let Some((_, reduction)) = loss {
             let from_end = |place: usize| super::session::mean(&measured[measured.len() - place]);
@@ -195,6 +195,7 @@ impl Metrics {
         let behind = graph.ops_behind([value]);
         let mut loss_ops = block.ops.iter().zip(behind).filter(|(_, behind)| *behind).rev();
         let classifier = loss_ops.find_map(|(op, _)| Classifier::of(Call { op, def: ops::find(&op.kind)? }));
+        let classifier = classifier.map(|classifier| classifier.by_winners(block));
         let rest = match reduction {
             Reduction::Mixed(sums) => append_loss_without(block, name, sums),
             _ => None,
@@ -207,53 +208,40 @@ impl Classifier {
     fn of(call: Call) -> Option<Self> {
         call.op.inputs.entries().find_map(|(slot, label)| {
             let Usage::Label { logits, labels } = call.usage(slot)? else { return None };
-            let axis = match labels {
-                Labels::Classes(axis) | Labels::Distribution(axis) => Some(axis),
-                Labels::Binary => None,
-            };
-            let (logits, label) = (call.op.inputs.first(logits)?.to_owned(), label.to_owned());
-            Some(Self { logits, label, axis, ignored: call.int("ignore_index") })
+            let fetches = vec![call.op.inputs.first(logits)?.to_owned(), label.to_owned()];
+            Some(Self { labels, fetches, ignored: call.int("ignore_index") })
         })
     }
 
-    /// How many labels are predicted, and how many count.
-    fn score(&self, logits: &Tensor, label: &Tensor) -> (usize, usize) {
-        let (shape, scores, labels) = (logits.shape(), logits.to_f64(), label.to_f64());
-        let counts = |label: f64| label != self.ignored as f64;
-        let hits: Vec<bool> = match self.axis.and_then(|axis| axis.checked_rem_euclid(shape.len() as i64)) {
-            None => {
-                let counted = scores.iter().zip(&labels).filter(|(_, label)| counts(**label));
-                counted.map(|(score, label)| !score.is_nan() && (*score > 0.0) == (*label > 0.5)).collect()
-            }
-            Some(axis) => {
-                let classes = shape[axis as usize];
-                let stride: usize = shape[axis as usize + 1..].iter().product();
-                let best = |values: &[f64], sample: usize| {
-                    let start = sample / stride * stride * classes + sample % stride;
-                    arg_max(values[start..].iter().step_by(stride).take(classes).copied())
-                };
-                let wanted = |sample: usize| match label.dtype().is_float() {
-                    true => best(&labels, sample),
-                    false => counts(labels[sample]).then_some(labels[sample] as usize),
-                };
-                let samples = 0..scores.len().checked_div(classes).unwrap_or(0);
-                samples.filter_map(|sample| Some(best(&scores, sample) == Some(wanted(sample)?))).collect()
+    fn by_winners(mut self, block: &mut Block) -> Self {
+        let (scored, axis) = match self.labels {
+            Labels::Binary => return self,
+            Labels::Classes(axis) => (1, axis),
+            Labels::Distribution(axis) => (2, axis),
+        };
+        let winners = self.fetches[..scored].iter().flat_map(|scores| append_winners(block, scores, axis));
+        self.fetches = winners.chain(self.fetches[scored..].iter().cloned()).collect();
+        self
+    }
+
+    /// How many labels are predicted, and how many count. A row with a NaN has no winner.
+    fn score(&self, fetched: &[Tensor]) -> (usize, usize) {
+        let winners = |first: usize| {
+            let places = fetched[first].values().zip(fetched[first + 1].values());
+            places.map(|(place, largest)| (!largest.is_nan()).then_some(place))
+        };
+        let counted =
+            |at: usize| fetched[at].values().map(|label| (label != self.ignored as f64).then_some(label));
+        let is_hit = |(found, wanted): (Option<f64>, Option<f64>)| Some(found == Some(wanted?));
+        let hits: Vec<bool> = match self.labels {
+            Labels::Classes(_) => winners(0).zip(counted(2)).filter_map(is_hit).collect(),
+            Labels::Distribution(_) => winners(0).zip(winners(2)).filter_map(is_hit).collect(),
+            Labels::Binary => {
+                let agrees = |score: f64, label: f64| !score.is_nan() && (score > 0.0) == (label > 0.5);
+                let pairs = fetched[0].values().zip(counted(1));
+                pairs.filter_map(|(score, label)| Some(agrees(score, label?))).collect()
             }
         };
         (hits.iter().filter(|hit| **hit).count(), hits.len())
     }
-}
-
-/// The first of the largest values; `None` if any is NaN.
-fn arg_max(values: impl Iterator<Item = f64>) -> Option<usize> {
-    let mut best: Option<(usize, f64)> = None;
-    for (index, value) in values.enumerate() {
-        if value.is_nan() {
-            return None;
-        }
-        if best.is_none_or(|(_, most)| value > most) {
-            best = Some((index, value));
-        }
-    }
-    best.map(|(index, _)| index)
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use halfpass::{
-    AddLoss, Amp, Checkpoint, DType, Data, DeviceChoice, Error, ErrorKind, Event, LossKind, LossScale,
-    Minimize, Optimizer, OptimizerKind, PassManager, Program, Session, SessionOptions, Tensor, TrainOptions,
-    Trainer,
+    AddLoss, Amp, Builder, Checkpoint, DType, Data, DeviceChoice, Error, ErrorKind, Event, LossKind,
+    LossScale, Minimize, Op, Optimizer, OptimizerKind, PassManager, Program, Session, SessionOptions, Tensor,
+    TrainOptions, Trainer,
 };
 
 use crate::support::{fixture, floats, ints};
@@ -29,6 +29,26 @@ fn on_cpu(program: &Program) -> Session {
 
 fn columns<const N: usize>(columns: [(&str, &[f32]); N]) -> BTreeMap<String, Tensor> {
     columns.map(|(name, values)| (name.to_owned(), floats(&[values.len(), 1], values))).into()
+}
+
+#[test]
+fn accuracy_takes_the_first_of_equal_scores_and_a_row_with_a_nan_is_wrong() {
+    // Classes are on the middle axis. The square roots win at 0, 2, nowhere and 1.
+    let x = floats(&[2, 3, 2], &[5.0, 0.0, 5.0, 1.0, 1.0, 2.0, -1.0, 0.0, 0.0, 3.0, 0.0, 1.0]);
+    let shares = floats(&[2, 3, 2], &[0.6, 0.0, 0.4, 0.1, 0.0, 0.9, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]);
+    for (label, accuracy) in [(ints(&[2, 1, 2], &[0, -100, 0, 1]), 2.0 / 3.0), (shares, 0.5)] {
+        let (net, sizes) = (Builder::new(), Vec::from_iter(label.shape().iter().map(|&size| size as i64)));
+        let logits = net.data("x", DType::Fp32, &[2, 3, 2]).apply(Op::new("sqrt"));
+        let loss = Op::new("softmax_with_cross_entropy").attr("axis", 1).input("Logits", logits.name());
+        let loss = loss.input("Label", net.data("label", label.dtype(), &sizes).name());
+        net.op(loss
+            .attr("soft_label", label.dtype().is_float())
+            .output("Softmax", "p")
+            .output("Loss", "losses"));
+        net.loss(net.get("losses").mean());
+        let data = BTreeMap::from([("x".to_owned(), x.clone()), ("label".to_owned(), label)]);
+        assert_eq!(on_cpu(&net.finish().unwrap()).evaluate(&data, 2).unwrap().accuracy, Some(accuracy));
+    }
 }
 
 #[test]
