@@ -33,6 +33,7 @@ class Stock(NamedTuple):
 
 def gpt(batch: tuple[int, int], width: int, heads: int, vocabulary: int) -> Stock:
     config = {"n_layer": 3, "n_embd": width, "n_head": heads, "vocab_size": vocabulary, "use_cache": False}
+    config |= {"bos_token_id": 0, "eos_token_id": 0}
     return Stock("GPT2LMHeadModel", batch, config | {f"{at}_pdrop": 0 for at in ("attn", "embd", "resid")})
 
 
@@ -123,7 +124,7 @@ def torch_workload(name: str) -> tuple[Any, Any, Any]:
 
 
 def flops_per_step(name: str) -> int:
-    """Of matmuls and convolutions. As is usual, masked attention counts in full, and recomputation not at all."""
+    """Of matmuls and convolutions. As is usual, masked attention counts in full."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
@@ -134,8 +135,7 @@ def flops_per_step(name: str) -> int:
         return int(counter.get_total_flops())
 
     model, x, _ = torch_workload(name)
-    first = next(it for it in model.modules() if next(it.parameters(recurse=False), None) is not None
-                 and next(it.children(), None) is None)
+    first = next(it for it in model.modules() if hasattr(it, "weight"))
     # Each product has two gradients, but that of the data is not taken.
     return 3 * count(model, x) - count(first, x)
 

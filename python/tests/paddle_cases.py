@@ -472,6 +472,37 @@ def case_the_page_runs():
     assert hp.read_tensors("weights.safetensors").keys() == page["export"].params.keys()
 
 
+def case_attention_with_paddles_own_gradients_is_fused():
+    if not IS_PIR and not paddle.__version__.startswith("2."):
+        return  # Paddle 3 cannot build this layer without PIR.
+
+    def built(length):
+        main, startup = static.Program(), static.Program()
+        with static_mode(), static.program_guard(main, startup), unique_name.guard():
+            layer = nn.TransformerEncoderLayer(16, 4, 24, dropout=0, normalize_before=True)
+            x, mask = static.data("x", [2, length, 16]), static.data("mask", [2, 1, 1, length])
+            loss = loss_of(layer(x, mask))
+            paddle.optimizer.SGD(0.5).minimize(loss)
+        run(startup)
+        program, keys = hpp.load(main, startup), hpp.keys_of(layer)
+        session = hp.Session(program, device="cpu")
+        session.load_weights(hpp.from_state_dict(program, hpp.to_state_dict(main, keys), keys))
+        x = np.random.default_rng(0).standard_normal((2, length, 16), "float32")
+        mask = np.where(np.arange(length) < np.reshape([length, 30], (2, 1, 1, 1)), 0, -1e4)
+        return main, loss, session, {"x": x, "mask": mask.astype("float32")}
+
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    main, loss, session, batch = built(70)
+    for _ in range(3):
+        assert_allclose(session.step(batch).loss, run(main, batch, [loss])[0], rtol=1e-5)
+    *_, session, batch = built(3000)
+    before = resident_bytes()
+    session.step(batch)
+    assert resident_bytes() - before < 2 * 4 * 3000 * 3000
+
+
 def failure_of(case, folder):
     folder.mkdir()
     os.chdir(folder)
