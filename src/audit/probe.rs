@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use crate::ir::{DType, Op, Tensor, TensorType};
 use crate::kernel::scalar::derive_key;
-use crate::kernel::{Expr, Reduce, Ty, View};
+use crate::kernel::{Expr, Reduce, Ty, View, offset_of};
 use crate::ops::{self, Holds, Lower, OpDef, OpResult, Slot};
 use crate::train::engine::PlanId;
 use crate::train::{Session, Stage};
@@ -87,12 +87,12 @@ fn lower(cx: &mut Lower) -> OpResult {
         cx.emit.map(&View::dense(sample.buffer, DType::Fp32, &x.shape), seen(Expr::load(&x).to(Ty::F32)));
         return Ok(());
     }
+    let offset = |position: usize| offset_of(&x.shape, &x.strides, position);
     let offsets: Vec<i64> =
-        positions(x.len(), sample.len()).map(|position| offset_of(&x, position) as i64).collect();
+        positions(x.len(), sample.len()).map(|position| offset(position) as i64).collect();
     let offsets = Tensor::from_i64(&sample.shape, &offsets).map_err(|error| error.to_string())?;
     let offsets = cx.emit.constant(&offsets);
-    let stored =
-        View { offset: x.offset, ..View::dense(x.buffer, x.dtype, &[offset_of(&x, x.len() - 1) + 1]) };
+    let stored = View { offset: x.offset, ..View::dense(x.buffer, x.dtype, &[offset(x.len() - 1) + 1]) };
     cx.emit.map(&sample, seen(Expr::lookup(&stored, 0, &offsets).to(Ty::F32)));
     Ok(())
 }
@@ -104,14 +104,4 @@ fn positions(len: usize, count: usize) -> impl Iterator<Item = usize> {
         let start = index * stretch + index * (len % count) / count;
         start + (derive_key(len as u64, index as u64) % stretch as u64) as usize
     })
-}
-
-/// How far the element at a row-major position lies from the view's first.
-fn offset_of(view: &View, mut position: usize) -> usize {
-    let mut offset = 0;
-    for (size, stride) in view.shape.iter().zip(&view.strides).rev() {
-        offset += position % size * stride;
-        position /= size;
-    }
-    offset
 }

@@ -124,13 +124,8 @@ pub(crate) enum Reduce {
 
 impl Affine {
     /// Where it leads from the point of `shape` with this row-major position.
-    pub fn locate(&self, shape: &[usize], mut point: usize) -> usize {
-        let mut place = self.offset;
-        for (size, stride) in shape.iter().zip(&self.strides).rev() {
-            place += point % size * stride;
-            point /= size;
-        }
-        place
+    pub fn locate(&self, shape: &[usize], point: usize) -> usize {
+        self.offset + super::offset_of(shape, &self.strides, point)
     }
 }
 

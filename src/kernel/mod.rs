@@ -25,7 +25,7 @@ pub(crate) use emit::{Emitter, RangeCheck};
 pub(crate) use expr::Expr;
 pub(crate) use loops::{Access, Affine, Binary, Loop, Node, NodeId, Reduce, Store, Unary};
 pub(crate) use scalar::{Scalar, Ty};
-pub(crate) use view::{Buffer, BufferId, View};
+pub(crate) use view::{Buffer, BufferId, View, dense_strides, offset_of};
 pub(crate) use window::{Conv, ConvTarget, Pool, PoolAxis, PoolKind};
 
 /// One run of a kernel. A GPU may need several launches for it.

@@ -35,6 +35,16 @@ pub(crate) fn dense_strides(shape: &[usize]) -> Vec<usize> {
     strides
 }
 
+/// How far the element at a row-major position lies from the first.
+pub(crate) fn offset_of(shape: &[usize], strides: &[usize], mut position: usize) -> usize {
+    let mut offset = 0;
+    for (size, stride) in shape.iter().zip(strides).rev() {
+        offset += position % size * stride;
+        position /= size;
+    }
+    offset
+}
+
 impl View {
     /// A whole buffer, row-major.
     pub fn dense(buffer: BufferId, dtype: DType, shape: &[usize]) -> Self {

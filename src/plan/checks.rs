@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::ir::{DType, Tensor};
-use crate::kernel::{BufferId, View};
+use crate::kernel::{BufferId, View, offset_of};
 
 /// A range check, with what is known of where its indices came from.
 #[derive(Debug, Clone)]
@@ -49,10 +49,7 @@ impl IndexCheck {
             let row = position / self.shape.iter().skip(1).product::<usize>().max(1);
             return Some(BadIndex { variable: self.variable.clone(), row, value: None, limit: self.limit });
         };
-        let (mut rest, mut element) = (position, source.view.offset);
-        for (size, stride) in source.view.shape.iter().zip(&source.view.strides).rev() {
-            (rest, element) = (rest / size, element + rest % size * stride);
-        }
+        let element = source.view.offset + offset_of(&source.view.shape, &source.view.strides, position);
         let bytes = feed[source.feed].chunks_exact(source.dtype.size()).nth(element).unwrap_or_default();
         let value = Tensor::from_bytes(source.dtype, &[], bytes.to_vec()).ok().map(|one| one.to_f64()[0]);
         let row = element / source.row_len.max(1);

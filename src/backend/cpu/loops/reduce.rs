@@ -170,6 +170,7 @@ pub(super) fn largest_magnitude(isa: Isa, dtype: DType) -> Option<Primitive> {
     #[inline(always)]
     unsafe fn run<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
         let (place, totals) = (&instruction.access().place, instruction.scratch::<f64>(frame));
+        let start = instruction.access().first(frame);
         place.segments(
             frame.tile,
             false,
@@ -178,10 +179,7 @@ pub(super) fn largest_magnitude(isa: Isa, dtype: DType) -> Option<Primitive> {
                 let row = if frame.tile.height == 1 { 0 } else { lane / frame.tile.width };
                 // SAFETY: the conditions of a primitive; there is a total for each row.
                 unsafe {
-                    let halves = std::slice::from_raw_parts(
-                        instruction.access().first(frame).at::<i16>(offset),
-                        count,
-                    );
+                    let halves = std::slice::from_raw_parts(start.at::<i16>(offset), count);
                     if instruction.access().stream_bytes > 0 {
                         let mut ahead =
                             Ahead::starting_at(halves.as_ptr().wrapping_byte_add(BYTES_AHEAD).cast());

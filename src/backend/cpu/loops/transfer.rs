@@ -111,6 +111,7 @@ pub(super) fn look_up_rows(isa: Isa, dtype: DType) -> Option<Primitive> {
     #[inline(always)]
     unsafe fn run<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
         let (place, (stride, last)) = (&instruction.access().place, instruction.access().lookup);
+        let start = instruction.access().first(frame);
         // SAFETY: as for `load_rows`; the index is clamped to the table that was checked.
         unsafe {
             let (indices, out) = (instruction.input::<i64>(0, frame), instruction.output::<u32>(frame));
@@ -120,12 +121,7 @@ pub(super) fn look_up_rows(isa: Isa, dtype: DType) -> Option<Primitive> {
                 #[inline(always)]
                 |lane, offset, count| {
                     let index = (*indices.at(lane)).max(0).min(last as i64) as usize;
-                    simd::decode::<V, F>(
-                        instruction.access().first(frame).at(offset + index * stride),
-                        out.add(lane),
-                        count,
-                        true,
-                    );
+                    simd::decode::<V, F>(start.at(offset + index * stride), out.add(lane), count, true);
                 },
             );
         }
@@ -251,16 +247,14 @@ pub(super) fn gather(dtype: DType) -> Primitive {
 pub(super) fn look_up(dtype: DType) -> Primitive {
     unsafe fn run<E: Element>(instruction: &Instruction, frame: &Frame) {
         let (place, (stride, last)) = (&instruction.access().place, instruction.access().lookup);
+        let start = instruction.access().first(frame);
         // SAFETY: the conditions of a primitive; the index is clamped to the table that was checked.
         unsafe {
             let (indices, out) = (instruction.input::<i64>(0, frame), instruction.output::<E::Lane>(frame));
             place.segments(frame.tile, true, |lane, offset, count| {
                 for at in 0..count {
                     let index = (*indices.at(lane + at)).max(0).min(last as i64) as usize;
-                    let element = instruction
-                        .access()
-                        .start
-                        .at::<E>(offset + at * place.columns.stride + index * stride);
+                    let element = start.at::<E>(offset + at * place.columns.stride + index * stride);
                     *out.add(lane + at) = (*element).widen();
                 }
             });

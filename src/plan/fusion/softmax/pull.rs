@@ -4,7 +4,7 @@ use super::Tasks;
 use super::chain::{Chain, Exit, ExitKind};
 use crate::collections::HashSet;
 use crate::ir::DType;
-use crate::kernel::{Access, Affine, Attention, BufferId, Loop, Node, Store, Ty, View};
+use crate::kernel::{Access, Affine, Attention, BufferId, Loop, Node, Store, Ty, dense_strides};
 use crate::plan::fusion::splice::inline_load;
 
 /// The most nodes that masks may bring a loop to.
@@ -33,7 +33,7 @@ pub(super) fn attention(tasks: &Tasks, chain: &Chain, exits: &[Exit]) -> Option<
         }
     }
     body = with_recipes(tasks, chain, body)?;
-    let dense = Affine { offset: 0, strides: View::dense(BufferId(0), DType::Bool, &body.shape).strides };
+    let dense = Affine { offset: 0, strides: dense_strides(&body.shape) };
     let mut before = Vec::new();
     for source in chain.sources.values() {
         let mut reads =
