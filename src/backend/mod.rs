@@ -41,6 +41,11 @@ pub(crate) trait Device: Send {
         false
     }
 
+    /// What the user should hear of since the last call, such as a library that was given up on.
+    fn take_notes(&mut self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// How much more could be allocated, if that is known.
     fn free_bytes(&self) -> Option<u64>;
 

@@ -88,7 +88,7 @@ impl Executable {
 
     /// The first run goes launch by launch, so that cuBLAS loads its kernels outside a capture. The same launches
     /// are then recorded, while the GPU works, for all later runs.
-    pub fn run(&mut self, queue: Queue) -> Result<()> {
+    pub fn run(&mut self, queue: Queue, as_graph: bool) -> Result<()> {
         for index in 0..self.stretches.len() {
             let (dispatches, graph) = &self.stretches[index];
             self.traffic.reach(dispatches.start, queue)?;
@@ -98,7 +98,7 @@ impl Executable {
                 let enqueue_all =
                     || dispatches.clone().try_for_each(|dispatch| self.enqueue(dispatch, queue));
                 enqueue_all()?;
-                self.stretches[index].1 = Some(queue.stream.capture(enqueue_all)?);
+                self.stretches[index].1 = as_graph.then(|| queue.stream.capture(enqueue_all)).transpose()?;
             }
         }
         self.traffic.settle(usize::MAX, queue)

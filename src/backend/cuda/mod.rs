@@ -9,6 +9,7 @@ mod cublas;
 mod driver;
 #[expect(unsafe_code, reason = "launches kernels")]
 mod executable;
+mod fast_paths;
 #[expect(unsafe_code, reason = "loads shared libraries")]
 mod library;
 mod lower;
@@ -35,6 +36,7 @@ use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
 use self::driver::{Context, Driver, Memory, Module};
 use self::executable::{Executable, Queue};
+use self::fast_paths::FastPaths;
 use self::lower::{Launch, Target};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
@@ -54,6 +56,8 @@ pub(crate) struct Cuda {
     cublas: &'static Cublas,
     cache: Option<Cache>,
     target: Target,
+    paths: FastPaths,
+    notes: Vec<String>,
     /// There if there are several ranks.
     nccl: Option<Nccl>,
     executables: Vec<Option<Executable>>,
@@ -81,6 +85,8 @@ impl Cuda {
             cublas,
             cache: Cache::of_user(),
             target: Target { sm, multiprocessors: gpu.multiprocessors, patch_bytes: PATCH_BYTES },
+            paths: FastPaths::from_environment()?,
+            notes: Vec::new(),
             nccl: None,
             executables: Vec::new(),
             regions: Vec::new(),
@@ -143,6 +149,10 @@ impl Device for Cuda {
         "cuda"
     }
 
+    fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.notes)
+    }
+
     fn free_bytes(&self) -> Option<u64> {
         self.context.bind().ok().and_then(|()| self.context.free_bytes())
     }
@@ -200,8 +210,9 @@ impl Device for Cuda {
     }
 
     fn run(&mut self, executable: ExecutableId) -> Result<()> {
+        let as_graph = self.paths.graphs;
         let (executable, queue) = self.loaded(executable)?;
-        executable.run(queue)
+        executable.run(queue, as_graph)
     }
 
     fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>> {
