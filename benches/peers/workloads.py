@@ -4,6 +4,7 @@ Each `-uneven` twin has sizes that no vector, tile or block divides.
 """
 
 import sys
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +22,43 @@ LM = {
 }
 # ResNet-20 as (batch, side of an image, channels of the first stage): cross entropy, SGD with momentum.
 RESNET = {"resnet": (64, 32, 16), "resnet-uneven": (45, 37, 20)}
+
+
+class Gpt2(NamedTuple):
+    """With tied embeddings and no dropout: cross entropy, AdamW."""
+
+    batch: int
+    tokens: int
+    vocabulary: int
+    width: int
+    heads: int
+    layers: int
+
+
+class Bottlenecks(NamedTuple):
+    """ResNet-50's design, with the stride in the 3x3 convolution: cross entropy, SGD with momentum."""
+
+    batch: int
+    side: int
+    classes: int
+    width: int
+    stages: tuple[int, ...]
+
+    def blocks(self) -> Iterator[tuple[int, int, int]]:
+        """The input channels, inner channels and stride of each block, which gives 4 times its inner ones."""
+        inputs = self.width
+        for stage, count in enumerate(self.stages):
+            for block in range(count):
+                yield inputs, self.width << stage, 2 if stage and not block else 1
+                inputs = 4 * self.width << stage
+
+
+# These need nothing but torch, and programs.py writes them for halfpass. Tests run the `-tiny` twins.
+GPT2 = {"gpt2-full": Gpt2(16, 1024, 50257, 768, 12, 12), "gpt2-tiny": Gpt2(1, 32, 101, 32, 2, 1)}
+BOTTLENECKS = {
+    "resnet50-full": Bottlenecks(128, 224, 1000, 64, (3, 4, 6, 3)),
+    "resnet50-tiny": Bottlenecks(4, 16, 10, 8, (2, 1)),
+}
 
 
 class Stock(NamedTuple):
@@ -64,7 +102,7 @@ STOCK = {
     "mobilenet": classifier("MobileNetV2", 16, 224, **MOBILE),
     "mobilenet-uneven": classifier("MobileNetV2", 13, 250, depth_multiplier=0.75, **MOBILE),
 }
-NAMES = [*DENSE, *LM, *RESNET, *STOCK]
+NAMES = [*DENSE, *LM, *RESNET, *GPT2, *BOTTLENECKS, *STOCK]
 
 
 def torch_workload(name: str) -> tuple[Any, Any, Any]:
@@ -113,6 +151,18 @@ def torch_workload(name: str) -> tuple[Any, Any, Any]:
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * c, 10)
         model = nn.Sequential(*conv(3, c), nn.ReLU(True), *blocks, *head)
         return model, torch.randn(batch, 3, side, side), torch.randint(10, (batch,))
+    if name in GPT2:
+        from networks import Gpt2Network
+
+        size = GPT2[name]
+        ids, target = torch.randint(size.vocabulary, (2, size.batch, size.tokens))
+        return Gpt2Network(size), ids, target.flatten()
+    if name in BOTTLENECKS:
+        from networks import bottleneck_network
+
+        batch, side, classes, *_ = BOTTLENECKS[name]
+        images = torch.randn(batch, 3, side, side)
+        return bottleneck_network(BOTTLENECKS[name]), images, torch.randint(classes, (batch,))
 
     import transformers
 
