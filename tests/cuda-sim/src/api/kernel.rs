@@ -132,6 +132,8 @@ fn check_shape(function: &Function, grid: [u32; 3], block: [u32; 3], shared_byte
     let threads = if fits(block, MAX_BLOCK) { block.iter().product() } else { u32::MAX };
     if threads > function.kernel.max_threads.unwrap_or(MAX_THREADS) {
         refuse(Status::InvalidValue, format!("a block of {block:?} is out of range"))
+    } else if let Some(required) = function.kernel.required_block.filter(|&required| required != block) {
+        refuse(Status::InvalidValue, format!("it needs a block of {required:?}, not {block:?}"))
     } else if threads > function.max_threads() {
         refuse(Status::OutOfResources, format!("{threads} threads need too many registers"))
     } else if shared_bytes > function.max_dynamic_shared_bytes() {

@@ -11,14 +11,7 @@ impl<'a> Decoder<'a> {
         let (to, from) = (modifiers.ty()?, modifiers.ty()?);
         let op = match (to, from) {
             (Type::Packed(format), Type::Float(Format::F32)) => {
-                let finish = Finish::take(format, modifiers);
-                let half = move |bits| finish.write(Exact(Format::F32.decode(bits), 0.0));
-                return self.simple(
-                    operands,
-                    2,
-                    from,
-                    scalar(move |high, low, _| half(high) << 16 | half(low)),
-                );
+                return self.simple(operands, 2, from, pack(Finish::take(format, modifiers)));
             }
             (Type::Packed(_) | Type::Predicate, _) | (_, Type::Packed(_) | Type::Predicate) => {
                 return unsupported();
@@ -42,6 +35,23 @@ impl<'a> Decoder<'a> {
 /// Zero for an unsigned type.
 pub fn sign_bit(ty: Type) -> u64 {
     u64::from(ty.is_signed()) << (ty.bits() - 1)
+}
+
+/// Rounds two f32 into the high and the low half of one register.
+fn pack(finish: Finish) -> LaneOp {
+    macro_rules! nearest {
+        ($format:expr) => {
+            vector(|high: f32, low, _| {
+                $format.nearest_bits(high.into()) << 16 | $format.nearest_bits(low.into())
+            })
+        };
+    }
+    let half = move |bits| finish.write(Exact(Format::F32.decode(bits), 0.0));
+    match finish.format {
+        Format::F16 if finish.is_plain() => nearest!(Format::F16),
+        Format::Bf16 if finish.is_plain() => nearest!(Format::Bf16),
+        _ => scalar(move |high, low, _| half(high) << 16 | half(low)),
+    }
 }
 
 fn between_floats(to: Format, from: Format, modifiers: &mut Modifiers) -> LaneOp {

@@ -115,30 +115,41 @@ impl<'a> Decoder<'a> {
 
     /// Completes an access with its address, and emits it.
     fn access(&mut self, mut access: Access, address: &Operand<'a>, operands: [Reg; 2]) -> Result {
+        let len = access.ty.bytes() * access.values.len();
+        let (base, offset) = self.address(address, &mut access.space, len)?;
+        access.offset = offset;
+        self.emit(Op::Access(Box::new(access)), SINK, &[base, operands[0], operands[1]]);
+        Ok(())
+    }
+
+    /// The base register and the offset of an access of `len` bytes. The address may settle its `space`.
+    pub(super) fn address(
+        &mut self,
+        address: &Operand<'a>,
+        space: &mut Space,
+        len: usize,
+    ) -> Result<(Reg, u64)> {
         let Operand::Address(address) = address else { return Err("expected an address".to_owned()) };
         let (base, offset) = match **address {
             Operand::Integer(offset) => (ZERO, offset),
             Operand::Name(name, offset) => match self.symbol(name)? {
                 Symbol::Register(base) => {
-                    if access.space == Space::Param && !self.calls.is_empty() {
-                        access.space = Space::Local;
+                    if *space == Space::Param && !self.calls.is_empty() {
+                        *space = Space::Local;
                     }
                     (base, offset)
                 }
-                Symbol::Variable(space, start) => {
-                    access.space = space;
+                Symbol::Variable(home, start) => {
+                    *space = home;
                     (ZERO, offset + start as i64)
                 }
                 _ => return Err(format!("`{name}` has no address")),
             },
             _ => return Err("malformed address".to_owned()),
         };
-        access.offset = offset as u64;
-        if let Space::Shared | Space::Generic = access.space {
-            self.kernel.shared_granule =
-                self.kernel.shared_granule.min(access.ty.bytes() * access.values.len());
+        if let Space::Shared | Space::Generic = space {
+            self.kernel.shared_granule = self.kernel.shared_granule.min(len);
         }
-        self.emit(Op::Access(Box::new(access)), SINK, &[base, operands[0], operands[1]]);
-        Ok(())
+        Ok((base, offset as u64))
     }
 }

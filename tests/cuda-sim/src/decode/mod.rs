@@ -5,11 +5,12 @@ mod control;
 mod convert;
 mod float;
 mod integer;
+mod matrix;
 mod memory;
 mod modifiers;
 mod names;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -35,6 +36,7 @@ pub fn decode<'a>(
         registers: RESERVED_REGISTERS,
         shared_granule: 32,
         max_threads: function.max_threads,
+        required_block: function.required_block,
         ..Kernel::default()
     };
     let mut decoder = Decoder {
@@ -46,6 +48,7 @@ pub fn decode<'a>(
         labels: Vec::new(),
         constants: HashMap::from([(0, ZERO)]),
         placed: HashMap::new(),
+        predicates: HashSet::new(),
         guard: None,
         origin: 0..0,
     };
@@ -68,6 +71,7 @@ struct Decoder<'a> {
     constants: HashMap<u64, Reg>,
     /// Special registers and shared variables, which exist once however often they are named.
     placed: HashMap<&'a str, Symbol<'a>>,
+    predicates: HashSet<Reg>,
     /// The guard and the source text of the instruction being lowered.
     guard: Option<(Reg, bool)>,
     origin: Range<usize>,
@@ -120,11 +124,10 @@ impl<'a> Decoder<'a> {
         for statement in body {
             match statement {
                 Statement::Block(inner) => self.block(Scope::default(), inner)?,
-                Statement::Register(name) => {
-                    let register = self.new_register();
-                    self.scopes[depth].names.insert(name, Symbol::Register(register));
+                Statement::Register(name, ty) => _ = self.declare(depth, name, *ty),
+                Statement::Registers(prefix, count, ty) => {
+                    self.scopes[depth].ranges.push((prefix, *count, *ty))
                 }
-                Statement::Registers(prefix, count) => self.scopes[depth].ranges.push((prefix, *count)),
                 Statement::Variable(variable) => {
                     let symbol = self.place(variable)?;
                     self.scopes[depth].names.insert(variable.name, symbol);
@@ -162,6 +165,9 @@ impl<'a> Decoder<'a> {
             "bra" | "brx" | "call" | "ret" | "exit" | "trap" => self.jump(name, modifiers, operands),
             "bar" | "barrier" => self.barrier(modifiers, operands),
             "shfl" | "vote" | "redux" | "match" => self.collective(name, modifiers, operands),
+            "mma" => self.mma(modifiers, operands),
+            "ldmatrix" => self.load_matrix(modifiers, operands),
+            "cp" => self.async_copy(modifiers, operands),
             "activemask" => {
                 modifiers.ty()?;
                 let destination = self.register(&exactly::<1>(operands)?[0])?;

@@ -19,13 +19,14 @@ pub enum Symbol<'a> {
 pub struct Scope<'a> {
     pub names: HashMap<&'a str, Symbol<'a>>,
     /// Numbered registers, which get a row only when they are used.
-    pub ranges: Vec<(&'a str, u64)>,
+    pub ranges: Vec<(&'a str, u64, Type)>,
 }
 
 impl Scope<'_> {
-    fn numbers(&self, name: &str) -> bool {
+    /// The type of a numbered register.
+    fn numbered(&self, name: &str) -> Option<Type> {
         let number = |prefix| name.strip_prefix(prefix)?.parse::<u64>().ok();
-        self.ranges.iter().any(|&(prefix, count)| number(prefix).is_some_and(|number| number < count))
+        self.ranges.iter().find_map(|&(prefix, count, ty)| (number(prefix)? < count).then_some(ty))
     }
 }
 
@@ -60,10 +61,8 @@ impl<'a> Decoder<'a> {
             if let Some(&symbol) = self.scopes[depth].names.get(name) {
                 return Ok(symbol);
             }
-            if self.scopes[depth].numbers(name) {
-                let symbol = Symbol::Register(self.new_register());
-                self.scopes[depth].names.insert(name, symbol);
-                return Ok(symbol);
+            if let Some(ty) = self.scopes[depth].numbered(name) {
+                return Ok(self.declare(depth, name, ty));
             }
         }
         if let Some(&symbol) = self.placed.get(name) {
@@ -79,6 +78,15 @@ impl<'a> Decoder<'a> {
             let variable = self.source.variables.iter().find(|variable| variable.name == name);
             self.place(variable.ok_or_else(|| format!("unknown name `{name}`"))?)
         }
+    }
+
+    pub(super) fn declare(&mut self, depth: usize, name: &'a str, ty: Type) -> Symbol<'a> {
+        let register = self.new_register();
+        if ty == Type::Predicate {
+            self.predicates.insert(register);
+        }
+        self.scopes[depth].names.insert(name, Symbol::Register(register));
+        Symbol::Register(register)
     }
 
     /// Finds room for a variable. The parameters of calls live in local memory.

@@ -22,6 +22,13 @@ pub struct Touch {
     pub recorded: bool,
 }
 
+impl Touch {
+    /// An ordinary load or store.
+    pub fn plain(thread: usize, len: usize, writes: bool) -> Self {
+        Self { thread, len, writes, checked: true, recorded: true }
+    }
+}
+
 /// An earlier access by another thread that nothing orders before this one.
 #[derive(Clone, Copy)]
 pub struct Race {
@@ -46,6 +53,12 @@ impl Race {
 
 /// The host address of bytes that passed the bounds and initialisation checks.
 pub type Located = Result<(*mut u8, Option<Race>), Fault>;
+
+/// Refuses bytes that another thread races for.
+#[inline(always)]
+pub fn alone((start, race): (*mut u8, Option<Race>)) -> Result<*mut u8, Fault> {
+    race.map_or(Ok(start), |race| Err(race.fault()))
+}
 
 /// Makes atomics of kernels on different streams atomic too.
 static ATOMICS: Mutex<()> = Mutex::new(());
@@ -139,14 +152,9 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn locate(&mut self, warp: &mut Warp, space: Space, address: u64, touch: Touch) -> Located {
+    pub(super) fn locate(&mut self, warp: &mut Warp, space: Space, address: u64, touch: Touch) -> Located {
         let len = touch.len;
-        if address as usize & (len - 1) != 0 {
-            return Err(Fault::new(
-                Status::Misaligned,
-                format_args!("misaligned access of {len} bytes at {address:#x}"),
-            ));
-        }
+        aligned(address, len)?;
         let space = match space {
             Space::Generic => [Space::Shared, Space::Local, Space::Param]
                 .into_iter()
@@ -176,6 +184,14 @@ impl Block<'_> {
             }
         }
     }
+}
+
+#[inline(always)]
+pub fn aligned(address: u64, len: usize) -> Result<(), Fault> {
+    if address as usize & (len - 1) == 0 {
+        return Ok(());
+    }
+    Err(Fault::new(Status::Misaligned, format_args!("misaligned access of {len} bytes at {address:#x}")))
 }
 
 #[inline(always)]

@@ -2,33 +2,35 @@
 
 use super::Block;
 use super::lanes::{WARP, each, truth};
-use super::program::{Collective, Op, Reg, Shuffle};
+use super::program::{Collective, Op, Shuffle};
 use super::warp::Warp;
 use crate::status::Fault;
 
 impl Block<'_> {
-    fn collective_at(&self, pc: u32) -> (Collective, Reg, Reg) {
-        match self.launch.kernel.code[pc as usize].op {
-            Op::Collective { kind, members, flag } => (kind, members, flag),
-            _ => unreachable!("lanes gather only at collectives"),
-        }
+    fn op_at(&self, pc: u32) -> &Op {
+        &self.launch.kernel.code[pc as usize].op
     }
 
     /// No lane can run, so those whose partners have all arrived or exited go ahead.
     pub(super) fn release_gathered(&mut self, warp: &mut Warp) -> Result<(), Fault> {
-        let is_sync = |lane: &usize| matches!(self.collective_at(warp.pcs[*lane]).0, Collective::Sync);
+        let is_sync = |lane: &usize| {
+            matches!(self.op_at(warp.pcs[*lane]), Op::Collective { kind: Collective::Sync, .. })
+        };
         // Warp barriers match each other wherever they are.
         let syncing = each(warp.gathering).filter(is_sync).fold(0, |mask, lane| mask | 1 << lane);
         let mut ready = 0;
         for lane in each(warp.gathering) {
             let pc = warp.pcs[lane];
             let arrived = if syncing >> lane & 1 == 1 { syncing } else { warp.lanes_at(pc) & warp.gathering };
-            let members = warp.row(self.collective_at(pc).1)[lane] as u32;
+            let members = match *self.op_at(pc) {
+                Op::Collective { members, .. } => warp.row(members)[lane] as u32,
+                _ => u32::MAX,
+            };
             ready |= u32::from(members & warp.live & !arrived == 0) << lane;
         }
         if ready == 0 {
             let lane = warp.gathering.trailing_zeros() as usize;
-            let fault = Fault::undefined("deadlock: a lane named in the mask waits somewhere else");
+            let fault = Fault::undefined("deadlock: a lane that must take part waits somewhere else");
             return Err(self.blame(fault, warp, lane, warp.pcs[lane]));
         }
         warp.gathering &= !ready;
@@ -44,7 +46,14 @@ impl Block<'_> {
 
     pub(super) fn exchange(&mut self, warp: &mut Warp, pc: u32, lanes: u32) -> Result<(), Fault> {
         let step = &self.launch.kernel.code[pc as usize];
-        let (kind, members, flag) = self.collective_at(pc);
+        let (kind, members, flag) = match &step.op {
+            &Op::Collective { kind, members, flag } => (kind, members, flag),
+            Op::Matrix(matrix) => {
+                let outcome = self.matrix(warp, step, matrix, lanes);
+                return outcome.map_err(|(lane, fault)| self.blame(fault, warp, lane, pc));
+            }
+            _ => unreachable!("lanes gather nowhere else"),
+        };
         let values = *warp.row(step.sources[0]);
         let ayes = truth(&values);
         for lane in each(lanes) {

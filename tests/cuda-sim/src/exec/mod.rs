@@ -1,9 +1,11 @@
 //! The interpreter. Blocks run one after another, and each warp runs in lockstep to its next barrier.
 
 mod access;
+mod async_copy;
 mod collective;
 mod global;
 pub mod lanes;
+mod matrix;
 pub mod program;
 mod shared;
 mod warp;

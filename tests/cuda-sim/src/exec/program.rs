@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::lanes::LaneOp;
+use crate::float::Format;
 use crate::ptx::{Space, Type};
 
 /// An index into a warp's registers.
@@ -48,6 +49,7 @@ pub struct Kernel {
     /// A kernel with fences orders its blocks by hand, which the race check cannot follow.
     pub has_fence: bool,
     pub max_threads: Option<u32>,
+    pub required_block: Option<[u32; 3]>,
 }
 
 impl Kernel {
@@ -76,6 +78,9 @@ pub enum Op {
         members: Reg,
         flag: Reg,
     },
+    /// Waits for the whole warp.
+    Matrix(Box<Matrix>),
+    AsyncCopy(Box<AsyncCopy>),
     ActiveMask,
     Exit,
     Trap,
@@ -98,6 +103,38 @@ pub enum AccessKind {
     Store,
     /// Makes the new value from the old one and the step's other two sources.
     Atomic(Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>),
+}
+
+pub enum Matrix {
+    /// `ldmatrix`. A row's address is the step's first source plus `offset`.
+    Load {
+        offset: u64,
+        tiles: Vec<Reg>,
+        transposes: bool,
+    },
+    Multiply(Mma),
+}
+
+/// `d = a * b + c`. For every eight of `k`, `b` has one tile and `a` has an upper and a lower one.
+pub struct Mma {
+    pub format: Format,
+    pub a: Vec<Reg>,
+    pub b: Vec<Reg>,
+    pub c: Vec<Reg>,
+    pub d: Vec<Reg>,
+}
+
+pub enum AsyncCopy {
+    /// The step's sources are the destination and the source, less these offsets, and the bytes to read.
+    Start {
+        offsets: [u64; 2],
+        len: usize,
+    },
+    Commit,
+    /// Waits for every committed group but the latest few.
+    Wait {
+        spared_groups: u32,
+    },
 }
 
 #[derive(Clone, Copy)]

@@ -17,6 +17,8 @@ struct Stamp {
 #[derive(Clone, Copy, Default)]
 struct Granule {
     initialised_at: u32,
+    /// When an asynchronous copy to here began, or zero once it has landed.
+    in_flight_since: u32,
     writer: Stamp,
     /// The latest reader and one before it, from another warp if there was any.
     readers: [Stamp; 2],
@@ -77,6 +79,24 @@ impl SharedMemory {
         self.clock.warp_barriers[warp] = self.clock.now;
     }
 
+    /// `start` comes from `locate`.
+    fn granules_at(&mut self, start: *mut u8, len: usize) -> &mut [Granule] {
+        let start = start.addr() - self.bytes.as_ptr().addr();
+        &mut self.granules[start >> self.granule_shift..(start + len) >> self.granule_shift]
+    }
+
+    pub fn start_copy(&mut self, to: *mut u8, len: usize) {
+        let now = self.clock.now;
+        self.granules_at(to, len).iter_mut().for_each(|granule| granule.in_flight_since = now);
+    }
+
+    pub fn land_copy(&mut self, to: *mut u8, len: usize, thread: usize) {
+        let writer = Stamp { time: self.clock.now, thread: thread as u32 };
+        for granule in self.granules_at(to, len) {
+            (granule.in_flight_since, granule.writer) = (0, writer);
+        }
+    }
+
     #[inline(always)]
     pub fn locate(&mut self, address: usize, touch: Touch) -> Located {
         let Some(variable) = self.variables.get((address >> SHARED_SHIFT).wrapping_sub(1)) else {
@@ -99,6 +119,9 @@ impl SharedMemory {
         for granule in
             &mut self.granules[start >> self.granule_shift..(start + touch.len) >> self.granule_shift]
         {
+            if granule.in_flight_since >= clock.block_start {
+                return Err(in_flight(offset, granule.writer.thread));
+            }
             check(granule.writer, true);
             if touch.writes {
                 granule.readers.iter().for_each(|&reader| check(reader, false));
@@ -121,4 +144,11 @@ impl SharedMemory {
         }
         Ok((self.bytes.as_mut_ptr().wrapping_add(start), race))
     }
+}
+
+#[cold]
+fn in_flight(offset: usize, thread: u32) -> Fault {
+    Fault::undefined(format_args!(
+        "thread {thread} has not waited for its cp.async to offset {offset} of a shared array"
+    ))
 }

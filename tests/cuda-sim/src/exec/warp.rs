@@ -1,6 +1,7 @@
 //! Runs a warp. Of lanes that have diverged, those furthest behind go first, so they soon meet again.
 
 use super::Block;
+use super::async_copy::Copies;
 use super::lanes::{Row, WARP, each, truth};
 use super::program::{Kernel, Op, Reg, ZERO};
 use crate::status::Fault;
@@ -30,8 +31,9 @@ pub struct Warp {
     pub pcs: [u32; WARP],
     pub live: u32,
     pub at_barrier: u32,
-    /// Lanes that wait for others at a shuffle, vote or warp barrier.
+    /// Lanes that wait for others at a shuffle, vote, warp barrier or matrix instruction.
     pub gathering: u32,
+    pub copies: Copies,
 }
 
 impl Warp {
@@ -39,7 +41,15 @@ impl Warp {
         // Compilers read unwritten local memory on purpose, so it holds NaNs instead of being checked.
         storage.local.fill(0xff);
         let live = u32::MAX >> (WARP - lanes);
-        Self { storage, first_thread, pcs: [0; WARP], live, at_barrier: 0, gathering: 0 }
+        Self {
+            storage,
+            first_thread,
+            pcs: [0; WARP],
+            live,
+            at_barrier: 0,
+            gathering: 0,
+            copies: Copies::default(),
+        }
     }
 
     #[inline(always)]
@@ -108,6 +118,10 @@ impl Block<'_> {
                     let outcome = self.access(warp, step, access, active);
                     outcome.map_err(|(lane, fault)| self.blame(fault, warp, lane, pc))?;
                 }
+                Op::AsyncCopy(action) => {
+                    let outcome = self.async_copy(warp, step, action, active);
+                    outcome.map_err(|(lane, fault)| self.blame(fault, warp, lane, pc))?;
+                }
                 &Op::Branch(target) if active == group => {
                     pc = target as u32;
                     continue;
@@ -130,8 +144,10 @@ impl Block<'_> {
                     warp.at_barrier |= active;
                     return stop(warp, pc);
                 }
-                Op::Collective { .. } if active == warp.live => self.exchange(warp, pc, active)?,
-                Op::Collective { .. } => {
+                Op::Collective { .. } | Op::Matrix(_) if active == warp.live => {
+                    self.exchange(warp, pc, active)?
+                }
+                Op::Collective { .. } | Op::Matrix(_) => {
                     warp.gathering |= active;
                     return stop(warp, pc);
                 }

@@ -20,6 +20,8 @@ pub struct Function<'a> {
     pub results: Vec<Variable<'a>>,
     pub parameters: Vec<Variable<'a>>,
     pub max_threads: Option<u32>,
+    /// The one shape of block that the kernel accepts.
+    pub required_block: Option<[u32; 3]>,
     pub body: Vec<Statement<'a>>,
 }
 
@@ -35,9 +37,9 @@ pub struct Variable<'a> {
 
 pub enum Statement<'a> {
     Block(Vec<Statement<'a>>),
-    Register(&'a str),
+    Register(&'a str, Type),
     /// `%r<4>` declares `%r0` to `%r3`.
-    Registers(&'a str, u64),
+    Registers(&'a str, u64, Type),
     Variable(Variable<'a>),
     Label(&'a str),
     BranchTargets(&'a str, Vec<Operand<'a>>),

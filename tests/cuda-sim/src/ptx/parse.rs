@@ -50,7 +50,7 @@ impl<'a> Parser<'a> {
     }
 
     /// Items separated by commas, up to and including `close`.
-    fn list<T>(&mut self, close: &str, item: fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    fn list<T>(&mut self, close: &str, item: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.eat(close) {
             if !items.is_empty() {
@@ -107,25 +107,38 @@ impl<'a> Parser<'a> {
         let results = if self.eat("(") { self.list(")", Self::variable)? } else { Vec::new() };
         let name = self.next()?;
         let parameters = if self.eat("(") { self.list(")", Self::variable)? } else { Vec::new() };
-        let mut max_threads = None;
+        let (mut max_threads, mut required_block) = (None, None);
         loop {
             match self.next()? {
                 ";" => return Ok(None),
                 "{" => break,
-                ".maxntid" => {
-                    let mut threads = self.integer()?;
-                    while self.eat(",") {
-                        threads *= self.integer()?;
-                    }
-                    max_threads = Some(threads as u32);
-                }
+                ".maxntid" => max_threads = Some(self.block_shape()?.iter().product()),
+                ".reqntid" => required_block = Some(self.block_shape()?),
                 ".minnctapersm" | ".maxnreg" => self.position += 1,
                 ".noreturn" => {}
                 ".pragma" => self.skip_past(";")?,
                 other => return Err(format!("unsupported directive `{other}`")),
             }
         }
-        Ok(Some(Function { name, is_kernel, results, parameters, max_threads, body: self.block()? }))
+        Ok(Some(Function {
+            name,
+            is_kernel,
+            results,
+            parameters,
+            max_threads,
+            required_block,
+            body: self.block()?,
+        }))
+    }
+
+    fn block_shape(&mut self) -> Result<[u32; 3]> {
+        let mut shape = [self.integer()? as u32, 1, 1];
+        for size in &mut shape[1..] {
+            if self.eat(",") {
+                *size = self.integer()? as u32;
+            }
+        }
+        Ok(shape)
     }
 
     fn variable(&mut self) -> Result<Variable<'a>> {
@@ -173,10 +186,11 @@ impl<'a> Parser<'a> {
                 ".pragma" => self.skip_past(";")?,
                 ".reg" => {
                     let ty = self.next()?;
-                    ty.strip_prefix('.')
+                    let ty = ty
+                        .strip_prefix('.')
                         .and_then(Type::named)
                         .ok_or_else(|| format!("unsupported type `{ty}`"))?;
-                    body.extend(self.list(";", Self::register)?);
+                    body.extend(self.list(";", |parser| parser.register(ty))?);
                 }
                 label if self.eat(":") => body.push(if self.eat(".branchtargets") {
                     Statement::BranchTargets(label, self.list(";", Self::operand)?)
@@ -192,14 +206,14 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn register(&mut self) -> Result<Statement<'a>> {
+    fn register(&mut self, ty: Type) -> Result<Statement<'a>> {
         let name = self.next()?;
         if !self.eat("<") {
-            return Ok(Statement::Register(name));
+            return Ok(Statement::Register(name, ty));
         }
         let count = self.integer()? as u64;
         self.expect(">")?;
-        Ok(Statement::Registers(name, count))
+        Ok(Statement::Registers(name, count, ty))
     }
 
     fn instruction(&mut self, first: &'a str) -> Result<Instruction<'a>> {

@@ -7,9 +7,9 @@ use crate::support::{Gpu, isolated, shape, status};
 /// Runs the body on two blocks of 64 threads, with 126 floats in `x` and 128 unwritten ones in `y`.
 fn run(body: &str, expected_status: u32) {
     let gpu = Gpu::new();
-    let kernel = gpu.kernel(&format!(
+    let kernel = gpu.matrix_kernel(&format!(
         r#"extern "C" __global__ void k(float* x, float* y) {{
-            __shared__ float s[64], after[64];
+            __shared__ __align__(16) float s[64], after[64];
             int t = threadIdx.x, i = blockIdx.x * 64 + t;
             {body}
         }}"#
@@ -64,6 +64,41 @@ faults! {
     shift_in_place: "if (i < 32) x[i] = x[i + 1] + t;", 719, ["st.global", "data race in global memory"];
     shuffle_that_others_skip: "if (t < 8) y[i] = __shfl_sync(~0u, x[t], 0); __syncthreads(); x[t] = 1;", 719,
         ["thread (0,0,0)", "shfl.sync", "deadlock"];
+
+    product_in_part_of_a_warp: "if (t >= 48) return; y[i] = product(t, t, t, 0).x;", 719,
+        ["thread (32,0,0)", "mma.sync", "whole warp, and lane 16 takes no part"];
+    tile_load_that_others_skip: "s[t] = t; __syncthreads(); if (t) y[i] = tile(s); __syncthreads(); y[i] += 1;", 719,
+        ["thread (1,0,0)", "ldmatrix", "deadlock"];
+    misaligned_tile_row: "s[t] = t; __syncthreads(); y[i] = tile(s + 2 * t);", 716,
+        ["thread (1,0,0)", "ldmatrix", "misaligned access of 16 bytes"];
+    tile_row_out_of_bounds: "s[t] = t; __syncthreads(); y[i] = tile(s + 4 * t + 36);", 700,
+        ["thread (7,0,0)", "ldmatrix", "out-of-bounds"];
+    unwritten_tile_row: "if (t != 23) s[t] = t; __syncthreads(); y[i] = tile(s + 4 * t);", 719,
+        ["thread (5,0,0)", "ldmatrix", "uninitialised"];
+    tile_overwritten_with_no_barrier: "s[t] = t; __syncthreads(); y[i] = tile(s + t % 8 * 4 + t / 32 * 32);
+        if (t == 40) s[9] = 1;", 719, ["thread (40,0,0)", "st.shared", "thread 2 read"];
+    read_before_the_wait: "if (t < 16) copy(s + 4 * t, x); commit(); __syncthreads(); y[i] = tile(s + 4);", 719,
+        ["thread (0,0,0)", "ldmatrix", "thread 1 has not waited for its cp.async"];
+    write_before_the_wait: "if (t == 3) { copy(s, x); s[2] = 1; wait_all(); y[i] = s[0]; }", 719,
+        ["thread (3,0,0)", "st.shared", "has not waited"];
+    wait_that_spares_the_group: "if (t == 3) { copy(s, x); commit(); copy(s + 4, x); commit(); wait<1>();
+        y[i] = s[0]; y[i + 1] = s[4]; }", 719, ["ld.shared", "has not waited for its cp.async to offset 16"];
+    wait_with_no_commit: "if (t == 3) { copy(s, x); wait<0>(); y[i] = s[0]; }", 719, ["ld.shared", "has not waited"];
+    wait_by_another_thread: "if (t == 3) copy(s, x); commit(); if (t != 3) wait<0>(); __syncthreads(); y[i] = s[0];",
+        719, ["ld.shared", "thread 3 has not waited"];
+    barrier_before_the_wait: "if (t == 3) copy(s, x); __syncthreads(); wait_all(); if (t == 40) y[i] = s[0];", 719,
+        ["thread (40,0,0)", "ld.shared", "data race in shared memory: thread 3 wrote"];
+    copy_over_what_others_read: "s[t] = t; __syncthreads(); y[i] = s[t]; if (t == 40) copy(s, x);", 719,
+        ["thread (40,0,0)", "cp.async", "data race in shared memory: thread 3 read"];
+    copy_past_the_source: "if (t < 16) copy(s + 4 * t, x + 124, t);", 700, ["thread (9,0,0)", "cp.async", "out-of-bounds"];
+    copy_past_the_destination: "if (t < 17) copy(s + 4 * t, x);", 700, ["thread (16,0,0)", "cp.async", "shared array"];
+    misaligned_copy: "if (t < 16) copy(s + 4 * t, x + 2 * t);", 716, ["thread (1,0,0)", "cp.async", "misaligned"];
+    copy_of_unwritten_bytes: "if (t < 16) copy(s + 4 * t, y, t);", 719, ["thread (1,0,0)", "cp.async", "uninitialised"];
+    source_longer_than_the_copy: "if (t < 16) copy(s + 4 * t, x, t + 2);", 719, ["thread (15,0,0)", "src-size of 17"];
+    copy_that_races_for_its_source: "if (t == 0) x[i] = 2; if (t == 40) copy(s, x + i - 40);", 719,
+        ["thread (40,0,0)", "cp.async", "data race in global memory"];
+    source_changed_before_the_wait: "if (t == 4) { copy(s, x + i); x[i] = 2; wait_all(); }", 719,
+        ["thread (4,0,0)", "cp.async.wait_all", "source of a cp.async changed"];
 }
 
 #[test]
@@ -94,4 +129,25 @@ fn unknown_instructions_are_refused_at_load() {
         &report,
         &["`frob.b32 r, r`: unsupported", "modifier `.shiny`", "3 operands", "`%clock`"],
     );
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn instructions_are_refused_on_too_old_a_target() {
+    let gpu = Gpu::new();
+    let cases = [
+        ("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {r,r,r,r}, {r,r,r,r}, {r,r}, {r,r,r,r}", 75, 80),
+        ("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {r,r,r,r}, {r,r}, {r}, {r,r,r,r}", 75, 80),
+        ("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {r,r,r,r}, {r,r}, {r}, {r,r,r,r}", 70, 75),
+        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r}, [r]", 70, 75),
+        ("cp.async.wait_all", 75, 80),
+    ];
+    for (instruction, too_old, oldest) in cases {
+        let load = |sm| {
+            let ptx = format!(".version 9.0 .target sm_{sm} .entry k() {{ .reg .b32 r; {instruction}; }}");
+            gpu.context.load_module(Ptx::from_src(ptx))
+        };
+        assert_eq!(status(load(too_old)), 218);
+        load(oldest).unwrap();
+    }
 }

@@ -5,4 +5,6 @@ mod driver;
 mod faults;
 mod gemm;
 mod kernels;
+mod matrix;
 mod support;
+mod triton;

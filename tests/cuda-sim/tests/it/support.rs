@@ -92,8 +92,13 @@ impl Gpu {
 
     /// Compiles the source and gives its kernel `k`.
     pub fn kernel(&self, source: &str) -> CudaFunction {
-        let image = cubin(source, &[&format!("-arch=sm_{}", self.sm), "-lineinfo"]);
+        let image = cubin(source, &[&format!("-arch=sm_{}", self.sm), "-lineinfo", "-default-device"]);
         self.context.load_module(image).unwrap().load_function("k").unwrap()
+    }
+
+    /// The same, for source that calls the functions of `matrix.cuh`.
+    pub fn matrix_kernel(&self, source: &str) -> CudaFunction {
+        self.kernel(&[include_str!("matrix.cuh"), source].concat())
     }
 
     pub fn upload<T: DeviceRepr>(&self, values: &[T]) -> CudaSlice<T> {
@@ -121,6 +126,26 @@ impl Gpu {
         }
         // SAFETY: each test passes one buffer for every parameter.
         unsafe { launch.launch(shape) }.map(drop)
+    }
+}
+
+/// A 16-bit format.
+#[derive(Clone, Copy)]
+pub struct Half {
+    pub name: &'static str,
+    pub bits: fn(f32) -> u16,
+    /// The largest relative error of one rounding.
+    pub rounding_error: f32,
+}
+
+pub const HALVES: [Half; 2] = [
+    Half { name: "bf16", bits: |value| half::bf16::from_f32(value).to_bits(), rounding_error: 1.0 / 256.0 },
+    Half { name: "fp16", bits: |value| half::f16::from_f32(value).to_bits(), rounding_error: 1.0 / 2048.0 },
+];
+
+impl Half {
+    pub fn encode(self, values: &[f32]) -> Vec<u16> {
+        values.iter().copied().map(self.bits).collect()
     }
 }
 
