@@ -1,4 +1,4 @@
-"""Run these under `scripts/cuda-sim`, with HALFPASS_BINARY naming a built `halfpass`, as `scripts/test` does."""
+"""Run these under `scripts/cuda-sim`, with a built `halfpass` in HALFPASS_BINARY, as `scripts/test` does."""
 
 import os
 import sys
