@@ -53,7 +53,10 @@ fn a_steady_step_is_one_graph_and_one_wait_and_its_update_is_four_kernels() {
         let (inside, outside): (Vec<&Value>, Vec<&Value>) =
             round.iter().partition(|it| it["in_graph"] == true);
         let kinds = outside.iter().map(|event| event["event"].as_str().unwrap());
-        assert_eq!(Vec::from_iter(kinds.filter(|kind| !["h2d", "d2h"].contains(kind))), ["sync"]);
+        assert_eq!(
+            Vec::from_iter(kinds.filter(|kind| !["h2d", "d2h", "kernel_ran"].contains(kind))),
+            ["sync"]
+        );
         // Besides the update, there are only the loss and its gradient.
         let kernels: Vec<_> = inside.iter().filter(|event| event["event"] == "kernel").collect();
         assert!((3..=2 + 4).contains(&kernels.len()), "{kernels:#?}");

@@ -72,6 +72,13 @@ impl Matrix {
         self.address.wrapping_add_signed(elements.wrapping_mul(self.format.bytes() as i64))
     }
 
+    /// The largest power of two, up to 16, that divides the address and every step and extent in bytes.
+    fn alignment(&self, batches: usize) -> u64 {
+        let stride = if batches > 1 { self.batch_stride as u64 } else { 0 };
+        let elements = self.rows as u64 | self.leading as u64 | stride;
+        1 << (self.address | elements.wrapping_mul(self.format.bytes() as u64) | 16).trailing_zeros()
+    }
+
     /// The stored columns of one batch, without the padding between them.
     fn columns(&self, batch: usize) -> Result<impl Iterator<Item = Span>, Fault> {
         let (width, Self { rows, columns, leading, .. }) = (self.format.bytes(), *self);
@@ -114,12 +121,40 @@ impl Matrix {
 impl Gemm {
     pub fn run(&self) -> Result<(), Fault> {
         let (alpha, beta) = (self.scalar(self.alpha)?, self.scalar(self.beta)?);
-        self.c.columns(self.batches - 1).map(drop).map_err(|fault| fault.within("C"))?;
+        self.check_bounds()?;
         self.check_overlap()?;
         (0..self.batches).try_for_each(|batch| match self.compute {
             Format::F64 => self.run_batch::<f64>(batch, alpha, beta),
             _ => self.run_batch::<f32>(batch, alpha, beta),
         })
+    }
+
+    /// Checks the first and the last batch of each matrix that is used.
+    pub fn check_bounds(&self) -> Result<(), Fault> {
+        let reads = self.k > 0 && !matches!(self.alpha, Scalar::Host(0.0));
+        for (name, matrix) in &[("C", self.c), ("A", self.a), ("B", self.b)][..if reads { 3 } else { 1 }] {
+            for batch in [0, self.batches - 1] {
+                matrix.columns(batch).map(drop).map_err(|fault| fault.within(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The members of this product's line in the log.
+    pub fn details(&self) -> String {
+        let Self { m, n, k, batches, a, b, c, .. } = *self;
+        let (input, output, transposes) = (a.format, c.format, [a.transposed, b.transposed]);
+        let (leading, strides) = ([a, b, c].map(|x| x.leading), [a, b, c].map(|x| x.batch_stride));
+        let alignment = [a, b, c].iter().fold(16, |least, x| x.alignment(batches).min(least));
+        let beta = match self.beta {
+            Scalar::Host(beta) if beta.is_finite() => beta.to_string(),
+            _ => "null".to_owned(),
+        };
+        format!(
+            "\"m\":{m},\"n\":{n},\"k\":{k},\"batches\":{batches},\"input\":\"{input:?}\",\"output\":\"{output:?}\",\
+             \"transposes\":{transposes:?},\"leading\":{leading:?},\"strides\":{strides:?},\
+             \"beta\":{beta},\"alignment\":{alignment}"
+        )
     }
 
     fn scalar(&self, scalar: Scalar) -> Result<f64, Fault> {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, RwLock};
 
+use crate::settings::SETTINGS;
 use crate::status::{Fault, Result, Status};
 
 pub const FIRST_ADDRESS: u64 = 0x2000_0000_0000;
@@ -49,6 +50,8 @@ impl Drop for Buffer {
 
 pub struct Allocation {
     pub address: u64,
+    pub len: usize,
+    /// Empty, like the shadow, when work is only recorded.
     pub data: Buffer,
     /// One `u64` for every four bytes. Above `INITIALISED` it describes the last access by a kernel.
     shadow: Buffer,
@@ -56,10 +59,11 @@ pub struct Allocation {
 
 pub fn allocate(len: usize) -> Result<Arc<Allocation>> {
     static NEXT: AtomicU64 = AtomicU64::new(FIRST_ADDRESS + GAP);
-    let (data, shadow) = (Buffer::new(len)?, Buffer::new(len.div_ceil(4) * 8)?);
+    let held = if SETTINGS.records { 0 } else { len };
+    let (data, shadow) = (Buffer::new(held)?, Buffer::new(held.div_ceil(4) * 8)?);
     // The driver promises 256-byte alignment, so give exactly that.
     let address = NEXT.fetch_add((len as u64).next_multiple_of(GAP) + GAP, Ordering::Relaxed) + 256;
-    let allocation = Arc::new(Allocation { address, data, shadow });
+    let allocation = Arc::new(Allocation { address, len, data, shadow });
     ALLOCATIONS.write().unwrap().insert(address, allocation.clone());
     Ok(allocation)
 }
@@ -84,12 +88,8 @@ pub fn find(address: u64, len: usize) -> std::result::Result<Span, Fault> {
             let offset = (address - allocation.address) as usize;
             return Ok(Span { allocation: allocation.clone(), offset, len });
         }
-        Some(near) if address < near.address + near.data.len as u64 + GAP / 2 => {
-            format!(
-                "offset {} of an allocation of {} bytes",
-                address as i64 - near.address as i64,
-                near.data.len
-            )
+        Some(near) if address < near.address + near.len as u64 + GAP / 2 => {
+            format!("offset {} of an allocation of {} bytes", address as i64 - near.address as i64, near.len)
         }
         _ => format!("{address:#x}, which is not allocated"),
     };
@@ -100,7 +100,7 @@ impl Allocation {
     #[inline(always)]
     pub fn holds(&self, address: u64, len: usize) -> bool {
         let offset = address.wrapping_sub(self.address) as usize;
-        offset <= self.data.len && len <= self.data.len - offset
+        offset <= self.len && len <= self.len - offset
     }
 
     #[inline(always)]
@@ -115,7 +115,7 @@ impl Allocation {
 
     #[cold]
     pub fn uninitialised(&self, offset: usize) -> Fault {
-        let len = self.data.len;
+        let len = self.len;
         Fault::undefined(format_args!(
             "uninitialised read at offset {offset} of an allocation of {len} bytes"
         ))

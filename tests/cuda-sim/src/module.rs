@@ -104,7 +104,7 @@ impl Module {
                 (memory::allocate(variable.bytes)?.address, variable.bytes),
             );
         }
-        for variable in variables() {
+        for variable in variables().filter(|_| !SETTINGS.records) {
             let mut contents = Vec::new();
             for item in &variable.initialiser {
                 let value = match *item {

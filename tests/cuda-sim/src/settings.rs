@@ -1,5 +1,6 @@
 //! What kind of machine to imitate, read once from the environment.
 
+use std::num::NonZero;
 use std::sync::LazyLock;
 
 pub struct Settings {
@@ -8,13 +9,24 @@ pub struct Settings {
     pub memory: usize,
     pub devices: i32,
     pub driver_version: i32,
+    pub multiprocessors: u32,
+    /// Chooses the orders in which blocks run.
+    pub seed: u64,
+    /// Whether work is only checked and logged. Device memory then holds nothing.
+    pub records: bool,
 }
 
-pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
-    sm: number("CUDA_SIM_SM", 90),
-    memory: number("CUDA_SIM_MEMORY", 16 << 30),
-    devices: number("CUDA_SIM_DEVICES", 1),
-    driver_version: number("CUDA_SIM_DRIVER", 13000),
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    let records = number("CUDA_SIM_RECORD", 0) != 0;
+    Settings {
+        sm: number("CUDA_SIM_SM", 90),
+        memory: number("CUDA_SIM_MEMORY", if records { 80 << 30 } else { 16 << 30 }),
+        devices: number("CUDA_SIM_DEVICES", 1),
+        driver_version: number("CUDA_SIM_DRIVER", 13000),
+        multiprocessors: number("CUDA_SIM_MULTIPROCESSORS", NonZero::new(132).unwrap()).get(),
+        seed: number("CUDA_SIM_SEED", 0),
+        records,
+    }
 });
 
 /// Shared memory that a block may use without opting in to more.
@@ -39,7 +51,7 @@ impl Settings {
 fn number<T: std::str::FromStr>(name: &str, default: T) -> T {
     let Ok(text) = std::env::var(name) else { return default };
     text.parse().unwrap_or_else(|_| {
-        eprintln!("cuda-sim: {name} must be a whole number, not `{text}`");
+        eprintln!("cuda-sim: {name} must be a whole number in its range, not `{text}`");
         std::process::exit(2)
     })
 }

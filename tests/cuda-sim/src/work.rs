@@ -8,6 +8,7 @@ use crate::exec::Launch;
 use crate::gemm::Gemm;
 use crate::memory::{self, Buffer};
 use crate::ranks::Collective;
+use crate::settings::SETTINGS;
 use crate::stats;
 use crate::status::{Fault, Status};
 
@@ -61,8 +62,20 @@ impl HostBytes {
 impl Work {
     pub fn run(&self) -> Result<(), Fault> {
         match self {
+            _ if SETTINGS.records => self.pretend().map_err(|fault| fault.within(self.event())),
             Self::Kernel(launch) => launch.run(),
             _ => self.perform().map_err(|fault| fault.within(self.event())),
+        }
+    }
+
+    /// What is left of the work when it is only recorded.
+    fn pretend(&self) -> Result<(), Fault> {
+        match self {
+            Self::Gemm(gemm) => gemm.check_bounds(),
+            // SAFETY: see `HostBytes`.
+            Self::Download { to, .. } => to.start().map(|start| unsafe { start.write_bytes(0, to.len) }),
+            Self::Unmap(_) | Self::Timestamp(_) => self.perform(),
+            _ => Ok(()),
         }
     }
 
@@ -112,13 +125,8 @@ impl Work {
 
     pub fn log(&self, stream: Handle, in_graph: bool) {
         let details = match self {
-            Self::Kernel(Launch { kernel, grid, block, .. }) => {
-                format!("\"name\":\"{}\",\"grid\":{grid:?},\"block\":{block:?}", kernel.name)
-            }
-            Self::Gemm(Gemm { m, n, k, batches, a, c, .. }) => format!(
-                "\"m\":{m},\"n\":{n},\"k\":{k},\"batches\":{batches},\"input\":\"{:?}\",\"output\":\"{:?}\"",
-                a.format, c.format
-            ),
+            Self::Kernel(launch) => launch.details(),
+            Self::Gemm(gemm) => gemm.details(),
             Self::Collective(Collective { member, action, element, count, .. }) => format!(
                 "\"rank\":{},\"action\":\"{action:?}\",\"type\":\"{element:?}\",\"count\":{count}",
                 member.rank

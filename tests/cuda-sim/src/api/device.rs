@@ -79,7 +79,6 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32) -> u32 {
-    const MULTIPROCESSORS: u32 = 4;
     call(|| {
         valid(device)?;
         let answer = match attribute as usize {
@@ -91,7 +90,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<u32>, attribute: u32, device: i32)
             10 => 32,   // Warp size.
             12 | 82 => REGISTERS_PER_BLOCK,
             13 | 36 => 1_000_000, // Clock rates, in kHz.
-            16 => MULTIPROCESSORS,
+            16 => SETTINGS.multiprocessors,
             31 | 41 | 115 => 1, // Concurrent kernels, unified addressing and memory pools.
             37 => 256,          // Memory bus width.
             38 => 4 << 20,      // L2 cache.

@@ -179,6 +179,13 @@ unsafe extern "C" fn cuLaunchKernel(
             };
             parameters[range.clone()].copy_from_slice(argument);
         }
-        stream.submit(Work::Kernel(Launch { kernel, grid, block, dynamic_shared_bytes, parameters }))
+        stream.submit(Work::Kernel(Launch {
+            kernel,
+            resources: function.resources,
+            grid,
+            block,
+            dynamic_shared_bytes,
+            parameters,
+        }))
     })
 }

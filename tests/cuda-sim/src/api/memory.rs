@@ -119,10 +119,12 @@ unsafe fn upload(to: u64, from: *const u8, len: usize, on: Option<Handle>) -> u3
         if on.is_some() && host.pinned.is_some() || stream.capture_status() != 0 {
             return stream.submit(Work::Upload { to, from: host });
         }
-        // SAFETY: the caller gives `len` readable bytes.
-        stream.submit(Work::StagedUpload {
-            to,
-            bytes: unsafe { std::slice::from_raw_parts(from, len) }.to_vec(),
+        stream.submit(if SETTINGS.records {
+            // It never runs, so its bytes need not be set aside.
+            Work::Upload { to, from: host }
+        } else {
+            // SAFETY: the caller gives `len` readable bytes.
+            Work::StagedUpload { to, bytes: unsafe { std::slice::from_raw_parts(from, len) }.to_vec() }
         })?;
         if on.is_none() { stream.mark().synchronize("copy") } else { Ok(()) }
     })

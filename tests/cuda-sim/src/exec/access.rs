@@ -16,6 +16,8 @@ pub struct Touch {
     pub thread: usize,
     pub len: usize,
     pub writes: bool,
+    /// An atomic, which is checked as a read but also writes.
+    pub updates: bool,
     /// Whether to look for an earlier access that races with this one.
     pub checked: bool,
     /// Whether later accesses can race with this one.
@@ -25,7 +27,7 @@ pub struct Touch {
 impl Touch {
     /// An ordinary load or store.
     pub fn plain(thread: usize, len: usize, writes: bool) -> Self {
-        Self { thread, len, writes, checked: true, recorded: true }
+        Self { thread, len, writes, updates: false, checked: true, recorded: true }
     }
 }
 
@@ -101,7 +103,8 @@ impl Block<'_> {
         let len = WIDTH * access.values.len();
         let writes = matches!(access.kind, AccessKind::Store);
         let checked = !access.may_race;
-        let recorded = checked && !matches!(access.kind, AccessKind::Atomic(_));
+        let updates = matches!(access.kind, AccessKind::Atomic(_));
+        let recorded = checked && !updates;
         let sign = if access.ty.is_signed() { 1 << (WIDTH * 8 - 1) } else { 0u64 };
         let read = |element: &[u8; WIDTH]| {
             let mut bytes = [0; 8];
@@ -111,7 +114,7 @@ impl Block<'_> {
         let narrow = |value: u64| -> [u8; WIDTH] { std::array::from_fn(|byte| value.to_le_bytes()[byte]) };
         for lane in each(lanes) {
             let address = warp.row(step.sources[0])[lane].wrapping_add(access.offset);
-            let touch = Touch { thread: warp.first_thread + lane, len, writes, checked, recorded };
+            let touch = Touch { thread: warp.first_thread + lane, len, writes, updates, checked, recorded };
             let (start, race) =
                 self.locate(warp, access.space, address, touch).map_err(|fault| (lane, fault))?;
             let element = |index: usize| start.cast::<[u8; WIDTH]>().wrapping_add(index);

@@ -1,7 +1,8 @@
 //! A kernel's view of global memory, with its checks for unwritten bytes and races.
 //!
 //! From its low end, a shadow word holds four bits each for the bytes that are initialised, that one thread
-//! wrote and that it read, then the barriers that thread's block had passed, then the thread's serial number.
+//! wrote and that it read; a bit each for whether that thread's launch has read and written the word; the
+//! barriers that thread's block had passed; and the thread's serial number.
 //! Remembering one thread per word can miss a race but never invents one.
 
 use std::sync::Arc;
@@ -14,8 +15,10 @@ use crate::status::Fault;
 
 const WRITTEN_SHIFT: u32 = 4;
 const READ_SHIFT: u32 = 8;
-const PHASE_SHIFT: u32 = 12;
-const SERIAL_SHIFT: u32 = 22;
+const LAUNCH_READ: u64 = 1 << 12;
+const LAUNCH_WROTE: u64 = 1 << 13;
+const PHASE_SHIFT: u32 = 14;
+const SERIAL_SHIFT: u32 = 24;
 /// Barriers beyond this many are not counted, so only races between blocks are found after it.
 const LAST_PHASE: u64 = (1 << (SERIAL_SHIFT - PHASE_SHIFT)) - 1;
 const BLOCK_SERIALS: u64 = MAX_THREADS as u64;
@@ -27,18 +30,26 @@ pub struct GlobalMemory {
     launch_serial: u64,
     block_serial: u64,
     phase: u64,
+    /// How many distinct words the launch has read, and written.
+    words: [u64; 2],
 }
 
 impl GlobalMemory {
     pub fn new(blocks: u64, find_races: bool) -> Self {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(BLOCK_SERIALS);
         let launch_serial = NEXT_SERIAL.fetch_add(blocks.wrapping_mul(BLOCK_SERIALS), Ordering::Relaxed);
-        Self { seen: Vec::new(), find_races, launch_serial, block_serial: launch_serial, phase: 0 }
+        let block_serial = launch_serial - BLOCK_SERIALS;
+        Self { seen: Vec::new(), find_races, launch_serial, block_serial, phase: 0, words: [0; 2] }
     }
 
-    pub fn start_block(&mut self, index: u64) {
-        self.block_serial = self.launch_serial + index * BLOCK_SERIALS;
+    pub fn start_block(&mut self) {
+        self.block_serial += BLOCK_SERIALS;
         self.phase = 0;
+    }
+
+    /// The bytes read, and the bytes written.
+    pub fn distinct_bytes(&self) -> [u64; 2] {
+        self.words.map(|words| 4 * words)
     }
 
     /// Orders what the block has done before what it does next.
@@ -68,9 +79,11 @@ impl GlobalMemory {
         let serial = self.block_serial + touch.thread as u64;
         let stamp = serial << SERIAL_SHIFT | self.phase << PHASE_SHIFT;
         let marks = if touch.writes { bytes << WRITTEN_SHIFT | bytes } else { bytes << READ_SHIFT };
+        let uses =
+            if touch.writes { LAUNCH_WROTE } else { LAUNCH_READ | (u64::from(touch.updates) * LAUNCH_WROTE) };
         let mut race = None;
         for cell in &allocation.shadow()[offset / 4..(offset + touch.len).div_ceil(4)] {
-            let word = cell.get();
+            let mut word = cell.get();
             if !touch.writes && word & bytes != bytes {
                 return Err(allocation.uninitialised(offset));
             }
@@ -83,17 +96,23 @@ impl GlobalMemory {
                 let (wrote, read) = (word >> WRITTEN_SHIFT & bytes != 0, word >> READ_SHIFT & bytes != 0);
                 if !ordered && (wrote || read && touch.writes) {
                     race = Some(Race { space: "global", thread: other % BLOCK_SERIALS, same_block, wrote });
-                } else if !ordered && read {
+                } else if !ordered && read && !touch.updates {
                     // Keeping the earlier reader lets a later write by this thread be caught.
                     continue;
                 }
             }
+            if !in_launch {
+                word = word & INITIALISED | stamp;
+            }
+            self.words[0] += u64::from(uses & !word & LAUNCH_READ != 0);
+            self.words[1] += u64::from(uses & !word & LAUNCH_WROTE != 0);
+            word |= uses;
             if !touch.recorded {
                 cell.set(word | marks & INITIALISED);
             } else if word >> PHASE_SHIFT == stamp >> PHASE_SHIFT {
                 cell.set(word | marks);
             } else {
-                cell.set(word & INITIALISED | stamp | marks);
+                cell.set(word & (INITIALISED | LAUNCH_READ | LAUNCH_WROTE) | stamp | marks);
             }
         }
         Ok((allocation.data.start.wrapping_add(offset), race))

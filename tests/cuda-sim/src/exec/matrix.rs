@@ -30,6 +30,7 @@ impl Block<'_> {
         match matrix {
             Matrix::Multiply(mma) => {
                 multiply(&mut warp.storage.rows, mma);
+                self.mma_flops += 2 * 16 * 8 * 8 * mma.b.len() as u64;
                 Ok(())
             }
             Matrix::Load { offset, tiles, transposes } => {

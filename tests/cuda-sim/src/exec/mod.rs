@@ -1,4 +1,4 @@
-//! The interpreter. Blocks run one after another, and each warp runs in lockstep to its next barrier.
+//! The interpreter. Blocks run one at a time, and each warp runs in lockstep to its next barrier.
 
 mod access;
 mod async_copy;
@@ -6,11 +6,13 @@ mod collective;
 mod global;
 pub mod lanes;
 mod matrix;
+mod order;
 pub mod program;
 mod shared;
 mod warp;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use global::GlobalMemory;
@@ -19,10 +21,13 @@ use program::{Kernel, Op, Special};
 use shared::SharedMemory;
 use warp::{Storage, Warp};
 
+use crate::cubin::Resources;
+use crate::stats;
 use crate::status::Fault;
 
 pub struct Launch {
     pub kernel: Arc<Kernel>,
+    pub resources: Resources,
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub dynamic_shared_bytes: usize,
@@ -50,11 +55,38 @@ impl Launch {
             global: GlobalMemory::new(blocks, !self.kernel.has_fence),
             shared: SharedMemory::new(&self.kernel, self.dynamic_shared_bytes),
             idle: Vec::new(),
+            mma_flops: 0,
         };
-        let outcome = (0..blocks).try_for_each(|index| block.run(index));
+        let outcome = order::shuffled(blocks).try_for_each(|index| block.run(index));
         // A stream may be drained while its thread is shutting down, when there is nothing left to keep.
         let _ = SPARE.try_with(|spare| spare.borrow_mut().append(&mut block.idle));
-        outcome
+        outcome?;
+        let (identity, [read, written], mma) =
+            (self.identity(), block.global.distinct_bytes(), block.mma_flops);
+        stats::record(
+            "kernel_ran",
+            format_args!("{identity},\"read\":{read},\"written\":{written},\"mma\":{mma}"),
+        );
+        Ok(())
+    }
+
+    /// The name and the parameters, as members of a JSON object.
+    fn identity(&self) -> String {
+        let word = |bytes: &[u8]| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        let words = |range: &Range<usize>| self.parameters[range.clone()].chunks(8).map(word).collect();
+        let parameters: Vec<Vec<_>> = self.kernel.parameters.iter().map(words).collect();
+        format!("\"name\":\"{}\",\"parameters\":{parameters:?}", self.kernel.name)
+    }
+
+    /// The members of this launch's line in the log.
+    pub fn details(&self) -> String {
+        let Self { grid, block, resources: Resources { registers, stack_bytes }, .. } = self;
+        let shared_bytes = self.kernel.shared_bytes + self.dynamic_shared_bytes;
+        format!(
+            "{},\"grid\":{grid:?},\"block\":{block:?},\"registers\":{registers},\
+             \"local_bytes\":{stack_bytes},\"shared_bytes\":{shared_bytes}",
+            self.identity()
+        )
     }
 }
 
@@ -67,12 +99,14 @@ struct Block<'a> {
     shared: SharedMemory,
     /// Storage of finished warps, which already holds this kernel's constants.
     idle: Vec<Storage>,
+    /// Counted over the whole launch.
+    mma_flops: u64,
 }
 
 impl Block<'_> {
     fn run(&mut self, index: u64) -> Result<(), Fault> {
         self.index = coordinates(index, self.launch.grid);
-        self.global.start_block(index);
+        self.global.start_block();
         self.shared.start_block();
         let mut waiting = Vec::new();
         for first_thread in (0..self.threads.len()).step_by(WARP) {

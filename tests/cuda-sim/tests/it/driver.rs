@@ -2,8 +2,9 @@
 
 use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaGraph, DriverError, LaunchConfig};
+use serde_json::json;
 
-use crate::support::{Gpu, cubin, is_child, isolated, shape, status};
+use crate::support::{Gpu, cubin, isolated, logged, members, shape, status};
 
 const DOUBLE: &str =
     r#"extern "C" __global__ void __launch_bounds__(256) k(int* x) { x[threadIdx.x] *= 2; }"#;
@@ -128,11 +129,7 @@ fn a_graph_that_outlives_its_buffer_faults() {
 #[test]
 #[ignore = "needs CUDA"]
 fn a_replayed_graph_reads_pinned_memory_afresh_and_is_logged() {
-    let log = format!("{}/stats-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    if !is_child() {
-        std::fs::write(&log, "").unwrap();
-    }
-    isolated(&[("CUDA_SIM_STATS", &log)], || {
+    let events = logged(&[], || {
         let gpu = Gpu::new();
         let (kernel, mut x) = (gpu.kernel(DOUBLE), gpu.unwritten::<i32>(1));
         // SAFETY: the memory is written before it is read, and only while the stream is idle.
@@ -151,13 +148,10 @@ fn a_replayed_graph_reads_pinned_memory_afresh_and_is_logged() {
             }
         }
     });
-    let text = std::fs::read_to_string(&log).unwrap();
-    std::fs::remove_file(log).unwrap();
-    let events: Vec<_> = text.lines().map(|line| line.split('"').nth(3).unwrap()).collect();
-    let step = ["graph_launch", "h2d", "kernel", "d2h", "sync"];
-    assert_eq!(events[..11], [&["alloc"][..], &step, &step].concat());
-    assert!(
-        text.contains(r#"{"event":"kernel","name":"k","grid":[1, 1, 1],"block":[1, 1, 1],"in_graph":true,"#)
-    );
-    assert!(text.contains(r#"{"event":"d2h","bytes":4,"in_graph":false,"#));
+    let kinds: Vec<_> = events.iter().map(|event| event["event"].as_str().unwrap()).collect();
+    let step = ["graph_launch", "h2d", "kernel", "d2h", "sync", "kernel_ran"];
+    assert_eq!(kinds[..13], [&["alloc"][..], &step, &step].concat());
+    let launch = json!(["k", [1, 1, 1], [1, 1, 1], true]);
+    assert_eq!(members(&events, "kernel", &["name", "grid", "block", "in_graph"]), json!([launch, launch]));
+    assert_eq!(members(&events, "d2h", &["bytes", "in_graph"]), json!([[4, false], [4, false]]));
 }

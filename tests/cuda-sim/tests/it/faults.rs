@@ -45,7 +45,7 @@ faults! {
         ["thread (31,0,0)", "ld.global.v4", "out-of-bounds access of 16 bytes"];
     misaligned_vector_load: "if (i == 5) *(float4*)y = *(float4*)(x + 2);", 716,
         ["thread (5,0,0)", "ld.global.v4", "misaligned"];
-    uninitialised_read: "if (t != 9) y[i] = 0; __syncthreads(); x[t] = y[i ^ 1];", 719,
+    uninitialised_read: "if (i != 9) y[i] = 0; __syncthreads(); if (i < 64) x[t] = y[i ^ 1];", 719,
         ["thread (8,0,0)", "ld.global", "uninitialised read at offset 36"];
     missing_barrier_before_a_read: "s[t] = t; y[i] = s[t % 32];", 719,
         ["thread (32,0,0)", "ld.shared", "data race in shared memory: thread 0 wrote"];
@@ -55,12 +55,12 @@ faults! {
         __syncthreads(); y[i] += s[t];", 719,
         ["thread (63,0,0)", "st.shared", "data race in shared memory"];
     missing_warp_barrier: "s[t] = t; y[i] = s[t ^ 1];", 719, ["thread (0,0,0)", "ld.shared", "thread 1 wrote"];
-    shared_memory_of_the_last_block: "if (blockIdx.x == 0) s[t] = t; __syncthreads(); y[i] = s[t];", 719,
-        ["block (1,0,0)", "ld.shared", "uninitialised"];
+    shared_memory_of_the_last_block: "if (atomicAdd(x, 1) < 65) s[t] = t; __syncthreads(); y[i] = s[t];", 719,
+        ["ld.shared", "uninitialised"];
     overrun_into_the_next_shared_array: "s[t] = after[t] = t; __syncthreads(); y[i] = s[t + 1] + after[t];", 700,
         ["thread (63,0,0)", "ld.shared", "out-of-bounds"];
-    race_between_blocks: "y[i] = x[0]; if (i == 127) x[0] = 3;", 719,
-        ["block (1,0,0), thread (63,0,0)", "st.global", "data race in global memory", "another block"];
+    race_between_blocks: "y[i] = x[0]; if (atomicAdd(x + 1, 1) == 128) x[0] = 3;", 719,
+        ["thread (63,0,0)", "st.global", "data race in global memory", "another block"];
     shift_in_place: "if (i < 32) x[i] = x[i + 1] + t;", 719, ["st.global", "data race in global memory"];
     shuffle_that_others_skip: "if (t < 8) y[i] = __shfl_sync(~0u, x[t], 0); __syncthreads(); x[t] = 1;", 719,
         ["thread (0,0,0)", "shfl.sync", "deadlock"];

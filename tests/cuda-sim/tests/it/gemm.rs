@@ -6,9 +6,10 @@ use cudarc::cublas::sys::cudaDataType_t::{self, CUDA_R_16BF, CUDA_R_16F, CUDA_R_
 use cudarc::cublas::{CudaBlas, sys};
 use cudarc::driver::{CudaSlice, DevicePtr};
 use half::{bf16, f16};
+use serde_json::json;
 
 use crate::driver::capture;
-use crate::support::{Gpu, isolated, random, status};
+use crate::support::{Gpu, isolated, logged, members, random, status};
 
 fn encode(ty: cudaDataType_t, values: &[f64]) -> Vec<u8> {
     let bytes = |&value: &f64| match ty {
@@ -163,4 +164,34 @@ fn bad_memory_faults_at_the_next_sync() {
     {
         assert!(report.contains(part), "no `{part}` in: {report}");
     }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_recorded_product_gives_its_layout_and_is_held_to_its_buffers() {
+    let events = logged(&[("CUDA_SIM_RECORD", "1")], || {
+        let gpu = Gpu::new();
+        let blas = CudaBlas::new(gpu.stream.clone()).unwrap();
+        let [a, b, c] = [(); 3].map(|()| gpu.unwritten(2048));
+        let types = [CUDA_R_16BF, CUDA_R_16BF, CUDA_R_32F];
+        let aligned = Call { types, mnk: [8, 3, 8], leading: 16, stride: 128, batches: 2, ..SMALL };
+        let calls = [
+            aligned,
+            Call { transposed: [false, true], scalars: [1.0, 0.5], ..aligned },
+            Call { mnk: [8, 3, 4], ..aligned },
+            Call { leading: 10, ..aligned },
+            Call { stride: 129, ..aligned },
+        ];
+        calls.iter().for_each(|call| assert_eq!(call.run(&gpu, &blas, [&a, &b, &c]), 0));
+        gpu.stream.synchronize().unwrap();
+        // SAFETY: the slice is forgotten, not freed.
+        let shifted = unsafe { gpu.stream.upgrade_device_ptr(a.device_ptr(&gpu.stream).0 + 8, 1) };
+        assert_eq!(aligned.run(&gpu, &blas, [&shifted, &b, &c]), 0);
+        shifted.leak();
+        assert_eq!(aligned.run(&gpu, &blas, [&a, &gpu.unwritten(256), &c]), 0);
+        assert_eq!(status(gpu.stream.synchronize()), 700);
+    });
+    assert_eq!(members(&events, "gemm", &["alignment"]), json!([[16], [2], [8], [4], [2], [8], [16]]));
+    let layouts = members(&events, "gemm", &["transposes", "leading", "strides", "beta"]);
+    assert_eq!(layouts[1], json!([[false, true], [16, 16, 16], [128, 128, 128], 0.5]));
 }

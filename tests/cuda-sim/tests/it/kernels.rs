@@ -1,9 +1,11 @@
 //! Whole kernels that use memory spaces, calls, divergence and cooperation between threads.
 
+use std::collections::HashSet;
+
 use cudarc::driver::{DeviceRepr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
-use crate::support::{Gpu, on_each_architecture, random, shape};
+use crate::support::{Gpu, isolated, on_each_architecture, random, shape};
 
 #[test]
 #[ignore = "needs CUDA"]
@@ -174,4 +176,33 @@ fn neighbouring_halves_and_a_common_flag_are_not_races() {
     let (x, flag) = (gpu.upload(&[4i16; 128]), gpu.upload(&[0]));
     gpu.launch(&kernel, shape(2, 64), &[&x, &flag]).unwrap();
     assert_eq!((gpu.download(&x), gpu.download(&flag)), (vec![10; 128], vec![1]));
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn blocks_run_once_each_in_orders_that_follow_the_seed() {
+    let orders = |seed| {
+        isolated(&[("CUDA_SIM_SEED", seed)], || {
+            let gpu = Gpu::new();
+            let kernel = gpu.kernel(
+                r#"extern "C" __global__ void k(unsigned* turns, unsigned* order) {
+                    order[atomicAdd(turns, 1)] = blockIdx.x;
+                }"#,
+            );
+            let order = |blocks: u32| {
+                let order = gpu.unwritten(blocks as usize);
+                gpu.launch(&kernel, shape(blocks, 1), &[&gpu.upload(&[0u32]), &order]).unwrap();
+                gpu.download(&order)
+            };
+            for blocks in [1, 2, 16, 17, 1000] {
+                let mut found = order(blocks);
+                eprintln!("{found:?}");
+                found.sort_unstable();
+                assert!(found.into_iter().eq(0..blocks));
+            }
+            assert_eq!((0..100).map(|_| order(3)).collect::<HashSet<_>>().len(), 6);
+        })
+    };
+    let first = orders("1");
+    assert!(first == orders("1") && first != orders("2"));
 }

@@ -5,6 +5,7 @@ mod driver;
 mod faults;
 mod gemm;
 mod kernels;
+mod log;
 mod matrix;
 mod support;
 mod triton;

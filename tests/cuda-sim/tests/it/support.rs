@@ -6,10 +6,11 @@ use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::{self, Ptx};
+use serde_json::Value;
 
 const CHILD: &str = "CUDA_SIM_TEST_CHILD";
 
-pub fn is_child() -> bool {
+fn is_child() -> bool {
     std::env::var_os(CHILD).is_some()
 }
 
@@ -35,6 +36,25 @@ pub fn isolated<F: FnOnce()>(settings: &[(&str, &str)], body: F) -> String {
         "{settings:?}: {stderr}"
     );
     stderr
+}
+
+/// Like `isolated`, but gives the events that the process logged.
+pub fn logged<F: FnOnce()>(settings: &[(&str, &str)], body: F) -> Vec<Value> {
+    let test = std::any::type_name::<F>();
+    let log = format!("{}/{test}-{}.jsonl", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    if !is_child() {
+        std::fs::write(&log, "").unwrap();
+    }
+    isolated(&[settings, &[("CUDA_SIM_STATS", &log)]].concat(), body);
+    let text = std::fs::read_to_string(&log).unwrap();
+    std::fs::remove_file(log).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// These members of every event of one kind.
+pub fn members(events: &[Value], kind: &str, names: &[&str]) -> Value {
+    let chosen = events.iter().filter(|event| event["event"] == kind);
+    chosen.map(|event| names.iter().map(|name| event[name].clone()).collect::<Value>()).collect()
 }
 
 pub fn on_each_architecture(body: impl Fn() + Copy) {

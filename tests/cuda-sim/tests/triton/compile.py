@@ -24,7 +24,8 @@ def matmul(a, b, c, m, n, k, A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.conste
     sums = tl.zeros((32, 32), tl.float32)
     for first in range(0, k, 32):
         inner = first + tl.arange(0, 32)
-        sums = tl.dot(tile(a, rows, inner, m, k, A_TRANSPOSED), tile(b, inner, columns, k, n, B_TRANSPOSED), sums)
+        left, right = tile(a, rows, inner, m, k, A_TRANSPOSED), tile(b, inner, columns, k, n, B_TRANSPOSED)
+        sums = tl.dot(left, right, sums)
     tl.store(c + rows[:, None] * n + columns[None, :], sums, (rows[:, None] < m) & (columns[None, :] < n))
 
 
@@ -42,7 +43,8 @@ def attention(q, k, v, out, length):
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(queries.dtype), tile(v, keys, head, length, 32, False), sums * shrink[:, None])
+        values = tile(v, keys, head, length, 32, False)
+        sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None])
     tl.store(out + rows[:, None] * 32 + head[None, :], sums / total[:, None], rows[:, None] < length)
 
 
@@ -54,8 +56,8 @@ def write(name: str, kernel: triton.JITFunction, types: list[str], **constants: 
     compiled = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": 2, "num_stages": 3})
     code = re.sub(r"//.*|\.(loc|file)\s.*|\$L__(tmp|func_)\w+:", "", compiled.asm["ptx"].split(".section")[0])
     lines = [" ".join(line.split()) for line in code.splitlines() if line.strip()]
-    header = [f"// Made by compile.py with Triton {triton.__version__}.", f"// shared {compiled.metadata.shared}"]
-    Path(__file__).with_name(f"{name}.ptx").write_text("\n".join(header + lines) + "\n")
+    header = f"// Made by compile.py with Triton {triton.__version__}.\n// shared {compiled.metadata.shared}"
+    Path(__file__).with_name(f"{name}.ptx").write_text("\n".join([header, *lines]) + "\n")
 
 
 for half in ["bf16", "fp16"]:
