@@ -46,6 +46,9 @@ pub(crate) trait Device: Send {
         Vec::new()
     }
 
+    /// Tells it that the whole self-test has passed on it, which it may remember for later processes.
+    fn passed_self_test(&mut self) {}
+
     /// How much more could be allocated, if that is known.
     fn free_bytes(&self) -> Option<u64>;
 

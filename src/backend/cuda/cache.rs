@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 const EXTENSION: &str = "kernels";
+const PASSED: &str = "passed";
 /// Beyond this many files, those that have gone unused longest are removed.
 const MAX_FILES: usize = 256;
 
@@ -34,6 +35,16 @@ impl Cache {
 
     pub fn put(&self, key: &str, cubin: &[u8]) {
         let _ = self.write(key, cubin).and_then(|()| self.trim());
+    }
+
+    /// Whether the self-test has passed on what `key` describes. Trimming leaves such records alone.
+    pub fn has_passed(&self, key: &str) -> bool {
+        fs::read(self.path(key).with_extension(PASSED)).is_ok_and(|recorded| recorded == key.as_bytes())
+    }
+
+    pub fn record_pass(&self, key: &str) {
+        let path = self.path(key).with_extension(PASSED);
+        let _ = fs::create_dir_all(&self.folder).and_then(|()| fs::write(path, key));
     }
 
     fn write(&self, key: &str, cubin: &[u8]) -> io::Result<()> {

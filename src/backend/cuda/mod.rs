@@ -18,6 +18,7 @@ mod nccl;
 #[expect(unsafe_code, reason = "calls NVRTC")]
 mod nvrtc;
 mod probe;
+mod proof;
 #[expect(unsafe_code, reason = "copies through pinned memory")]
 mod staging;
 #[expect(unsafe_code, reason = "calls the driver")]
@@ -40,6 +41,7 @@ use self::fast_paths::FastPaths;
 use self::lower::{Launch, Target};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
+use self::proof::Proof;
 use self::staging::Staging;
 use self::stream::Stream;
 use self::traffic::Traffic;
@@ -58,7 +60,8 @@ pub(crate) struct Cuda {
     target: Target,
     paths: FastPaths,
     notes: Vec<String>,
-    /// There if there are several ranks.
+    proof: Proof,
+    /// There once it is connected.
     nccl: Option<Nccl>,
     executables: Vec<Option<Executable>>,
     regions: Vec<Option<Memory>>,
@@ -80,12 +83,14 @@ impl Cuda {
         };
         let sm = nvrtc.architecture_for(&gpu)?;
         let context = Context::new(&gpu)?;
+        let (cache, paths) = (Cache::of_user(), FastPaths::from_environment()?);
         Ok(Self {
             nvrtc,
             cublas,
-            cache: Cache::of_user(),
+            proof: Proof::look_up(cache.as_ref(), driver, &gpu, paths),
+            cache,
             target: Target { sm, multiprocessors: gpu.multiprocessors, patch_bytes: PATCH_BYTES },
-            paths: FastPaths::from_environment()?,
+            paths,
             notes: Vec::new(),
             nccl: None,
             executables: Vec::new(),
@@ -102,10 +107,17 @@ impl Cuda {
         // A scheduler may show each rank only its own GPU.
         let count = Driver::get().and_then(Driver::gpu_count);
         let mut cuda = world.agree(count.and_then(|count| Self::new(world.local_rank % count.max(1))))?;
+        cuda.proof.share(world)?;
         if world.size > 1 {
-            cuda.nccl = Some(Nccl::connect(&cuda.context, world)?);
+            cuda.connect(world)?;
         }
         Ok(cuda)
+    }
+
+    /// Sends collectives through NCCL from now on, even if `world` is one process on its own.
+    pub fn connect(&mut self, world: &World) -> Result<()> {
+        self.context.bind()?;
+        Nccl::connect(&self.context, world).map(|nccl| self.nccl = Some(nccl))
     }
 
     fn compile(&self, source: &str) -> Result<Module> {
@@ -150,7 +162,11 @@ impl Device for Cuda {
     }
 
     fn take_notes(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.notes)
+        self.proof.take_note().into_iter().chain(self.notes.drain(..)).collect()
+    }
+
+    fn passed_self_test(&mut self) {
+        self.proof.record(self.cache.as_ref());
     }
 
     fn free_bytes(&self) -> Option<u64> {
