@@ -10,7 +10,7 @@ pub(crate) mod samples;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::kernel::Dispatch;
+use crate::kernel::{Dispatch, Tuning};
 pub use ranks::World;
 pub(crate) use ranks::{Communicator, HostLink};
 pub(crate) use samples::self_test;
@@ -36,9 +36,8 @@ pub(crate) trait Device: Send {
     /// `cpu` or `cuda`.
     fn name(&self) -> &'static str;
 
-    /// Whether it runs [`crate::kernel::Attention`].
-    fn has_attention(&self) -> bool {
-        false
+    fn tuning(&self) -> Tuning {
+        Tuning::PLAIN
     }
 
     /// What the user should hear of since the last call, such as a library that was given up on.

@@ -85,10 +85,20 @@ impl Memory<'_> {
         if dispatch.guard.is_some_and(|guard| !self.get(guard, DType::Bool, 0).is_true()) {
             return;
         }
-        let sums = match &dispatch.kernel {
+        self.run_kernel(&dispatch.kernel);
+    }
+
+    fn run_kernel(&mut self, kernel: &Kernel) {
+        let sums = match kernel {
             Kernel::Loop(_) | Kernel::Group(_) => Vec::new(),
             Kernel::Matmul(matmul) => self.matmul(matmul),
-            Kernel::Attention(_) => unreachable!("it is planned only for a device that has it"),
+            // Only samples have one, and they give its inner tensors memory.
+            Kernel::Attention(attention) => {
+                attention.before.iter().for_each(|matmul| self.run_kernel(&Kernel::Matmul(matmul.clone())));
+                self.run_loop(&attention.body);
+                attention.after.iter().for_each(|matmul| self.run_kernel(&Kernel::Matmul(matmul.clone())));
+                Vec::new()
+            }
             Kernel::Conv(conv) => self.conv(conv),
             Kernel::Pool(pool) => self.pool(pool),
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter),
@@ -100,7 +110,7 @@ impl Memory<'_> {
                 Vec::new()
             }
         };
-        if let Some(out) = dispatch.kernel.operands().1 {
+        if let Some(out) = kernel.operands().1 {
             for (index, sum) in sums.into_iter().enumerate() {
                 self.set(
                     out.buffer,
@@ -110,7 +120,7 @@ impl Memory<'_> {
                 );
             }
         }
-        dispatch.kernel.loops().iter().for_each(|body| self.run_loop(body));
+        kernel.loops().iter().for_each(|body| self.run_loop(body));
     }
 
     fn run_loop(&mut self, body: &Loop) {

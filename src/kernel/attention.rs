@@ -1,6 +1,6 @@
 //! Attention and its gradient as one kernel, whose scores never reach memory.
 
-use super::{Access, BufferId, Loop, Matmul, View};
+use super::{Access, BufferId, Loop, Matmul, NodeId, Scalar, View};
 
 /// Matmuls, a loop over the rows of their results, and matmuls of what that loop stores.
 ///
@@ -25,6 +25,8 @@ pub(crate) struct Mask {
     pub keys: View,
     /// The body without its mask, for the keys that a plain row sees.
     pub plain: Loop,
+    /// The body's masks, each with the value that it has there.
+    pub neutral: Vec<(NodeId, Scalar)>,
 }
 
 /// What an axis of one of the matmuls runs over.

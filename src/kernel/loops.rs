@@ -265,6 +265,13 @@ impl Loop {
         }
     }
 
+    /// Cuts an axis in two, of which the second has the size `inner`.
+    pub fn split(&mut self, axis: usize, inner: usize) {
+        self.shape.splice(axis..=axis, [self.shape[axis] / inner, inner]);
+        self.reduced.insert(axis, self.reduced[axis]);
+        self.affines_mut().for_each(|at| at.strides.insert(axis, at.strides[axis] * inner));
+    }
+
     /// Removes the nodes that no store depends on.
     pub fn drop_unused_nodes(&mut self) {
         let mut used = vec![false; self.nodes.len()];

@@ -16,6 +16,7 @@ mod emit;
 mod expr;
 mod loops;
 pub(crate) mod scalar;
+mod tuning;
 mod view;
 mod window;
 
@@ -25,6 +26,7 @@ pub(crate) use emit::{Emitter, RangeCheck};
 pub(crate) use expr::Expr;
 pub(crate) use loops::{Access, Affine, Binary, Loop, Node, NodeId, Reduce, Store, Unary};
 pub(crate) use scalar::{Scalar, Ty};
+pub(crate) use tuning::Tuning;
 pub(crate) use view::{Buffer, BufferId, View, dense_strides, offset_of};
 pub(crate) use window::{Conv, ConvTarget, Pool, PoolAxis, PoolKind};
 
@@ -68,7 +70,7 @@ pub(crate) struct Matmul {
     pub epilogue: Option<Loop>,
 }
 
-/// `out[o, r, i]` is the sum of `updates[o, c, i]` over all `c` with `index[c] == r`, in order of `c`.
+/// `out[o, r, i]` is the sum of `updates[o, c, i]` over all `c` with `index[c] == r`, in a fixed order.
 ///
 /// Rows that no index names become zero, and indices out of range are ignored.
 #[derive(Debug, Clone, PartialEq)]
@@ -143,7 +145,7 @@ impl Kernel {
                 let Attention { before, body, after, mask } = &mut **attention;
                 matmuls.extend(before.iter_mut().chain(after));
                 loops.push(body);
-                if let Some(Mask { keys, plain }) = mask {
+                if let Some(Mask { keys, plain, .. }) = mask {
                     views.push(keys);
                     loops.push(plain);
                 }

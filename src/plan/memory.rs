@@ -143,12 +143,13 @@ pub(super) fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
 
 /// Maps outputs of loops and collectives to the dying inputs that they may overwrite.
 fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<BufferId, BufferId> {
-    let writers = work.store_counts();
     let is_scratch = |buffer: BufferId| work.storage[buffer.0].is_scratch();
     let mut overwritten = HashMap::new();
     for (dispatch, task) in work.tasks.iter().enumerate() {
         let mut reads: HashMap<BufferId, usize> = HashMap::new();
         task.reads().for_each(|buffer| *reads.entry(buffer).or_default() += 1);
+        let mut writes: HashMap<BufferId, usize> = HashMap::new();
+        task.kernel.writes().for_each(|buffer| *writes.entry(buffer).or_default() += 1);
         if let Some(Collective { input, out, .. }) = task.collective() {
             let last_use = lives[input.buffer.0].as_ref().map(|life| *life.end());
             if is_scratch(input.buffer) && last_use == Some(dispatch) && input.offset == 0 {
@@ -159,7 +160,10 @@ fn in_place(work: &Work, lives: &[Option<RangeInclusive<usize>>]) -> HashMap<Buf
             if let Kernel::Matmul(matmul) = &task.kernel { Some(matmul.out.buffer) } else { None };
         for body in task.kernel.loops() {
             let stores = body.stores.iter().filter(|store| is_scratch(store.to.buffer));
-            for store in stores.filter(|store| writers[store.to.buffer.0] == 1) {
+            let is_first = |buffer: BufferId| {
+                lives[buffer.0].as_ref().is_some_and(|life| *life.start() == dispatch) && writes[&buffer] == 1
+            };
+            for store in stores.filter(|store| is_first(store.to.buffer)) {
                 // One read in the whole dispatch means that no other load, loop or operand sees the buffer.
                 let dies = |input: &BufferId| {
                     let last_use = lives[input.0].as_ref().map(|life| *life.end());

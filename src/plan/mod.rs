@@ -11,6 +11,7 @@ mod lower;
 mod memory;
 mod needed;
 mod order;
+mod padding;
 mod prune;
 mod rematerialize;
 mod runnable;
@@ -27,14 +28,14 @@ pub(crate) use runnable::{Blocked, Obstacles, blocked, drop_obstacles, has_obsta
 pub(crate) use state::State;
 pub(crate) use work::{Storage, Task, Work};
 
-use crate::kernel::Dispatch;
+use crate::kernel::{Dispatch, Tuning};
 
 /// How to plan. No choice changes a rounding.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy)]
 pub(crate) struct Options {
     pub fusion: bool,
-    /// Whether fusion may make attention one kernel, which the device must then have.
-    pub attention: bool,
+    /// If there is none, an engine takes its device's, and a plan by itself the CPU's.
+    pub tuning: Option<Tuning>,
     /// Whether activations are computed again in the backward pass, to save memory.
     pub recompute: bool,
     /// Every buffer gets an allocation of its own and of its exact size, so that a stray access shows.
@@ -43,7 +44,7 @@ pub(crate) struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { fusion: true, attention: true, recompute: false, exact_allocations: false }
+        Self { fusion: true, tuning: None, recompute: false, exact_allocations: false }
     }
 }
 
@@ -57,15 +58,16 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub fn new(mut work: Work, options: Options) -> Self {
+        let tuning = options.tuning.unwrap_or(Tuning::CPU);
         prune::prune(&mut work);
-        let graph = if options.fusion {
-            fusion::fuse(&mut work, options.attention)
-        } else {
-            graph::Graph::take(&mut work)
-        };
+        let graph =
+            if options.fusion { fusion::fuse(&mut work, tuning) } else { graph::Graph::take(&mut work) };
         work.tasks = order::order(&work, graph, options.fusion);
         if options.recompute {
             rematerialize::rematerialize(&mut work);
+        }
+        if let Some(least) = tuning.pads_from {
+            padding::pad(&mut work, least);
         }
         let memory = Memory::plan(&work, !options.exact_allocations);
         Self { work, memory }

@@ -73,7 +73,7 @@ impl Engine {
         let state = State::of(program)?;
         let initialised = state.vars.values().map(|var| var.bytes == 0).collect();
         Ok(Self {
-            options: EngineOptions { attention: options.attention && device.has_attention(), ..options },
+            options: EngineOptions { tuning: options.tuning.or(Some(device.tuning())), ..options },
             device,
             state,
             state_addresses: None,

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use super::{Address, Device, ExecutableId, RegionId, World};
 use crate::error::{Error, Result};
-use crate::kernel::{Dispatch, awaited_collectives};
+use crate::kernel::{Dispatch, Tuning, awaited_collectives};
 use collectives::CollectiveQueue;
 use dispatch::{Compiled, Context};
 pub(crate) use isa::Isa;
@@ -125,8 +125,8 @@ impl Device for Cpu {
         "cpu"
     }
 
-    fn has_attention(&self) -> bool {
-        true
+    fn tuning(&self) -> Tuning {
+        Tuning::CPU
     }
 
     fn free_bytes(&self) -> Option<u64> {

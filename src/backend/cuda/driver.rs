@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 
 use super::library::Version;
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuMemcpyDtoHAsync_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel cuStreamCreate \
     cuStreamSynchronize cuStreamDestroy_v2 cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags \
     cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuEventCreate cuEventRecord cuEventElapsedTime cuEventDestroy_v2 \
-    cuStreamWaitEvent cuMemcpyDtoDAsync_v2 cuMemsetD8Async";
+    cuStreamWaitEvent cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuFuncGetAttribute cuFuncSetAttribute";
 
 const UPGRADE: &str = "install NVIDIA driver 525 or later";
 
@@ -245,7 +245,11 @@ pub(super) struct Module {
 
 /// A kernel, which lives as long as its module.
 #[derive(Clone, Copy)]
-pub(super) struct Function(pub sys::CUfunction);
+pub(super) struct Function {
+    pub handle: sys::CUfunction,
+    /// The dynamic shared memory that each launch gets.
+    pub shared_bytes: u32,
+}
 
 // SAFETY: the driver's handles belong to a context, not to a thread.
 unsafe impl Send for Module {}
@@ -270,7 +274,27 @@ impl Module {
         let _no_capture = self.context.exclusive();
         // SAFETY: the module is loaded, and the name ends in a NUL.
         let status = unsafe { sys::cuModuleGetFunction(&mut handle, self.handle, text.as_ptr()) };
-        check(status, format_args!("find the kernel {name}")).map(|()| Function(handle))
+        check(status, format_args!("find the kernel {name}")).map(|()| Function { handle, shared_bytes: 0 })
+    }
+}
+
+impl Function {
+    pub fn with_shared_bytes(self, bytes: usize) -> Result<Self> {
+        if bytes > 0 {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: it takes no pointers, and a stale handle is an error.
+            let status = unsafe { sys::cuFuncSetAttribute(self.handle, limit, bytes as i32) };
+            check(status, format_args!("give a kernel {bytes} bytes of shared memory"))?;
+        }
+        Ok(Self { shared_bytes: bytes as u32, ..self })
+    }
+
+    /// Of each thread's stack, which is where registers spill.
+    pub fn local_bytes(self) -> Result<i32> {
+        let (mut bytes, which) = (0, CUfunction_attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES);
+        // SAFETY: it writes one integer.
+        check(unsafe { sys::cuFuncGetAttribute(&mut bytes, which, self.handle) }, "describe a kernel")
+            .map(|()| bytes)
     }
 }
 

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::compiled::Compiled;
 use super::cublas::Blas;
-use super::driver::{Context, Function, Memory, Module};
+use super::driver::{Context, Memory};
 use super::lower::{Argument, Launch, Lowered, SCRATCH, TABLE, TICKETS};
 use super::nccl::Nccl;
 use super::stream::{Graph, Stream};
@@ -19,8 +20,7 @@ pub(super) struct Executable {
     traffic: Traffic,
     /// The label and the launches of each dispatch.
     dispatches: Vec<(String, Vec<Launch<u64>>)>,
-    functions: Vec<Function>,
-    _module: Option<Module>,
+    compiled: Compiled,
     _workspace: [Memory; 3],
 }
 
@@ -36,11 +36,11 @@ pub(super) struct Queue<'a> {
 type Contents = [(u64, Vec<u8>); 2];
 
 impl Executable {
-    /// `module` is compiled from `lowered`, and `locate` finds the executable's own buffers.
+    /// `compiled` is made from `lowered`, and `locate` finds the executable's own buffers.
     pub fn new(
         context: &Arc<Context>,
         lowered: Lowered,
-        module: Option<Module>,
+        compiled: Compiled,
         labels: Vec<String>,
         traffic: Traffic,
         locate: impl Fn(Address) -> Result<u64>,
@@ -67,21 +67,11 @@ impl Executable {
             (table.pointer(), bytemuck::cast_slice(&words).to_vec()),
             (tickets.pointer(), vec![0; tickets.len()]),
         ];
-        let functions =
-            module.iter().flat_map(|module| lowered.kernels.iter().map(|name| module.function(name)));
-        let functions = functions.collect::<Result<_>>()?;
         let cuts = (0..dispatches.len()).filter(|&dispatch| dispatch == 0 || traffic.interrupts(dispatch));
         let cuts: Vec<usize> = cuts.chain([dispatches.len()]).collect();
         let stretches = cuts.windows(2).map(|pair| (pair[0]..pair[1], None)).collect();
         Ok((
-            Self {
-                stretches,
-                traffic,
-                dispatches,
-                functions,
-                _module: module,
-                _workspace: [scratch, tickets, table],
-            },
+            Self { stretches, traffic, dispatches, compiled, _workspace: [scratch, tickets, table] },
             contents,
         ))
     }
@@ -122,7 +112,7 @@ impl Executable {
         let outcome = launches.iter().try_for_each(|launch| match launch {
             // SAFETY: the executable owns the module, and each kernel was written for its launches' arguments.
             Launch::Kernel { kernel, blocks, threads, arguments } => unsafe {
-                queue.stream.launch(self.functions[*kernel], *blocks, *threads, arguments)
+                queue.stream.launch(self.compiled.functions[*kernel], *blocks, *threads, arguments)
             },
             Launch::Gemm(gemm) => queue.blas.expect("loading a matrix product sets up cuBLAS").multiply(gemm),
         });

@@ -3,6 +3,7 @@
 //! The driver and both libraries are loaded at run time, so nothing is needed to build this.
 
 mod cache;
+mod compiled;
 #[expect(unsafe_code, reason = "calls cuBLAS")]
 mod cublas;
 #[expect(unsafe_code, reason = "calls the driver")]
@@ -47,10 +48,14 @@ use self::stream::Stream;
 use self::traffic::Traffic;
 use super::{Address, Device, ExecutableId, RegionId, World};
 use crate::error::{Error, Result};
-use crate::kernel::Dispatch;
+use crate::kernel::{Dispatch, Tuning};
 
 /// Large enough that a convolution's matmuls fill the GPU, small beside its memory.
 const PATCH_BYTES: usize = 256 << 20;
+/// Each block of an output layer costs a sweep over its weight's gradient, and memory is what a GPU waits for.
+const FEWEST_BLOCK_ROWS: usize = 8192;
+/// A smaller matmul ends before the launches that would pad it.
+const FEWEST_PADDED_PRODUCTS: usize = 1 << 28;
 
 /// One GPU, with one stream on which everything happens in order.
 pub(crate) struct Cuda {
@@ -161,6 +166,15 @@ impl Device for Cuda {
         "cuda"
     }
 
+    fn tuning(&self) -> Tuning {
+        let fuses = self.paths.attention && self.target.sm >= 80;
+        Tuning {
+            runs_attention: if fuses { lower::runs_attention } else { Tuning::PLAIN.runs_attention },
+            fewest_block_rows: FEWEST_BLOCK_ROWS,
+            pads_from: self.paths.padding.then_some(FEWEST_PADDED_PRODUCTS),
+        }
+    }
+
     fn take_notes(&mut self) -> Vec<String> {
         self.proof.take_note().into_iter().chain(self.notes.drain(..)).collect()
     }
@@ -204,12 +218,12 @@ impl Device for Cuda {
         if multiplies && self.blas.is_none() {
             self.blas = Some(Blas::new(self.cublas, &self.context, &self.stream, self.target.sm)?);
         }
-        let module = (!lowered.kernels.is_empty()).then(|| self.compile(&lowered.source)).transpose()?;
+        let compiled = self.compile_kernels(&lowered)?;
         let labels = dispatches.iter().map(|dispatch| dispatch.label.clone()).collect();
         let traffic =
             Traffic::new(dispatches, buffers, &self.stream, |address, len| self.pointer(address, len))?;
         let (executable, contents) =
-            Executable::new(&self.context, lowered, module, labels, traffic, |address| {
+            Executable::new(&self.context, lowered, compiled, labels, traffic, |address| {
                 self.pointer(address, 0)
             })?;
         // The device owns the executable before any copy into its memory is queued.

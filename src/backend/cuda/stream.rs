@@ -65,14 +65,14 @@ impl Stream {
         // SAFETY: the driver copies the parameter, whose size the caller vouches for, before it returns.
         let status = unsafe {
             sys::cuLaunchKernel(
-                function.0,
+                function.handle,
                 blocks,
                 1,
                 1,
                 threads,
                 1,
                 1,
-                0,
+                function.shared_bytes,
                 self.handle,
                 parameters,
                 null_mut(),

@@ -16,14 +16,14 @@ use super::graph::Graph;
 use super::prune::{prune, tidy};
 use super::work::Work;
 use crate::ir::Role;
-use crate::kernel::{BufferId, Kernel};
+use crate::kernel::{BufferId, Kernel, Tuning};
 
 /// Beyond these a loop would spill registers on a GPU, and outgrow the first-level cache on a CPU.
 const MOST_NODES: usize = 160;
 const MOST_OPERANDS: usize = 24;
 
 /// Takes the tasks out of `work`, and returns fewer that do the same.
-pub(super) fn fuse(work: &mut Work, has_attention: bool) -> Graph {
+pub(super) fn fuse(work: &mut Work, tuning: Tuning) -> Graph {
     for task in &mut work.tasks {
         if let Kernel::Loop(body) = &mut task.kernel {
             *body = nodes::simplified(body);
@@ -32,7 +32,7 @@ pub(super) fn fuse(work: &mut Work, has_attention: bool) -> Graph {
     }
     repeats::share_repeats(work);
     prune(work);
-    softmax::fuse_chains(work, has_attention);
+    softmax::fuse_chains(work, tuning);
     recompute::recompute(work);
     prune(work);
     spread_guards(work);

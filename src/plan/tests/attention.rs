@@ -1,5 +1,7 @@
 //! Attention becomes one kernel however it is spelt, and gives what its ops give on the reference device.
 
+mod cuda;
+
 use std::collections::BTreeMap;
 
 use super::{Case, UNFUSED, cpu, distance, options, plan, reference, tensor, waves};

@@ -2,6 +2,7 @@
 
 mod attention;
 mod logits;
+mod padding;
 mod random;
 mod recompute;
 mod state;
@@ -29,7 +30,7 @@ const ALL_OPTIONS: [Options; 5] = [
 ];
 
 const fn options(fusion: bool, exact_allocations: bool) -> Options {
-    Options { fusion, attention: true, recompute: false, exact_allocations }
+    Options { fusion, tuning: None, recompute: false, exact_allocations }
 }
 
 fn reference() -> Box<dyn Device> {

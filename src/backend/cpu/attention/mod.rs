@@ -132,7 +132,7 @@ impl Attention {
         let whole = if parts == 1 { batch } else { batch - shared };
         workspace.reserve_shared((batch - whole) * parts * totals_bytes);
 
-        let mask = |kernel::Mask { keys, plain }: &kernel::Mask| {
+        let mask = |kernel::Mask { keys, plain, .. }: &kernel::Mask| {
             let (at, shape) = (Affine { offset: 0, strides: keys.strides.clone() }, keys.shape.clone());
             Ok(Mask { keys: buffers.view(keys)?, at, shape, plain: inner.compile(plain, isa, buffers)? })
         };

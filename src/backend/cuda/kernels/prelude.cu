@@ -7,6 +7,14 @@ typedef unsigned long long u64;
 typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
+
+// `blocks` of `threads` should fit a multiprocessor. Each step of `EASED` halves them, and so doubles the registers.
+#ifndef EASED
+#define EASED 0
+#endif
+#define KERNEL(threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, ((blocks) + (1 << EASED) - 1) >> EASED)
+
 #define EACH(j, count) _Pragma("unroll") for (int j = 0; j < (count); j++)
 
 // Elements that memory holds in another form than the one they are computed in.
@@ -84,6 +92,17 @@ DEVICE void store(T* to, const Wide<T> (&values)[N], u64 stride = 1) {
         EACH(j, Packed) pack.items[j] = narrow<T>(values[(part * Packed + j) % N]);
         *(typename Pack<T, Packed>::Bits*)(to + part * Packed * stride) = pack.bits;
     }
+}
+
+// The same at the end of a row, where only the first `valid` elements may be there. A load repeats the last.
+template <int Packed, class T, int N> DEVICE void load(Wide<T> (&values)[N], const T* from, u64 stride, int valid) {
+    if (valid == N) return load<Packed>(values, from, stride);
+    EACH(j, N) values[j] = widen(from[min(j, valid - 1) * stride]);
+}
+template <int Count, int Packed, class T, int N>
+DEVICE void store(T* to, const Wide<T> (&values)[N], u64 stride, int valid) {
+    if (valid == Count) return store<Count, Packed>(to, values, stride);
+    EACH(j, Count) if (j < valid) to[j * stride] = narrow<T>(values[j % N]);
 }
 
 // The same for N neighbours that are aligned to their joint size, or to 16 bytes if that is less.

@@ -3,6 +3,7 @@
 //! Node `n` is the array `vn`, with an element for each of a thread's neighbours if it varies among them.
 //! Pointers and outermost sizes are arguments, so loops that differ in nothing else get the same text.
 
+use super::code::Code;
 use super::layout::Layout;
 use super::stages::{Passes, exact_dtype, needed, reach};
 use super::{Argument, Lowering, TICKETS, VECTOR_BYTES, common_power_of_two, syntax};
@@ -32,12 +33,10 @@ impl Lowering {
             types: body.types(),
             wide,
             known: vec![false; body.nodes.len()],
-            code: String::new(),
-            depth: 1,
-            arguments: Vec::new(),
+            code: Code::default(),
         };
         writer.function(tickets);
-        let Writer { code, arguments, .. } = writer;
+        let (code, arguments) = writer.code.finish();
         (self.bodies.insert_full(code).0, arguments)
     }
 }
@@ -52,16 +51,14 @@ struct Writer<'a> {
     wide: Vec<bool>,
     /// For each node, whether its variable holds it at this point of the code.
     known: Vec<bool>,
-    code: String,
-    depth: usize,
-    arguments: Vec<Argument>,
+    code: Code,
 }
 
 impl Writer<'_> {
     fn function(&mut self, tickets: &mut usize) {
         self.place_thread();
         for id in 0..self.body.nodes.len() {
-            self.line(format!("{} v{id}[{}];", syntax::value_type(self.types[id]), self.len(id)));
+            self.code.line(format!("{} v{id}[{}];", syntax::value_type(self.types[id]), self.len(id)));
         }
         for pass in 0..self.passes.count {
             self.pass(pass);
@@ -71,10 +68,10 @@ impl Writer<'_> {
         }
         let stores = self.passes.stores(self.body, None);
         if !stores.is_empty() {
-            self.open("if (live && lane == 0)");
+            self.code.open("if (live && lane == 0)");
             self.compute(&self.missing(stores.iter().map(|store| store.value)));
             stores.iter().for_each(|store| self.store(store, true));
-            self.close();
+            self.code.close();
         }
     }
 
@@ -82,27 +79,30 @@ impl Writer<'_> {
     fn place_thread(&mut self) {
         let Layout { lanes, splits, along_rows, .. } = self.layout;
         let rows_per_block = self.layout.rows_per_block();
-        self.line(format!("typedef {} Index;", syntax::index_type(self.largest_index())));
+        self.code.line(format!("typedef {} Index;", syntax::index_type(self.largest_index())));
         self.declare("Index rows", self.layout.rows);
         if self.passes.count > 0 {
             self.declare("Index chunks", self.layout.chunks);
         }
+        if self.layout.ragged {
+            self.declare("Index row_end", self.body.shape[self.body.shape.len() - 1]);
+        }
         if splits > 1 {
             self.declare("u32 splits", splits);
             self.declare("Index share", self.layout.chunks.div_ceil(splits).next_multiple_of(lanes));
-            self.line("const u32 tile = block / splits, split = block % splits;");
+            self.code.line("const u32 tile = block / splits, split = block % splits;");
         } else {
-            self.line("const u32 tile = block;");
+            self.code.line("const u32 tile = block;");
         }
-        self.line(match (lanes, along_rows) {
+        self.code.line(match (lanes, along_rows) {
             (1, _) => "const u32 lane = 0, slot = threadIdx.x;".to_owned(),
             (_, true) => format!("const u32 lane = threadIdx.x % {lanes}, slot = threadIdx.x / {lanes};"),
             _ => format!(
                 "const u32 lane = threadIdx.x / {rows_per_block}, slot = threadIdx.x % {rows_per_block};"
             ),
         });
-        self.line(format!("const Index row = (Index)tile * {rows_per_block} + slot;"));
-        self.line("const bool live = row < rows;");
+        self.code.line(format!("const Index row = (Index)tile * {rows_per_block} + slot;"));
+        self.code.line("const bool live = row < rows;");
         self.coordinates("row", false);
     }
 
@@ -117,10 +117,13 @@ impl Writer<'_> {
         let mut divisor = 1;
         for &axis in axes.iter().rev() {
             let step = if axis + 1 == body.shape.len() { self.layout.width } else { 1 };
-            let size = body.shape[axis] / step;
+            let size = body.shape[axis].div_ceil(step);
             let wrap = if axis == axes[0] { String::new() } else { format!(" % {size}u") };
-            self.line(format!("const Index c{axis} = {index} / {divisor}u{wrap} * {step};"));
+            self.code.line(format!("const Index c{axis} = {index} / {divisor}u{wrap} * {step};"));
             divisor *= size;
+            if self.layout.ragged && step > 1 {
+                self.code.line(format!("const int valid = min(row_end - c{axis}, (Index){step});"));
+            }
         }
     }
 
@@ -134,7 +137,7 @@ impl Writer<'_> {
             self.missing(roots).into_iter().partition(|&id| self.passes.pointwise[id]);
 
         reductions.iter().for_each(|&(id, _)| self.reset(id));
-        self.open("if (live)");
+        self.code.open("if (live)");
         self.compute(&per_row);
         // Loads cannot move across stores, so unrolling pays only without them.
         self.open_walk(stores.is_empty() && per_point.len() * self.layout.width <= MAX_UNROLLED_NODES);
@@ -143,11 +146,12 @@ impl Writer<'_> {
         for &(id, operand) in &reductions {
             let terms = if self.layout.along_rows { self.layout.width } else { self.len(id) };
             let (op, total, term) = (self.reduction(id), self.name(id), self.name(operand));
-            self.line(format!("EACH(j, {terms}) {total} = {op:?}::join({total}, {term});"));
+            let test = if self.layout.ragged && self.layout.along_rows { "if (j < valid) " } else { "" };
+            self.code.line(format!("EACH(j, {terms}) {test}{total} = {op:?}::join({total}, {term});"));
         }
         stores.iter().for_each(|store| self.store(store, false));
-        self.close();
-        self.close();
+        self.code.close();
+        self.code.close();
 
         if !self.layout.single_trip() {
             per_point.iter().for_each(|&id| self.known[id] = false);
@@ -157,7 +161,7 @@ impl Writer<'_> {
 
     fn open_walk(&mut self, unroll: bool) {
         if self.layout.single_trip() {
-            return self.open("if (const Index chunk = lane; chunk < chunks)");
+            return self.code.open("if (const Index chunk = lane; chunk < chunks)");
         }
         let lanes = self.layout.lanes;
         let (start, end) = match self.layout.splits {
@@ -165,10 +169,10 @@ impl Writer<'_> {
             _ => ("split * share + lane", "min(chunks, (split + 1) * share)"),
         };
         // With the trips counted first, an unrolled loop has no exits that would keep its loads apart.
-        self.line(format!("const Index start = {start}, trips = count_trips<{lanes}>(start, {end});"));
-        self.line(format!("#pragma unroll {}", if unroll { 4 } else { 1 }));
-        self.open("for (Index trip = 0; trip < trips; trip++)");
-        self.line(format!("const Index chunk = start + trip * {lanes};"));
+        self.code.line(format!("const Index start = {start}, trips = count_trips<{lanes}>(start, {end});"));
+        self.code.line(format!("#pragma unroll {}", if unroll { 4 } else { 1 }));
+        self.code.open("for (Index trip = 0; trip < trips; trip++)");
+        self.code.line(format!("const Index chunk = start + trip * {lanes};"));
     }
 
     fn reduction(&self, id: NodeId) -> Reduce {
@@ -177,14 +181,15 @@ impl Writer<'_> {
     }
 
     fn reset(&mut self, id: NodeId) {
-        self.line(format!("fill(v{id}, {});", syntax::constant(self.reduction(id).identity(self.types[id]))));
+        self.code
+            .line(format!("fill(v{id}, {});", syntax::constant(self.reduction(id).identity(self.types[id]))));
     }
 
     fn join_lanes(&mut self, id: NodeId) {
         let Layout { lanes, along_rows, .. } = self.layout;
         if lanes > 1 {
             let step = if along_rows { 1 } else { self.layout.rows_per_block() };
-            self.line(format!("join_lanes<{:?}, {lanes}, {step}>(v{id});", self.reduction(id)));
+            self.code.line(format!("join_lanes<{:?}, {lanes}, {step}>(v{id});", self.reduction(id)));
         }
         self.known[id] = true;
     }
@@ -196,20 +201,22 @@ impl Writer<'_> {
         let mut parts = Vec::new();
         for &(id, _) in &reductions {
             let view = self.lowering.scratch(exact_dtype(self.types[id]), &[splits, rows, self.len(id)]);
-            let pointer = self.pointer(syntax::element(view.dtype), self.lowering.start(&view));
-            self.line(format!("if (live && lane == 0) publish({pointer}, split * rows + row, v{id});"));
+            let pointer = self.code.pointer(syntax::element(view.dtype), self.lowering.start(&view));
+            self.code.line(format!("if (live && lane == 0) publish({pointer}, split * rows + row, v{id});"));
             parts.push((id, pointer));
         }
-        let counters = self.pointer("u32", Address { region: TICKETS, offset: *tickets * size_of::<u32>() });
+        let counters =
+            self.code.pointer("u32", Address { region: TICKETS, offset: *tickets * size_of::<u32>() });
         *tickets += self.layout.tiles();
-        self.line(format!("if (!arrives_last({counters} + tile, splits)) return;"));
+        self.code.line(format!("if (!arrives_last({counters} + tile, splits)) return;"));
         reductions.iter().for_each(|&(id, _)| self.reset(id));
-        self.line("#pragma unroll 2");
-        self.open(format!("for (u32 part = lane; live && part < splits; part += {lanes})"));
+        self.code.line("#pragma unroll 2");
+        self.code.open(format!("for (u32 part = lane; live && part < splits; part += {lanes})"));
         for (id, pointer) in parts {
-            self.line(format!("collect<{:?}>(v{id}, {pointer}, part * rows + row);", self.reduction(id)));
+            self.code
+                .line(format!("collect<{:?}>(v{id}, {pointer}, part * rows + row);", self.reduction(id)));
         }
-        self.close();
+        self.code.close();
         reductions.iter().for_each(|&(id, _)| self.join_lanes(id));
     }
 
@@ -224,9 +231,9 @@ impl Writer<'_> {
         shared.iter().for_each(|&id| self.assign(id));
         let rest: Vec<NodeId> = wide.into_iter().filter(|&id| !self.load_together(id)).collect();
         if !rest.is_empty() {
-            self.open(format!("EACH(j, {})", self.layout.width));
+            self.code.open(format!("EACH(j, {})", self.layout.width));
             rest.iter().for_each(|&id| self.assign(id));
-            self.close();
+            self.code.close();
         }
         nodes.iter().for_each(|&id| self.known[id] = true);
     }
@@ -239,31 +246,24 @@ impl Writer<'_> {
             _ => return false,
         };
         let (packed, source) = (self.packing(from, jump), self.source(id, from));
-        self.line(format!("load<{packed}>(v{id}, {source}, {});", last_stride(&from.at)));
+        let steps = self.steps(last_stride(&from.at));
+        self.code.line(format!("load<{packed}>(v{id}, {source}, {steps});"));
         true
     }
 
     fn assign(&mut self, id: NodeId) {
         let value = match self.body.nodes[id] {
-            Node::Const(value) => syntax::constant(value),
             Node::Load(ref from) | Node::Lookup { ref from, .. } => {
                 format!("widen(*({}{}))", self.source(id, from), self.neighbour(&from.at))
             }
             Node::Position(ref at) => self.position(at),
             Node::Random { key, stream, ref position } => {
-                let stream = self.argument(Argument::Number(stream as usize));
+                let stream = self.code.argument(Argument::Number(stream as usize));
                 format!("uniform({}, {stream}, {})", self.name(key), self.position(position))
             }
-            Node::Unary(op, a) => syntax::unary(op, &self.name(a)),
-            Node::Binary(op, a, b) => syntax::binary(op, &self.name(a), &self.name(b)),
-            Node::Select(test, yes, no) => {
-                format!("{} ? {} : {}", self.name(test), self.name(yes), self.name(no))
-            }
-            Node::Convert(ty, a) => syntax::convert(ty, &self.name(a)),
-            Node::Round(dtype, a) => syntax::round(dtype, &self.name(a)),
-            Node::Reduce(..) => unreachable!("an earlier pass computes each reduction"),
+            ref node => syntax::operation(node, |operand| self.name(operand)),
         };
-        self.line(format!("{} = {value};", self.name(id)));
+        self.code.line(format!("{} = {value};", self.name(id)));
     }
 
     /// Where several points name one element, the first of them stores it.
@@ -274,7 +274,13 @@ impl Writer<'_> {
         let stride = last_stride(&to.at);
         let count = if stride == 0 { 1 } else { self.layout.width };
         let (packed, place) = (self.packing(to, 0), self.element(to));
-        self.line(format!("{tests}store<{count}, {packed}>({place}, v{value}, {stride});"));
+        self.code
+            .line(format!("{tests}store<{count}, {packed}>({place}, v{value}, {});", self.steps(stride)));
+    }
+
+    /// The last arguments of `load` and `store`.
+    fn steps(&self, stride: usize) -> String {
+        if self.layout.ragged && stride != 0 { format!("{stride}, valid") } else { stride.to_string() }
     }
 
     /// How many neighbours one instruction can move. A lookup also adds multiples of `jump` to the address.
@@ -295,7 +301,7 @@ impl Writer<'_> {
 
     fn element(&mut self, access: &Access) -> String {
         let start = self.lowering.address(access.buffer, access.dtype, access.at.offset);
-        format!("{} + {}", self.pointer(syntax::element(access.dtype), start), distance(&access.at))
+        format!("{} + {}", self.code.pointer(syntax::element(access.dtype), start), distance(&access.at))
     }
 
     fn position(&self, at: &Affine) -> String {
@@ -306,6 +312,7 @@ impl Writer<'_> {
     fn neighbour(&self, at: &Affine) -> String {
         match (self.layout.width, last_stride(at)) {
             (1, _) | (_, 0) => String::new(),
+            (_, stride) if self.layout.ragged => format!(" + (Index)min(j, valid - 1) * {stride}u"),
             (_, stride) => format!(" + (Index)j * {stride}u"),
         }
     }
@@ -318,32 +325,9 @@ impl Writer<'_> {
         format!("v{id}[{}]", if self.wide[id] { "j" } else { "0" })
     }
 
-    fn pointer(&mut self, element: &str, address: Address) -> String {
-        format!("global<{element}>({})", self.argument(Argument::Pointer(address)))
-    }
-
-    fn argument(&mut self, argument: Argument) -> String {
-        self.arguments.push(argument);
-        format!("arg[{}]", self.arguments.len() - 1)
-    }
-
     fn declare(&mut self, variable: &str, value: usize) {
-        let argument = self.argument(Argument::Number(value));
-        self.line(format!("const {variable} = {argument};"));
-    }
-
-    fn line(&mut self, text: impl AsRef<str>) {
-        self.code.extend(["    ".repeat(self.depth).as_str(), text.as_ref(), "\n"]);
-    }
-
-    fn open(&mut self, head: impl AsRef<str>) {
-        self.line(format!("{} {{", head.as_ref()));
-        self.depth += 1;
-    }
-
-    fn close(&mut self) {
-        self.depth -= 1;
-        self.line("}");
+        let argument = self.code.argument(Argument::Number(value));
+        self.code.line(format!("const {variable} = {argument};"));
     }
 }
 

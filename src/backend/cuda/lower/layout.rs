@@ -13,6 +13,8 @@ pub(super) const MAX_WIDTH: usize = 8;
 const REGISTER_BUDGET: usize = 96;
 /// Nodes times width: bounds the code, and so the time to compile it.
 const CODE_BUDGET: usize = 1024;
+/// A shorter axis is not worth the code for a ragged end.
+const MIN_RAGGED_LEN: usize = 64;
 /// A thread should fold at least this many points by itself before it joins up with others.
 const MIN_POINTS: usize = 4;
 /// A block's share of a split row, in trips.
@@ -21,6 +23,8 @@ const MIN_TRIPS: usize = 4;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Layout {
     pub width: usize,
+    /// Whether the last axis ends with fewer neighbours than that.
+    pub ragged: bool,
     pub rows: usize,
     /// The length of a row.
     pub chunks: usize,
@@ -42,7 +46,9 @@ impl Layout {
         let axes = body.shape.iter().zip(&body.reduced);
         let row_len: usize = axes.filter(|(_, reduced)| **reduced).map(|(size, _)| size).product();
         let rows = body.len() / row_len;
-        let (rows, chunks) = if along_rows { (rows, row_len / width) } else { (rows / width, row_len) };
+        let last = body.shape.last().copied().unwrap_or(1);
+        let packed = |points: usize| points / last * last.div_ceil(width);
+        let (rows, chunks) = if along_rows { (rows, packed(row_len)) } else { (packed(rows), row_len) };
         let lanes = if along_rows {
             row_len.div_ceil(width.max(MIN_POINTS)).next_power_of_two().min(MAX_THREADS)
         } else if rows >= target.multiprocessors * 4 * MAX_THREADS {
@@ -52,7 +58,8 @@ impl Layout {
             row_len.div_ceil(MIN_POINTS).next_power_of_two().min(MAX_THREADS / side_by_side)
         };
         let threads = (rows.next_power_of_two() * lanes).clamp(WARP, MAX_THREADS);
-        let mut layout = Self { width, rows, chunks, along_rows, threads, lanes, splits: 1 };
+        let ragged = !last.is_multiple_of(width);
+        let mut layout = Self { width, ragged, rows, chunks, along_rows, threads, lanes, splits: 1 };
         let trips = chunks.div_ceil(lanes);
         if layout.tiles() < 2 * target.multiprocessors && trips >= 2 * MIN_TRIPS {
             layout.splits = (trips / MIN_TRIPS).min((4 * target.multiprocessors).div_ceil(layout.tiles()));
@@ -98,5 +105,13 @@ fn width(body: &Loop) -> usize {
     let sums = body.nodes.iter().zip(body.types()).filter(|(node, _)| matches!(node, Node::Reduce(..)));
     let sums: usize = sums.map(|(_, ty)| 2 * registers(ty)).sum();
     let affordable = (REGISTER_BUDGET / (streams + sums).max(1)).min(CODE_BUDGET / body.nodes.len()).max(1);
-    common_power_of_two(MAX_WIDTH, [VECTOR_BYTES / narrowest, body.shape[last], 1 << affordable.ilog2()])
+    let width = common_power_of_two(MAX_WIDTH, [VECTOR_BYTES / narrowest, 1 << affordable.ilog2()]);
+    // A ragged end pays only if some rows start where a wide access can.
+    let is_aligned = |Access { at, .. }: &Access| {
+        let rows = &at.strides[..last];
+        let moves = last == 0 || rows.iter().any(|&stride| stride != 0);
+        at.strides[last] == 1 && moves && rows.iter().chain([&at.offset]).all(|step| step % width == 0)
+    };
+    let may_be_ragged = body.shape[last] >= MIN_RAGGED_LEN && accesses().any(is_aligned);
+    if may_be_ragged { width } else { common_power_of_two(width, [body.shape[last]]) }
 }

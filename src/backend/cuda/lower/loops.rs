@@ -2,6 +2,7 @@
 
 use indexmap::IndexSet;
 
+use super::cost::{Cost, bytes_of};
 use super::layout::Layout;
 use super::{Argument, Entry, Lowering, TABLE, WARP};
 use crate::backend::Address;
@@ -65,7 +66,8 @@ impl Lowering {
             code.insert_str(0, &format!("    if (*global<u8>(arg[{}]) == 0) return;\n", arguments.len()));
             arguments.push(Argument::Pointer(self.buffers[guard.0]));
         }
-        self.launch(Entry { kind, threads, arguments: arguments.len(), code }, blocks, arguments)
+        let bytes = loops.iter().map(|(body, _)| bytes_of(body, |_| true)).sum();
+        self.launch(Entry::new(kind, threads, code), blocks, arguments, Cost { bytes, flops: 0 })
     }
 
     /// Adds the members to the table, as `find_member` reads it, and returns the code that sends a block to its own.

@@ -1,7 +1,10 @@
 //! Turns dispatches into CUDA source and a list of launches. Nothing here touches a GPU.
 
+mod attention;
 mod body;
+mod code;
 mod conv;
+mod cost;
 mod layout;
 mod loops;
 mod matmul;
@@ -12,8 +15,10 @@ mod syntax;
 
 use indexmap::IndexSet;
 
+pub(super) use attention::runs_attention;
 pub(super) use matmul::{Gemm, Operand};
 
+use self::cost::Cost;
 use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -30,6 +35,8 @@ pub(super) const TABLE: RegionId = RegionId(usize::MAX - 2);
 const WARP: usize = 32;
 /// `exchange` in `loops.cu` has this many slots.
 const MAX_THREADS: usize = 256;
+/// A multiprocessor has registers for this many threads of 64 each, which is what most kernels can do with.
+const RESIDENT_THREADS: usize = 1024;
 /// The widest load or store.
 const VECTOR_BYTES: usize = 16;
 
@@ -45,8 +52,8 @@ pub(super) struct Target {
 
 pub(super) struct Lowered {
     pub source: String,
-    /// The names of the kernels in `source`.
-    pub kernels: Vec<String>,
+    /// The names of the kernels in `source`, each with the shared memory that its launches ask for.
+    pub kernels: Vec<(String, usize)>,
     /// The launches of each dispatch.
     pub dispatches: Vec<Vec<Launch>>,
     /// The arguments of grouped loops.
@@ -112,7 +119,8 @@ struct Lowering {
     /// Source is kept in sets, so that what differs only in its arguments is compiled once.
     files: IndexSet<&'static str>,
     bodies: IndexSet<String>,
-    kernels: IndexSet<Entry>,
+    /// Each with the number of its arguments.
+    kernels: IndexSet<(Entry, usize)>,
     /// Those of the dispatch in hand.
     launches: Vec<Launch>,
     table: Vec<Argument>,
@@ -126,12 +134,23 @@ struct Lowering {
 struct Entry {
     kind: &'static str,
     threads: usize,
-    arguments: usize,
+    /// How many blocks should fit a multiprocessor together, which limits the registers of each.
+    resident: usize,
+    shared_bytes: usize,
     code: String,
+}
+
+impl Entry {
+    /// One that is bound by memory, and so needs many threads to wait on it.
+    fn new(kind: &'static str, threads: usize, code: String) -> Self {
+        // Some GPUs hold no more than 16 blocks.
+        Self { kind, threads, resident: (RESIDENT_THREADS / threads).min(16), shared_bytes: 0, code }
+    }
 }
 
 /// A launch of a function in one of the `.cu` files. Its parameters are a shape, the number of threads,
 /// pointers and numbers, and its first template parameter is the type of indices.
+#[derive(Clone, Copy)]
 struct Call<'a> {
     file: &'static str,
     function: &'static str,
@@ -149,7 +168,7 @@ impl Lowering {
         match &dispatch.kernel {
             Kernel::Loop(_) | Kernel::Group(_) | Kernel::Collective(_) => {}
             Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
-            Kernel::Attention(_) => unreachable!("it is planned only for a device that has it"),
+            Kernel::Attention(attention) => self.attention(attention)?,
             Kernel::Conv(conv) => self.conv(conv)?,
             Kernel::Pool(pool) => self.pool(pool)?,
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter)?,
@@ -158,7 +177,7 @@ impl Lowering {
         Ok(std::mem::take(&mut self.launches))
     }
 
-    fn source(&self) -> (String, Vec<String>) {
+    fn source(&self) -> (String, Vec<(String, usize)>) {
         let mut parts: Vec<String> = self.files.iter().map(|&file| file.to_owned()).collect();
         for (index, code) in self.bodies.iter().enumerate() {
             parts.push(format!(
@@ -166,21 +185,29 @@ impl Lowering {
             ));
         }
         let mut names = Vec::new();
-        for (index, Entry { kind, threads, arguments, code }) in self.kernels.iter().enumerate() {
+        for (index, (entry, arguments)) in self.kernels.iter().enumerate() {
+            let Entry { kind, threads, resident, shared_bytes, code } = entry;
             let name = format!("{kind}_{index}");
-            // Asking for only one block a multiprocessor stops the assembler from spilling to fit more of them.
             parts.push(format!(
-                "extern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}(Arguments<{arguments}> given) {{\n    \
-                 const u64* arg = given.at;\n{code}}}\n"
+                "#if !defined(ONLY_SOME) || defined(WANT_{name})\n\
+                 KERNEL({threads}, {resident}) {name}(Arguments<{arguments}> given) {{\n    \
+                 const u64* arg = given.at;\n{code}}}\n#endif\n"
             ));
-            names.push(name);
+            names.push((name, *shared_bytes));
         }
         (parts.join("\n"), names)
     }
 
-    fn launch(&mut self, entry: Entry, blocks: usize, arguments: Vec<Argument>) -> Result<()> {
+    fn launch(
+        &mut self,
+        entry: Entry,
+        blocks: usize,
+        mut arguments: Vec<Argument>,
+        cost: Cost,
+    ) -> Result<()> {
         let (blocks, threads) = (int(blocks, "the number of thread blocks")? as u32, entry.threads as u32);
-        let (kernel, _) = self.kernels.insert_full(entry);
+        arguments.extend([cost.bytes, cost.flops].map(Argument::Number));
+        let (kernel, _) = self.kernels.insert_full((entry, arguments.len()));
         self.launches.push(Launch::Kernel { kernel, blocks, threads, arguments });
         Ok(())
     }
@@ -201,8 +228,9 @@ impl Lowering {
             arguments.push(Argument::Number(number));
         }
         let threads = call.threads.next_multiple_of(WARP).min(MAX_THREADS);
-        let entry = Entry { kind: call.function, threads, arguments: arguments.len(), code: code + ");\n" };
-        self.launch(entry, call.threads.div_ceil(threads), arguments)
+        let entry = Entry::new(call.function, threads, code + ");\n");
+        let bytes = call.views.iter().map(|view| view.distinct_len() * view.dtype.size()).sum();
+        self.launch(entry, call.threads.div_ceil(threads), arguments, Cost { bytes, flops: 0 })
     }
 
     /// A dense tensor that lasts until the end of the dispatch.

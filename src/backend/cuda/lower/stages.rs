@@ -10,8 +10,6 @@ use crate::kernel::{Access, Affine, Loop, Node, NodeId, Store, Ty};
 
 /// A row shorter than this many trips is quicker in one block than in several launches.
 const MIN_STAGED_TRIPS: usize = 32;
-/// A shorter loop is not worth a second body for its ragged end.
-const MIN_PEELED_LEN: usize = 1 << 14;
 
 /// When each part of a loop is computed. Pass `p` walks the row with the results of `p` reductions known.
 pub(super) struct Passes {
@@ -53,7 +51,7 @@ impl Lowering {
             layout.chunks / layout.lanes >= MIN_STAGED_TRIPS && layout.tiles() < self.target.multiprocessors;
         let target = self.target;
         let mut stages: Vec<Vec<_>> = if passes.count <= 1 {
-            vec![peeled(tiled(body)).into_iter().map(|part| planned(part, target)).collect()]
+            vec![vec![planned(tiled(body), target)]]
         } else if long {
             self.one_loop_per_pass(body, &passes)
                 .into_iter()
@@ -241,17 +239,4 @@ fn tiled(mut body: Loop) -> Loop {
     }
     body.coalesce();
     body
-}
-
-/// Cuts the ragged end off a long flat loop, so that the rest can use wide loads.
-fn peeled(mut body: Loop) -> Vec<Loop> {
-    let (&[len], [false]) = (&body.shape[..], &body.reduced[..]) else { return vec![body] };
-    let repeats = body.stores.iter().any(|store| store.to.at.strides[0] == 0);
-    if len < MIN_PEELED_LEN || len.is_multiple_of(MAX_WIDTH) || repeats {
-        return vec![body];
-    }
-    let mut end = Loop { shape: vec![len % MAX_WIDTH], ..body.clone() };
-    body.shape[0] -= end.shape[0];
-    end.affines_mut().for_each(|at| at.offset += at.strides[0] * body.shape[0]);
-    vec![body, end]
 }

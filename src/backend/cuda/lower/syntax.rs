@@ -1,7 +1,7 @@
 //! How types, constants and operations are spelt in CUDA C++.
 
 use crate::ir::DType;
-use crate::kernel::{Binary, Scalar, Ty, Unary};
+use crate::kernel::{Binary, Node, NodeId, Scalar, Ty, Unary};
 
 /// The type of an element in memory.
 pub(super) fn element(dtype: DType) -> &'static str {
@@ -43,7 +43,23 @@ pub(super) fn constant(value: Scalar) -> String {
     }
 }
 
-pub(super) fn unary(op: Unary, a: &str) -> String {
+/// A node that depends on nothing but its operands, which have these names.
+pub(super) fn operation(node: &Node, name: impl Fn(NodeId) -> String) -> String {
+    match *node {
+        Node::Const(value) => constant(value),
+        Node::Unary(op, a) => unary(op, &name(a)),
+        Node::Binary(op, a, b) => binary(op, &name(a), &name(b)),
+        Node::Select(test, yes, no) => format!("{} ? {} : {}", name(test), name(yes), name(no)),
+        Node::Convert(ty, a) => convert(ty, &name(a)),
+        Node::Round(dtype, a) => round(dtype, &name(a)),
+        Node::Reduce(..) => unreachable!("an earlier pass computes each reduction"),
+        Node::Load(_) | Node::Lookup { .. } | Node::Position(_) | Node::Random { .. } => {
+            unreachable!("the caller knows the point")
+        }
+    }
+}
+
+fn unary(op: Unary, a: &str) -> String {
     let function = match op {
         Unary::Not => "!",
         Unary::Neg => "negate",
@@ -61,7 +77,7 @@ pub(super) fn unary(op: Unary, a: &str) -> String {
     format!("{function}({a})")
 }
 
-pub(super) fn binary(op: Binary, a: &str, b: &str) -> String {
+fn binary(op: Binary, a: &str, b: &str) -> String {
     let call = |function| format!("{function}({a}, {b})");
     let infix = |operator| format!("{a} {operator} {b}");
     match op {
@@ -81,7 +97,7 @@ pub(super) fn binary(op: Binary, a: &str, b: &str) -> String {
     }
 }
 
-pub(super) fn convert(ty: Ty, a: &str) -> String {
+fn convert(ty: Ty, a: &str) -> String {
     match ty {
         Ty::Bool => format!("{a} != 0"),
         Ty::Int => format!("to_integer({a})"),

@@ -1,6 +1,6 @@
 use super::{Case, H100};
 use crate::ir::DType::{self, Bf16, Bool, Fp16, Fp32, Fp64, Int32, Int64, Uint8};
-use crate::kernel::{Binary, Expr, Reduce, Ty, Unary, View};
+use crate::kernel::{Binary, Expr, Reduce, Scalar, Ty, Unary, View};
 
 const AWKWARD: [f64; 16] = [
     0.0,
@@ -160,6 +160,31 @@ fn columns_and_mixed_axes_are_reduced() {
         case.sum_and_max(Fp32, &[5, 6, 7, 4], reduced);
     }
     case.check(0.0);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn aligned_rows_with_ragged_ends_take_wide_loads() {
+    let mut case = Case::default();
+    for (shape, axis) in [([5, 67], 1), ([2, 9001], 1), ([300, 70], 0)] {
+        let mut padded =
+            |dtype| case.input(dtype, &[shape[0], shape[1] / 8 * 8 + 8]).sliced(1, 0, shape[1], 1);
+        let (x, y, z) = (padded(Bf16), padded(Fp32), padded(Bf16));
+        case.normalise(&x, &y, &[axis]);
+        // The last element of these ends their memory.
+        let (dense, bias) = (case.input(Fp16, &shape), case.input(Fp32, &shape[1..]));
+        let picked = Expr::lookup(&dense, 1, Expr::coordinate(1, 2) - 1);
+        case.map(&z, Expr::load(&x) + &dense + &bias + picked + Expr::position(&shape));
+        let counts = case.per_row(Fp32, &shape, &[axis]);
+        case.run(
+            &shape,
+            &[axis],
+            &[(&counts, Expr::load(&x).sum() + Expr::constant(Scalar::F32(1.0)).sum())],
+        );
+    }
+    let source = case.lowered(H100).unwrap().source;
+    assert!(source.contains("load<8>") && source.contains(", valid);"));
+    case.check(32.0);
 }
 
 #[test]

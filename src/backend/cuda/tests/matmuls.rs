@@ -172,5 +172,8 @@ fn scattered_rows_add_up() {
     case.scatter(Fp16, [1, 200, 10, 264]);
     case.scatter(Fp32, [3, 40, 50, 5]);
     case.scatter(Fp64, [2, 1, 2, 1]);
+    // Of these rows, some are frequent enough to be summed in parts and some are not.
+    case.scatter(Bf16, [2, 1003, 29, 24]);
+    case.scatter(Fp32, [1, 600, 2, 3]);
     case.check(0.0);
 }

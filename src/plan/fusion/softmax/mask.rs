@@ -29,7 +29,7 @@ pub(super) fn add_masks(work: &mut Work) {
             && let Some(masking) = Masking::of(attention)
         {
             let (survey, mut keys) = masking.survey();
-            let plain = masking.plain();
+            let (plain, neutral) = (masking.plain(), masking.neutral());
             keys.buffer = *surveys.entry(survey).or_insert_with_key(|survey| {
                 let (buffer, mut survey) = (BufferId(work.buffers.len()), survey.clone());
                 work.buffers.push(Buffer { dtype: keys.dtype, len: keys.distinct_len(), constant: None });
@@ -40,7 +40,7 @@ pub(super) fn add_masks(work: &mut Work) {
                 work.tasks.push(Task { kernel, guard: None, ops, variable, role, in_update: false });
                 buffer
             });
-            attention.mask = Some(Mask { keys, plain });
+            attention.mask = Some(Mask { keys, plain, neutral });
         }
         work.tasks.push(task);
     }
@@ -150,9 +150,7 @@ impl<'a> Masking<'a> {
         let score = add(Node::Convert(Ty::F32, ids[self.score]));
         let is_hidden = add(Node::Binary(Binary::Le, score, lowest));
         let mut is_plain = add(Node::Unary(Unary::Not, is_hidden));
-        let mut masks = Vec::from_iter(&self.masks);
-        masks.sort_by_key(|(mask, _)| **mask);
-        for (&mask, &plain) in masks {
+        for (mask, plain) in self.neutral() {
             let plain = add(Node::Const(plain));
             let same = add(Node::Binary(Binary::Eq, ids[mask], plain));
             is_plain = add(Node::Binary(Binary::And, is_plain, same));
@@ -198,6 +196,12 @@ impl<'a> Masking<'a> {
             .for_each(|it| it.to.at.strides[..rank - 1].copy_from_slice(&view.strides[..rank - 1]));
         tidy(&mut survey);
         (survey, view)
+    }
+
+    fn neutral(&self) -> Vec<(NodeId, Scalar)> {
+        let mut masks = Vec::from_iter(self.masks.clone());
+        masks.sort_by_key(|(mask, _)| *mask);
+        masks
     }
 
     fn plain(&self) -> Loop {

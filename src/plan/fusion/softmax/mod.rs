@@ -11,7 +11,7 @@ mod pull;
 
 use self::chain::{Chain, Exit};
 use crate::collections::{HashMap, HashSet};
-use crate::kernel::{Attention, BufferId, Emitter, Kernel};
+use crate::kernel::{Attention, BufferId, Emitter, Kernel, Tuning};
 use crate::plan::prune::prune;
 use crate::plan::work::{Storage, Task, Work};
 
@@ -23,9 +23,8 @@ const MOST_FEATURES: usize = 512;
 /// Fewer logits than this are left whole.
 const FEWEST_LOGITS: usize = 1 << 21;
 
-/// Without `has_kernel`, the device cannot run an [`Attention`], and only chains of one matrix are fused.
-pub(super) fn fuse_chains(work: &mut Work, has_kernel: bool) {
-    let mut tasks = Tasks::take(work);
+pub(super) fn fuse_chains(work: &mut Work, tuning: Tuning) {
+    let mut tasks = Tasks::take(work, tuning);
     let mut tried = HashSet::default();
     for id in 0..tasks.all.len() {
         let Some(source) = chain::source_of_softmax(&tasks, id).filter(|&source| tried.insert(source)) else {
@@ -33,11 +32,9 @@ pub(super) fn fuse_chains(work: &mut Work, has_kernel: bool) {
         };
         let Some(chain) = Chain::from_source(&mut tasks, source) else { continue };
         let [batch, queries, keys] = chain.shape;
-        if has_kernel && chain.is_attention() && chain.features() <= MOST_FEATURES {
-            if queries >= FEWEST_QUERIES && keys >= FEWEST_KEYS {
-                tasks.fuse(&chain, Form::Kernel);
-            }
-        } else if batch == 1 && queries * keys >= FEWEST_LOGITS {
+        let suits = queries >= FEWEST_QUERIES && keys >= FEWEST_KEYS && chain.features() <= MOST_FEATURES;
+        let is_fused = suits && chain.is_attention() && tasks.fuse(&chain, Form::Kernel).is_some();
+        if !is_fused && batch == 1 && queries * keys >= FEWEST_LOGITS {
             tasks.fuse(&chain, Form::Blocks);
         }
     }
@@ -64,6 +61,7 @@ struct Tasks {
     /// For each buffer that was there at the start, whether the host or a later step needs it.
     results: Vec<bool>,
     emit: Emitter,
+    tuning: Tuning,
 }
 
 /// Some exits of a chain, and the task that computes them.
@@ -73,11 +71,11 @@ struct Use {
 }
 
 impl Tasks {
-    fn take(work: &mut Work) -> Self {
+    fn take(work: &mut Work, tuning: Tuning) -> Self {
         let (all, order, readers, writers) = Default::default();
         let results = work.results();
         let emit = Emitter { buffers: std::mem::take(&mut work.buffers), ..Emitter::default() };
-        let mut tasks = Self { all, order, readers, writers, results, emit };
+        let mut tasks = Self { all, order, readers, writers, results, emit, tuning };
         tasks.order = work.tasks.drain(..).map(|task| tasks.add(task)).collect();
         tasks
     }
@@ -122,7 +120,7 @@ impl Tasks {
 
     /// Replaces a chain's tasks, unless one of its exits cannot be computed a row at a time.
     fn fuse(&mut self, chain: &Chain, form: Form) -> Option<()> {
-        let fits = |attention: &Attention| form == Form::Kernel || blocks::can_unroll(attention);
+        let fits = if form == Form::Kernel { self.tuning.runs_attention } else { blocks::can_unroll };
         let alone = |exit: &Exit| pull::attention(self, chain, std::slice::from_ref(exit)).filter(fits);
         let kernels: Vec<Attention> = chain.exits.iter().map(alone).collect::<Option<_>>()?;
         let mut names = self.all[chain.first].clone()?;
@@ -146,7 +144,7 @@ impl Tasks {
 
         let mut joined: Vec<Use> = Vec::new();
         for next in uses {
-            if joined.last_mut().and_then(|last| self.join(chain, last, &next)).is_none() {
+            if joined.last_mut().and_then(|last| self.join(chain, last, &next, fits)).is_none() {
                 joined.push(next);
             }
         }
@@ -154,7 +152,7 @@ impl Tasks {
             let task = self.all[id].as_mut()?;
             task.ops.clone_from(&names.ops);
             if let (Form::Blocks, Kernel::Attention(attention)) = (form, &task.kernel) {
-                blocks::unroll(attention, &mut self.emit);
+                blocks::unroll(attention, self.tuning.fewest_block_rows, &mut self.emit);
                 let (task, kernels) = (self.all[id].take()?, std::mem::take(&mut self.emit.kernels));
                 let parts = kernels.into_iter().map(|kernel| self.add(Task { kernel, ..task.clone() }));
                 let parts = parts.collect();
@@ -178,7 +176,13 @@ impl Tasks {
 
     /// Has `first` do the work of `second` too, unless `second` needs its results. What lies between the two and
     /// needs them then moves behind both.
-    fn join(&mut self, chain: &Chain, first: &mut Use, second: &Use) -> Option<()> {
+    fn join(
+        &mut self,
+        chain: &Chain,
+        first: &mut Use,
+        second: &Use,
+        fits: fn(&Attention) -> bool,
+    ) -> Option<()> {
         let (start, end) = (self.position(first.id)?, self.position(second.id)?);
         let mut late: HashSet<BufferId> = self.all[first.id].as_ref()?.kernel.writes().collect();
         let (mut early, mut delayed, mut holds_collective) = (Vec::new(), Vec::new(), false);
@@ -196,7 +200,7 @@ impl Tasks {
         }
         early.pop_if(|last| *last == second.id)?;
         let exits = [&first.exits[..], &second.exits].concat();
-        let kernel = Kernel::Attention(Box::new(pull::attention(self, chain, &exits)?));
+        let kernel = Kernel::Attention(Box::new(pull::attention(self, chain, &exits).filter(fits)?));
         self.all[first.id] = None;
         let task = Task { kernel, ..self.all[second.id].take()? };
         *first = Use { id: self.add(task), exits };

@@ -1,0 +1,406 @@
+//! Writes the kernel of one side of an attention.
+//!
+//! Reduction `n` of a thread's two rows is the array `rn`, and the sums of output `k` are the fragment `sumk`.
+
+use super::super::code::Code;
+use super::super::cost::{Cost, bytes_of};
+use super::super::stages::{needed, reach};
+use super::super::{Argument, Entry, Lowering, syntax};
+use super::element::Known;
+use super::online::Online;
+use super::{OWN, Output, Parts, Side, THREADS, tile_bytes, width};
+use crate::error::Result;
+use crate::kernel::{Affine, Loop, Node, NodeId, Reduce, Ty, View};
+
+pub(super) struct Writer<'a> {
+    pub lowering: &'a mut Lowering,
+    pub parts: &'a Parts<'a>,
+    pub code: Code,
+    side: Side,
+    /// The reductions that are finished at this point of the code, or the row values on the keys' side.
+    known: Known,
+    cost: Cost,
+}
+
+/// One walk over the side that the block does not own.
+struct Sweep<'a> {
+    body: &'a Loop,
+    reductions: Vec<NodeId>,
+    /// Each with its number.
+    outputs: Vec<(usize, &'a Output)>,
+    online: Option<&'a Online>,
+    /// A rare sweep has no second copy of its code for tiles that no mask touches.
+    is_rare: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(lowering: &'a mut Lowering, parts: &'a Parts<'a>, side: Side) -> Self {
+        Self { lowering, parts, code: Code::default(), side, known: Vec::new(), cost: Cost::default() }
+    }
+
+    /// `handover` takes the row values and each block's `Reach`.
+    pub fn queries(mut self, handover: Option<&[View; 2]>) -> Result<()> {
+        let (parts, outputs) = (self.parts, self.start());
+        let (body, types) = (&parts.attention.body, parts.attention.body.types());
+        self.survey();
+        let reductions =
+            Vec::from_iter((0..types.len()).filter(|&id| matches!(body.nodes[id], Node::Reduce(..))));
+        reductions
+            .iter()
+            .for_each(|&id| self.code.line(format!("{} r{id}[2];", syntax::value_type(types[id]))));
+        let mut left = outputs.clone();
+        if let Some(online) = &Online::of(body) {
+            let at_once =
+                if outputs.iter().all(|(_, it)| online.can_sum(it.weight)) { &outputs[..] } else { &[] };
+            left.drain(..at_once.len());
+            self.one_pass(online, at_once);
+            if online.is_guarded {
+                let (peak, total) = (online.peak, online.total);
+                self.code.line("bool is_odd = false;");
+                self.code.line(format!("EACH(h, 2) is_odd |= !isfinite(r{peak}[h] + r{total}[h]);"));
+                self.code.open("if (__syncthreads_or(is_odd))");
+                self.pass_by_pass(&reductions, at_once, true);
+                self.code.close();
+            }
+        } else {
+            self.pass_by_pass(&reductions, &[], false);
+        }
+        self.known = reductions.iter().map(|&id| (id, format!("r{id}[h]"))).collect();
+        self.sweep(Sweep { body, reductions: Vec::new(), outputs: left, online: None, is_rare: false });
+        self.store_row_results(handover);
+        self.finish(&outputs)
+    }
+
+    pub fn keys(mut self, [values, reaches]: &[View; 2]) -> Result<()> {
+        let (parts, outputs) = (self.parts, self.start());
+        for (name, view) in [("row_values", values), ("reaches", reaches)] {
+            let start = self.matrix(view);
+            self.code.line(format!("const auto* {name} = {start};"));
+        }
+        let value = |(index, &id): (usize, &NodeId)| (id, format!("rows.get({index}, column(n, i))"));
+        self.known = parts.row_values.iter().enumerate().map(value).collect();
+        let body = &parts.attention.body;
+        self.sweep(Sweep {
+            body,
+            reductions: Vec::new(),
+            outputs: outputs.clone(),
+            online: None,
+            is_rare: false,
+        });
+        self.finish(&outputs)
+    }
+
+    /// The positions on the block's side, and on the other.
+    fn lengths(&self) -> [usize; 2] {
+        let [_, queries, keys] = self.parts.attention.shape();
+        if self.side == Side::Queries { [queries, keys] } else { [keys, queries] }
+    }
+
+    /// The start of the block's own matrix of a batch, which counts as read or written once.
+    fn matrix(&mut self, view: &View) -> String {
+        self.cost.bytes += view.distinct_len() * view.dtype.size();
+        let start = self.code.pointer(syntax::element(view.dtype), self.lowering.start(view));
+        format!("{start} + (u64)batch * {}u", view.strides[0])
+    }
+
+    /// Finds the block's place, and starts to fetch its own rows.
+    fn start(&mut self) -> Vec<(usize, &'a Output)> {
+        let (parts, [own, _]) = (self.parts, self.lengths());
+        let (body, blocks) = (&parts.attention.body, own.div_ceil(OWN));
+        let largest = body.affines().map(|at| reach(body, at)).fold(body.len(), usize::max);
+        self.code.line(format!("typedef {} Index;", syntax::index_type(largest)));
+        self.code.line(format!("const u32 batch = blockIdx.x / {blocks}u;"));
+        // Under a causal mask the last queries and the first keys have the most to do, so they go first.
+        let backwards = if self.side == Side::Queries { format!("{} - ", blocks - 1) } else { String::new() };
+        self.code.line(format!("const int own = ({backwards}blockIdx.x % {blocks}u) * OWN;"));
+        let ([kept, walked], mut offset) = (parts.matrices(self.side), 2 * parts.stage_bytes(self.side));
+        for (index, view) in kept.into_iter().enumerate() {
+            self.code.line(format!("const {} kept{index}{{tile_address({offset})}};", tile_type(view, OWN)));
+            let start = self.matrix(view);
+            self.code.line(format!("kept{index}.fetch({start}, {});", extent(view, "own")));
+            offset += tile_bytes(OWN, view);
+        }
+        for (index, view) in walked.into_iter().enumerate() {
+            let start = self.matrix(view);
+            self.code.line(format!("const auto* matrix{index} = {start};"));
+        }
+        let outputs = Vec::from_iter(parts.outputs_on(self.side).enumerate());
+        for (index, output) in &outputs {
+            self.code.line(format!("Fragment<{}> sum{index};", width(&output.out)));
+        }
+        outputs
+    }
+
+    /// Opens a loop over a thread's two rows. Those past the end repeat the last.
+    fn open_rows(&mut self) {
+        self.code.open("EACH(h, 2)");
+        self.code
+            .line(format!("const int query = min(own + own_row(h), {}), key = 0;", self.lengths()[0] - 1));
+    }
+
+    /// Finds the keys that the thread's rows see, and the block's.
+    fn survey(&mut self) {
+        let keys = self.lengths()[1];
+        let Some(mask) = &self.parts.attention.mask else {
+            self.code.line(format!("const int seen_start[2] = {{}}, seen_end[] = {{{keys}, {keys}}};"));
+            return self.code.line(format!("const Reach reach = {{0, {keys}, 0, {keys}}};"));
+        };
+        self.code.line("int seen_start[2], seen_end[2];");
+        self.code.line("bool is_plain[2];");
+        self.open_rows();
+        let start = self.code.pointer("int", self.lowering.start(&mask.keys));
+        let distance = self.distance(&Affine { offset: 0, strides: mask.keys.strides.clone() });
+        self.code.line(format!("const int* seen = {start} + {distance};"));
+        self.code.line("seen_start[h] = seen[0], seen_end[h] = seen[1], is_plain[h] = seen[2];");
+        self.code.close();
+        self.code.line("const Reach reach = Reach::of(seen_start, seen_end, is_plain);");
+    }
+
+    /// Takes all reductions, and these outputs, in one sweep.
+    fn one_pass(&mut self, online: &Online, outputs: &[(usize, &Output)]) {
+        let Online { body, peak, total, sums, guards, .. } = online;
+        guards.iter().for_each(|id| self.code.line(format!("r{id}[0] = r{id}[1] = 0;")));
+        self.code.line(format!("fill(r{peak}, {});", syntax::constant(Reduce::Max.identity(Ty::F32))));
+        let reductions = Vec::from_iter([*total].into_iter().chain(sums.iter().copied()));
+        self.sweep(Sweep {
+            body,
+            reductions,
+            outputs: outputs.to_vec(),
+            online: Some(online),
+            is_rare: false,
+        });
+        // The difference is NaN for a row that sees nothing, as its results are without fusion.
+        self.code.line(format!("EACH(h, 2) r{total}[h] += r{peak}[h] - r{peak}[h];"));
+        self.code.line(format!("const float shares[] = {{1 / r{total}[0], 1 / r{total}[1]}};"));
+        self.scale(sums, outputs, "shares");
+    }
+
+    fn scale(&mut self, reductions: &[NodeId], outputs: &[(usize, &Output)], factors: &str) {
+        reductions.iter().for_each(|id| self.code.line(format!("EACH(h, 2) r{id}[h] *= {factors}[h];")));
+        outputs.iter().for_each(|(index, _)| self.code.line(format!("scale_rows(sum{index}, {factors});")));
+    }
+
+    /// Takes the reductions as the loop declares them, each after those that it needs, and then these outputs.
+    fn pass_by_pass(&mut self, reductions: &[NodeId], outputs: &[(usize, &Output)], is_rare: bool) {
+        let body = &self.parts.attention.body;
+        let phases = body.phases();
+        for phase in 1..=phases.iter().copied().max().unwrap_or(0) {
+            let now = Vec::from_iter(reductions.iter().copied().filter(|&id| phases[id] == phase));
+            self.sweep(Sweep { body, reductions: now.clone(), outputs: Vec::new(), online: None, is_rare });
+            self.known.extend(now.into_iter().map(|id| (id, format!("r{id}[h]"))));
+        }
+        self.sweep(Sweep { body, reductions: Vec::new(), outputs: outputs.to_vec(), online: None, is_rare });
+    }
+
+    fn sweep(&mut self, sweep: Sweep) {
+        if sweep.reductions.is_empty() && sweep.outputs.is_empty() {
+            return;
+        }
+        let (parts, side, types) = (self.parts, self.side as usize, sweep.body.types());
+        let ([kept, walked], step) = (parts.matrices(self.side), parts.step);
+        let place =
+            |list: &[&View], view: &View| list.iter().position(|&it| it == view).expect("it is listed");
+        let used = needed(sweep.body, sweep.roots(), |id| self.known.iter().any(|(known, _)| *known == id));
+        let loads =
+            sweep.body.nodes.iter().zip(used).filter(|(_, used)| *used).filter_map(|(it, _)| it.source());
+        let products =
+            indexmap::IndexSet::<usize>::from_iter(loads.filter_map(|from| parts.product_of(from)));
+        let factors = products.iter().map(|&index| &parts.factors[index][1 - side]);
+        let views = Vec::from_iter(factors.chain(sweep.outputs.iter().map(|(_, output)| &output.values)));
+        if !sweep.is_rare {
+            let ([own, other], batch) = (self.lengths(), parts.attention.shape()[0]);
+            let points = batch * own.next_multiple_of(OWN) * other.next_multiple_of(step);
+            self.cost.flops += 2 * points * views.iter().map(|view| width(view)).sum::<usize>();
+        }
+
+        for &id in &sweep.reductions {
+            let identity = syntax::constant(reduction(sweep.body, id).0.identity(types[id]));
+            self.code.line(format!("fill(r{id}, {identity});"));
+        }
+        for (index, output) in &sweep.outputs {
+            self.code.line(format!("EACH(n, {}) fill(sum{index}[n], 0.0f);", width(&output.out) / 8));
+        }
+        let (stage, mut offset, mut tiles, mut fetches) =
+            (parts.stage_bytes(self.side), 0, Vec::new(), Vec::new());
+        for (index, view) in walked.iter().enumerate() {
+            if views.contains(view) {
+                let ty = tile_type(view, step);
+                tiles.push(format!("const {ty} tile{index}{{tile_address(stage * {stage} + {offset})}};"));
+                fetches.push(format!("tile{index}.fetch(matrix{index}, {});", extent(view, "first")));
+            }
+            offset += tile_bytes(step, view);
+        }
+        let other = self.lengths()[1];
+        let (range, is_plain) = if self.side == Side::Queries {
+            (
+                "reach.start, reach.end, [](int) { return true; }".to_owned(),
+                format!("reach.is_plain(first, {step})"),
+            )
+        } else {
+            let count = parts.values_per_row();
+            tiles.push(format!("const RowValues<{count}, {step}> rows{{stage * {stage} + {offset}}};"));
+            fetches.push(format!("rows.fetch(row_values, {}, first);", other.next_multiple_of(OWN)));
+            let reach = "((const Reach*)reaches)[first / OWN]";
+            (
+                format!("0, {other}, [&](int first) {{ return {reach}.meets(own, OWN); }}"),
+                format!("{reach}.is_plain(own, OWN) && first + {step} <= {other}"),
+            )
+        };
+        self.code.open(format!("sweep<{step}>({range}, [&](int first, int stage)"));
+        tiles.iter().chain(&fetches).for_each(|line| self.code.line(line));
+        self.code.close();
+        self.code.open(", [&](int first, int stage)");
+        tiles.iter().for_each(|line| self.code.line(line));
+        for &index in &products {
+            let pair = &parts.factors[index];
+            let (left, right) = (place(&kept, &pair[side]), place(&walked, &pair[1 - side]));
+            self.code.line(format!("Fragment<{step}> product{index};"));
+            self.code.line(format!("multiply_rows(product{index}, kept{left}, tile{right});"));
+        }
+        sweep
+            .outputs
+            .iter()
+            .for_each(|(index, _)| self.code.line(format!("Fragment<{step}> weights{index};")));
+        if !sweep.is_rare {
+            let mut plain = sweep.body.clone();
+            for &(id, value) in parts.attention.mask.iter().flat_map(|mask| &mask.neutral) {
+                plain.nodes[id] = Node::Const(value);
+            }
+            self.code.open(format!("if ({is_plain})"));
+            self.tile(&sweep, &plain, true);
+            self.code.close();
+        }
+        self.code.open(if sweep.is_rare { "" } else { "else" });
+        self.tile(&sweep, sweep.body, false);
+        self.code.close();
+        for (index, output) in &sweep.outputs {
+            let values = place(&walked, &output.values);
+            self.code.line(format!("add_product(sum{index}, weights{index}, tile{values});"));
+        }
+        self.code.close();
+        self.code.line(");");
+        for &id in &sweep.reductions {
+            self.code.line(format!("join_lanes<{:?}, 4, 1>(r{id});", reduction(sweep.body, id).0));
+        }
+    }
+
+    /// Opens a loop over a thread's elements of a tile. `is_seen` is false past either end, and outside a row's keys.
+    fn open_elements(&mut self, is_plain: bool) {
+        let ([own, other], count) = (self.lengths(), self.parts.row_values.len());
+        self.code.open(format!("EACH(n, {}) EACH(i, 4)", self.parts.step / 8));
+        self.code.line("const int h = i / 2, across = first + column(n, i), down = own + own_row(h);");
+        let across = if is_plain { "across".to_owned() } else { format!("min(across, {})", other - 1) };
+        let down = format!("min(down, {})", own - 1);
+        let bound = |index: usize| format!("__float_as_int(rows.get({index}, column(n, i)))");
+        let (query, key, is_seen) = match self.side {
+            Side::Queries => (down, across, "seen_start[h] <= across && across < seen_end[h]".to_owned()),
+            Side::Keys => (across, down, format!("{} <= down && down < {}", bound(count), bound(count + 1))),
+        };
+        self.code.line(format!("const int query = {query}, key = {key};"));
+        self.code.line(format!("const bool is_seen = {};", if is_plain { "true" } else { &is_seen }));
+    }
+
+    /// Runs the loop's nodes on the products of one tile.
+    fn tile(&mut self, sweep: &Sweep, body: &Loop, is_plain: bool) {
+        let mut known = self.known.clone();
+        if let Some(&Online { score, peak, total, .. }) = sweep.online {
+            self.code.line(format!("Fragment<{}> scores;", self.parts.step));
+            self.code.line(format!("float peaks[] = {{r{peak}[0], r{peak}[1]}}, shifts[2], decays[2];"));
+            self.open_elements(is_plain);
+            self.evaluate(body, &[score], &known);
+            self.code.line(format!("scores[n][i] = v{score};"));
+            self.code.line(format!("if (is_seen) peaks[h] = Peak::join(peaks[h], v{score});"));
+            self.code.close();
+            self.code.line("join_lanes<Peak, 4, 1>(peaks);");
+            self.code.line(format!("raise_peaks(r{peak}, peaks, shifts, decays);"));
+            self.scale(&sweep.reductions, &sweep.outputs, "decays");
+            known.extend(
+                [(score, "scores[n][i]"), (peak, "shifts[h]"), (total, "1.0f")]
+                    .map(|(id, it)| (id, it.into())),
+            );
+        }
+        self.open_elements(is_plain);
+        self.evaluate(body, &Vec::from_iter(sweep.roots()), &known);
+        for &id in &sweep.reductions {
+            let (op, term) = reduction(body, id);
+            self.code.line(format!("if (is_seen) r{id}[h] = {op:?}::join(r{id}[h], v{term});"));
+        }
+        for (index, output) in &sweep.outputs {
+            self.code.line(format!("weights{index}[n][i] = is_seen ? v{} : 0.0f;", output.weight));
+        }
+        self.code.close();
+    }
+
+    fn store_row_results(&mut self, handover: Option<&[View; 2]>) {
+        let (parts, queries) = (self.parts, self.lengths()[0]);
+        let body = &parts.attention.body;
+        let stores = Vec::from_iter(body.stores.iter().filter(|it| !parts.attention.is_inner(it.to.buffer)));
+        let roots = Vec::from_iter(stores.iter().map(|it| it.value).chain(parts.row_values.iter().copied()));
+        self.open_rows();
+        self.code.line("if (threadIdx.x % 4 != 0) continue;");
+        self.code.line(format!("const bool is_live = own + own_row(h) < {queries};"));
+        self.evaluate(body, &roots, &self.known.clone());
+        for store in stores {
+            let (place, ty) = (self.element(&store.to), syntax::element(store.to.dtype));
+            self.code.line(format!("if (is_live) *({place}) = narrow<{ty}>(v{});", store.value));
+        }
+        if let Some([values, reaches]) = handover {
+            let start = self.matrix(values);
+            self.code.line(format!("float* values = {start} + own + own_row(h);"));
+            let bounds =
+                ["seen_start[h]", "is_live ? seen_end[h] : 0"].map(|it| format!("__int_as_float({it})"));
+            for (index, value) in parts.row_values.iter().map(|id| format!("v{id}")).chain(bounds).enumerate()
+            {
+                self.code.line(format!("values[{}] = {value};", index * values.strides[1]));
+            }
+            let start = self.matrix(reaches);
+            self.code.line(format!("if (threadIdx.x + h == 0) ((Reach*)({start}))[own / OWN] = reach;"));
+        }
+        self.code.close();
+    }
+
+    /// Stores the outputs, and launches the kernel.
+    fn finish(mut self, outputs: &[(usize, &Output)]) -> Result<()> {
+        let (parts, own) = (self.parts, self.lengths()[0]);
+        for (index, Output { out, .. }) in outputs {
+            let first = self.lowering.start(out).offset / out.dtype.size();
+            let is_even = [first, out.strides[0], out.strides[1], out.shape[2]].iter().all(|it| it % 2 == 0);
+            let (packed, start) = (1 + usize::from(is_even && out.strides[2] == 1), self.matrix(out));
+            let [features, down, across] = [out.shape[2], out.strides[1], out.strides[2]];
+            self.code.line(format!(
+                "store_rows<{packed}>({start}, sum{index}, own, {own}, {features}, {down}, {across});"
+            ));
+        }
+        self.cost.bytes += bytes_of(&parts.attention.body, |buffer| !parts.attention.is_inner(buffer));
+        let (code, arguments): (String, Vec<Argument>) = self.code.finish();
+        // Each further block takes 128 registers' worth of fragments from the others.
+        let sums: usize = outputs.iter().map(|(_, output)| width(&output.out)).sum();
+        let resident = if sums + parts.factors.len() * parts.step <= 2 * OWN { 3 } else { 2 };
+        let kind = if self.side == Side::Queries { "attention" } else { "attention_keys" };
+        let entry =
+            Entry { kind, threads: THREADS, resident, shared_bytes: parts.shared_bytes(self.side), code };
+        self.lowering.launch(entry, parts.attention.shape()[0] * own.div_ceil(OWN), arguments, self.cost)
+    }
+}
+
+impl Sweep<'_> {
+    /// The nodes that it needs at each point.
+    fn roots(&self) -> impl Iterator<Item = NodeId> {
+        let terms = self.reductions.iter().map(|&id| reduction(self.body, id).1);
+        terms.chain(self.outputs.iter().map(|(_, output)| output.weight))
+    }
+}
+
+fn reduction(body: &Loop, id: NodeId) -> (Reduce, NodeId) {
+    let Node::Reduce(op, term) = body.nodes[id] else { unreachable!("node {id} is not a reduction") };
+    (op, term)
+}
+
+fn tile_type(view: &View, rows: usize) -> String {
+    format!("Tile<{}, {rows}, {}>", syntax::element(view.dtype), width(view))
+}
+
+/// The arguments of `Tile::fetch` after the matrix.
+fn extent(view: &View, first: &str) -> String {
+    format!("{}, {first}, {}, {}", view.strides[1], view.shape[1], view.shape[2])
+}
