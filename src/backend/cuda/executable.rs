@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::compiled::Compiled;
 use super::cublas::Blas;
+use super::cudnn::Convolver;
 use super::driver::{Context, Memory};
 use super::lower::{Argument, Launch, Lowered, SCRATCH, TABLE, TICKETS};
 use super::nccl::Nccl;
@@ -29,6 +30,7 @@ pub(super) struct Executable {
 pub(super) struct Queue<'a> {
     pub stream: &'a Stream,
     pub blas: Option<&'a Blas>,
+    pub convolver: &'a Convolver,
     pub nccl: Option<&'a Nccl>,
 }
 
@@ -115,6 +117,7 @@ impl Executable {
                 queue.stream.launch(self.compiled.functions[*kernel], *blocks, *threads, arguments)
             },
             Launch::Gemm(gemm) => queue.blas.expect("loading a matrix product sets up cuBLAS").multiply(gemm),
+            Launch::Convolution(convolution, pointers) => queue.convolver.enqueue(convolution, *pointers),
         });
         outcome.map_err(|error| error.context(label))
     }

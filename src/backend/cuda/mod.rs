@@ -6,6 +6,7 @@ mod cache;
 mod compiled;
 #[expect(unsafe_code, reason = "calls cuBLAS")]
 mod cublas;
+mod cudnn;
 #[expect(unsafe_code, reason = "calls the driver")]
 mod driver;
 #[expect(unsafe_code, reason = "launches kernels")]
@@ -28,6 +29,8 @@ mod stream;
 mod tests;
 #[expect(unsafe_code, reason = "hands device memory to NCCL")]
 mod traffic;
+#[expect(unsafe_code, reason = "launches kernels")]
+mod trial;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,6 +39,7 @@ pub(crate) use probe::probe;
 
 use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
+use self::cudnn::Convolver;
 use self::driver::{Context, Driver, Memory, Module};
 use self::executable::{Executable, Queue};
 use self::fast_paths::FastPaths;
@@ -73,6 +77,7 @@ pub(crate) struct Cuda {
     staging: Staging,
     /// Slow to set up, so it waits for the first matrix product.
     blas: Option<Blas>,
+    convolver: Convolver,
     stream: Stream,
     context: Arc<Context>,
 }
@@ -102,6 +107,7 @@ impl Cuda {
             regions: Vec::new(),
             staging: Staging::new(&context),
             blas: None,
+            convolver: Convolver::default(),
             stream: Stream::new(&context)?,
             context,
         })
@@ -152,7 +158,15 @@ impl Cuda {
         let executable = self.executables.get_mut(id.0).and_then(Option::as_mut);
         let executable =
             executable.ok_or_else(|| Error::device(format!("executable {} is not loaded", id.0)))?;
-        Ok((executable, Queue { stream: &self.stream, blas: self.blas.as_ref(), nccl: self.nccl.as_ref() }))
+        Ok((
+            executable,
+            Queue {
+                stream: &self.stream,
+                blas: self.blas.as_ref(),
+                convolver: &self.convolver,
+                nccl: self.nccl.as_ref(),
+            },
+        ))
     }
 
     /// Lets queued work end before what it uses is released. A failure shows again at the next `read`.
@@ -213,7 +227,8 @@ impl Device for Cuda {
 
     fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId> {
         self.context.bind()?;
-        let lowered = lower::lower(dispatches, buffers, self.target)?;
+        let by_cudnn = self.plan_convolutions(dispatches)?;
+        let lowered = lower::lower(dispatches, buffers, self.target, by_cudnn)?;
         let multiplies = lowered.dispatches.iter().flatten().any(|launch| matches!(launch, Launch::Gemm(_)));
         if multiplies && self.blas.is_none() {
             self.blas = Some(Blas::new(self.cublas, &self.context, &self.stream, self.target.sm)?);

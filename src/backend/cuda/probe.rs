@@ -1,6 +1,7 @@
 //! Reports what a machine has of CUDA, without opening a GPU.
 
 use super::cublas::Cublas;
+use super::cudnn::Cudnn;
 use super::driver::Driver;
 use super::library::Version;
 use super::nvrtc::Nvrtc;
@@ -9,7 +10,7 @@ use crate::error::Result;
 /// One thing that running on CUDA needs.
 #[derive(Debug, Clone)]
 pub(crate) struct Finding {
-    /// `CUDA driver`, `GPU 0`, `NVRTC` or `cuBLAS`.
+    /// `CUDA driver`, `GPU 0`, `NVRTC`, `cuBLAS` or `cuDNN`.
     pub name: String,
     /// What was found; or what is wrong and how to fix it.
     pub outcome: Result<String>,
@@ -40,9 +41,12 @@ pub(crate) fn probe() -> Vec<Finding> {
         "NVRTC",
         nvrtc.map(|found| format!("{} ({})", found.version, found.file.path.display())),
     ));
+    let cudnn = Cudnn::get(cublas.as_ref().map_or(supported, |found| found.version));
     findings.push(finding(
         "cuBLAS",
         cublas.map(|found| format!("{} ({})", found.version, found.file.path.display())),
     ));
+    let cudnn = cudnn.map(|found| format!("{} ({})", found.version, found.file.path.display()));
+    findings.push(finding("cuDNN", cudnn.or_else(|missing| Ok(format!("optional; {missing}")))));
     findings
 }

@@ -57,7 +57,7 @@ impl Real for f64 {
 }
 
 #[inline(always)]
-fn decode(format: Format, bytes: &[u8]) -> f64 {
+pub fn decode(format: Format, bytes: &[u8]) -> f64 {
     format.decode(match *bytes {
         [a, b] => u16::from_le_bytes([a, b]).into(),
         [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),

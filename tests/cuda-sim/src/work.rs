@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use crate::context::Handle;
+use crate::convolution::Convolution;
 use crate::exec::Launch;
 use crate::gemm::Gemm;
 use crate::memory::{self, Buffer};
@@ -15,6 +16,7 @@ use crate::status::{Fault, Status};
 pub enum Work {
     Kernel(Launch),
     Gemm(Gemm),
+    Convolution(Convolution),
     Collective(Collective),
     Fill {
         to: u64,
@@ -83,6 +85,7 @@ impl Work {
         match self {
             Self::Kernel(launch) => launch.run()?,
             Self::Gemm(gemm) => gemm.run()?,
+            Self::Convolution(convolution) => convolution.run()?,
             Self::Collective(collective) => collective.run()?,
             Self::Fill { to, len, pattern } => memory::find(*to, *len)?.write(|bytes| match pattern[..] {
                 [byte] => bytes.fill(byte),
@@ -113,6 +116,7 @@ impl Work {
         match self {
             Self::Kernel(_) => "kernel",
             Self::Gemm(_) => "gemm",
+            Self::Convolution(_) => "convolution",
             Self::Collective(_) => "collective",
             Self::Fill { .. } => "memset",
             Self::StagedUpload { .. } | Self::Upload { .. } => "h2d",
@@ -127,6 +131,7 @@ impl Work {
         let details = match self {
             Self::Kernel(launch) => launch.details(),
             Self::Gemm(gemm) => gemm.details(),
+            Self::Convolution(convolution) => convolution.details(),
             Self::Collective(Collective { member, action, element, count, .. }) => format!(
                 "\"rank\":{},\"action\":\"{action:?}\",\"type\":\"{element:?}\",\"count\":{count}",
                 member.rank

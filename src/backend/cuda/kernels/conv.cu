@@ -102,3 +102,74 @@ DEVICE void depthwise(ConvShape shape, Index threads, T* to, const T* from, cons
     }
     store_all(to + thread * V, sums);
 }
+
+// One element of a convolution or of a gradient, term by term, for cuDNN's trial. Its geometry arrives at run time,
+// and its filter is [output channel, tap row, tap column, input channel].
+struct ConvReference {
+    ConvAxis down, across;
+    int images, groups, ins, outs, written;
+
+    static DEVICE ConvAxis axis(const u64* at) {
+        return {(int)at[0], (int)at[1], (int)at[2], (int)at[3], (int)at[4], (int)at[5]};
+    }
+
+    DEVICE ConvReference(const u64* at)
+        : down(axis(at)), across(axis(at + 6)), images(at[12]), groups(at[13]), ins(at[14]), outs(at[15]),
+          written(at[16]) {}
+
+    DEVICE u64 at_x(u64 image, int row, int column, int channel) const {
+        return ((image * down.inputs + row) * across.inputs + column) * groups * ins + channel;
+    }
+
+    DEVICE u64 at_filter(u64 out, int tap_row, int tap, int in) const {
+        return ((out * down.taps + tap_row) * across.taps + tap) * ins + in;
+    }
+
+    DEVICE u64 at_y(u64 image, int row, int column, int channel) const {
+        return ((image * down.outputs + row) * across.outputs + column) * groups * outs + channel;
+    }
+
+    template <class T> DEVICE float share(u64 element, int lane, const T* x, const T* filter, const T* y) const {
+        return written == 1 ? of_filter(element, lane, x, y) : of_image(element, lane, x, filter, y);
+    }
+
+    template <class T> DEVICE float of_image(u64 rest, int lane, const T* x, const T* filter, const T* y) const {
+        const bool forward = written == 2;
+        const int channel = take(rest, forward ? outs : ins);
+        const int group = take(rest, groups);
+        const int to_column = take(rest, forward ? across.outputs : across.inputs);
+        const int to_row = take(rest, forward ? down.outputs : down.inputs);
+        float sum = 0;
+        for (int tap_row = 0; tap_row < down.taps; tap_row++) {
+            const int row = forward ? down.input(to_row, tap_row) : down.output(to_row, tap_row);
+            for (int tap = 0; row >= 0 && tap < across.taps; tap++) {
+                const int column = forward ? across.input(to_column, tap) : across.output(to_column, tap);
+#pragma unroll 1
+                for (int other = lane; column >= 0 && other < (forward ? ins : outs); other += 32) {
+                    const int in = forward ? other : channel, out = group * outs + (forward ? channel : other);
+                    const T* cell = forward ? x + at_x(rest, row, column, group * ins + in)
+                                            : y + at_y(rest, row, column, out);
+                    sum += widen(*cell) * widen(filter[at_filter(out, tap_row, tap, in)]);
+                }
+            }
+        }
+        return sum;
+    }
+
+    template <class T> DEVICE float of_filter(u64 rest, int lane, const T* x, const T* y) const {
+        const int in = take(rest, ins);
+        const int tap = take(rest, across.taps);
+        const int tap_row = take(rest, down.taps);
+        const int out = rest, channel = out / outs * ins + in;
+        float sum = 0;
+#pragma unroll 1
+        for (u64 pixel = lane; pixel < (u64)images * down.outputs * across.outputs; pixel += 32) {
+            u64 image = pixel;
+            const int column = across.input(take(image, across.outputs), tap);
+            const int row = down.input(take(image, down.outputs), tap_row);
+            if (row < 0 || column < 0) continue;
+            sum += widen(x[at_x(image, row, column, channel)]) * widen(y[pixel * groups * outs + out]);
+        }
+        return sum;
+    }
+};

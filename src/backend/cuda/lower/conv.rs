@@ -1,7 +1,9 @@
-//! Convolutions: matrix products over unfolded patches, or direct kernels for depthwise ones.
+//! Convolutions: by cuDNN, as matrix products over unfolded patches, or by direct kernels for depthwise ones.
 
-use super::{Call, Lowering, int};
+use super::super::cudnn::Convolution;
+use super::{Argument, Call, Launch, Lowering, int};
 use crate::error::Result;
+use crate::ir::DType;
 use crate::kernel::{Conv, ConvTarget, Expr, View};
 
 const FILE: &str = include_str!("../kernels/conv.cu");
@@ -71,6 +73,10 @@ impl<'a> Windows<'a> {
 
 impl Lowering {
     pub(super) fn conv(&mut self, conv: &Conv) -> Result<()> {
+        let planned = Convolution::of(conv, self.target.sm).and_then(|it| self.by_cudnn.get_key_value(&it));
+        if let Some((&convolution, &workspace_bytes)) = planned {
+            return self.conv_by_cudnn(conv, convolution, workspace_bytes);
+        }
         let depthwise = conv.groups > 1 && conv.groups == conv.x.shape[3] && conv.groups == conv.y.shape[3];
         match conv.target {
             ConvTarget::Filter if depthwise => self.depthwise_filter_gradient(conv),
@@ -86,6 +92,23 @@ impl Lowering {
             }
             ConvTarget::Input => self.strided_input_gradient(conv),
         }
+    }
+
+    /// A tensor that does not lie as cuDNN wants it, as most filters do not, goes by way of a copy.
+    fn conv_by_cudnn(&mut self, conv: &Conv, convolution: Convolution, workspace_bytes: usize) -> Result<()> {
+        let given = [conv.x.clone(), conv.filter.permuted(&[0, 2, 3, 1]), conv.y.clone()];
+        let [x, filter, y] = given.each_ref().map(|view| {
+            let suits = view.is_dense() && self.start(view).offset.is_multiple_of(Convolution::ALIGNMENT);
+            if suits { view.clone() } else { self.scratch(view.dtype, &view.shape) }
+        });
+        let (used, written) =
+            ([x, filter, y, self.scratch(DType::Uint8, &[workspace_bytes])], convolution.written());
+        for read in (0..3).filter(|&index| index != written && used[index] != given[index]) {
+            self.map(&used[read], &given[read])?;
+        }
+        let pointers = used.each_ref().map(|view| Argument::Pointer(self.start(view)));
+        self.launches.push(Launch::Convolution(convolution, pointers));
+        if used[written] == given[written] { Ok(()) } else { self.map(&given[written], &used[written]) }
     }
 
     /// The filter's axes in `order`, as a dense matrix for each group whose columns begin at axis `columns`.

@@ -17,8 +17,10 @@ use indexmap::IndexSet;
 
 pub(super) use attention::runs_attention;
 pub(super) use matmul::{Gemm, Operand};
+pub(super) use syntax::element;
 
 use self::cost::Cost;
+use super::cudnn::{Convolution, Workspaces};
 use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -63,8 +65,15 @@ pub(super) struct Lowered {
 }
 
 pub(super) enum Launch<A = Argument> {
-    Kernel { kernel: usize, blocks: u32, threads: u32, arguments: Vec<A> },
+    Kernel {
+        kernel: usize,
+        blocks: u32,
+        threads: u32,
+        arguments: Vec<A>,
+    },
     Gemm(Gemm<A>),
+    /// By cuDNN, with the input, the filter, the output and the workspace.
+    Convolution(Convolution, [A; 4]),
 }
 
 impl Launch {
@@ -79,6 +88,9 @@ impl Launch {
                 let pointers = [value(a)?, value(b)?, value(c)?];
                 Launch::Gemm(Gemm { m, n, k, batches, operands, pointers, accumulate })
             }
+            Self::Convolution(convolution, [x, filter, y, workspace]) => {
+                Launch::Convolution(convolution, [value(x)?, value(filter)?, value(y)?, value(workspace)?])
+            }
         })
     }
 }
@@ -90,9 +102,15 @@ pub(super) enum Argument {
     Number(usize),
 }
 
-pub(super) fn lower(dispatches: &[Dispatch], buffers: &[Address], target: Target) -> Result<Lowered> {
+pub(super) fn lower(
+    dispatches: &[Dispatch],
+    buffers: &[Address],
+    target: Target,
+    by_cudnn: Workspaces,
+) -> Result<Lowered> {
     let mut lowering = Lowering {
         target,
+        by_cudnn,
         buffers: buffers.to_vec(),
         files: IndexSet::from([include_str!("../kernels/prelude.cu"), include_str!("../kernels/loops.cu")]),
         bodies: IndexSet::new(),
@@ -114,6 +132,7 @@ pub(super) fn lower(dispatches: &[Dispatch], buffers: &[Address], target: Target
 
 struct Lowering {
     target: Target,
+    by_cudnn: Workspaces,
     /// The executable's buffers, then those made in scratch memory.
     buffers: Vec<Address>,
     /// Source is kept in sets, so that what differs only in its arguments is compiled once.

@@ -4,7 +4,7 @@ use crate::ir::DType;
 use crate::kernel::{Binary, Node, NodeId, Scalar, Ty, Unary};
 
 /// The type of an element in memory.
-pub(super) fn element(dtype: DType) -> &'static str {
+pub(in super::super) fn element(dtype: DType) -> &'static str {
     match dtype {
         DType::Fp16 => "f16",
         DType::Bf16 => "bf16",

@@ -1,5 +1,6 @@
 //! Matrix products, convolutions, pooling and scatter-add.
 
+use super::super::Cuda;
 use super::{Case, H100, cuda};
 use crate::ir::DType::{self, Bf16, Fp16, Fp32, Fp64, Int64};
 use crate::kernel::{Conv, ConvTarget, Expr, Kernel, Matmul, Pool, PoolAxis, PoolKind, ScatterAdd, View};
@@ -104,9 +105,13 @@ fn an_epilogue_follows_its_matmul() {
     case.check(0.0);
 }
 
-#[test]
-#[ignore = "needs CUDA"]
-fn convolutions_and_their_gradients_round_once() {
+fn without_cudnn() -> Cuda {
+    let mut cuda = cuda();
+    cuda.paths.cudnn = false;
+    cuda
+}
+
+fn convolutions() -> Case {
     let mut case = Case::default();
     case.conv(Fp16, PLAIN);
     case.conv(Bf16, STRIDED);
@@ -117,7 +122,33 @@ fn convolutions_and_their_gradients_round_once() {
     case.conv(Fp16, Layer { stride: [2, 2], ..POINTWISE });
     case.conv(Bf16, DEPTHWISE);
     case.conv(Fp32, Layer { channels: [3, 3], groups: 3, ..PLAIN });
-    case.check(0.0);
+    case
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn convolutions_and_their_gradients_round_once() {
+    convolutions().check_on(without_cudnn(), 0.0);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn cudnn_takes_the_same_convolutions_and_rounds_once() {
+    let mut case = convolutions();
+    // One more row of outputs lies over padding that only the bottom has, and no tensor is aligned.
+    for target in [ConvTarget::Output, ConvTarget::Input, ConvTarget::Filter] {
+        let [x, filter, y] = [[2, 6, 5, 3], [5, 3, 3, 1], [2, 3, 5, 5]].map(|shape| {
+            let len = shape.iter().product();
+            case.input(Fp16, &[len + 1]).sliced(0, 1, len, 1).reshaped(&shape).unwrap()
+        });
+        let (stride, padding, dilation) = ([2, 1], [0, 0], [1, 1]);
+        case.kernels.push(Kernel::Conv(Conv { target, x, filter, y, stride, padding, dilation, groups: 1 }));
+    }
+    let mut cuda = cuda();
+    let planned = cuda.plan_convolutions(&case.dispatches()).unwrap();
+    assert_eq!(cuda.notes, [""; 0]);
+    assert_eq!(planned.len(), 3 * if cuda.target.sm < 80 { 5 } else { 6 });
+    case.check_on(cuda, 0.0);
 }
 
 #[test]
@@ -126,7 +157,7 @@ fn convolutions_work_in_pieces_within_a_small_workspace() {
     let mut case = Case::default();
     case.conv(Fp16, Layer { groups: 2, ..PLAIN });
     case.conv(Bf16, STRIDED);
-    let mut cuda = cuda();
+    let mut cuda = without_cudnn();
     cuda.target.patch_bytes = 2000;
     assert!(case.lowered(cuda.target).unwrap().dispatches.iter().all(|launches| launches.len() > 4));
     case.check_on(cuda, 0.0);

@@ -78,7 +78,7 @@ impl Case {
 
     fn lowered(&self, target: Target) -> crate::Result<Lowered> {
         let buffers = (0..self.buffers.len()).map(|index| Address { region: RegionId(index), offset: 0 });
-        lower(&self.dispatches(), &Vec::from_iter(buffers), target)
+        lower(&self.dispatches(), &Vec::from_iter(buffers), target, Default::default())
     }
 
     /// Every buffer after two runs, of which CUDA's second is a graph.
