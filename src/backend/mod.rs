@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::kernel::{Dispatch, Tuning};
 pub use ranks::World;
 pub(crate) use ranks::{Communicator, HostLink};
-pub(crate) use samples::self_test;
+pub(crate) use samples::{Outcome, Verdict, self_test};
 
 /// One allocation on a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -72,4 +72,9 @@ pub(crate) trait Device: Send {
 
     /// Runs an executable once and returns the time of each dispatch.
     fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>>;
+
+    /// Sends a lone process's collectives through the library that several would use, or says why that is missing.
+    fn connect_alone(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
 }

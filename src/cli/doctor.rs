@@ -16,7 +16,7 @@ pub(super) struct Doctor {
     /// Also check every kind of kernel on the device against a plain reference
     #[arg(long)]
     self_test: bool,
-    /// The device to test; with cuda, it is an error if CUDA cannot be used
+    /// The device to test; with cuda, or a self-test beside a GPU, it is an error if CUDA cannot be used
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     device: DeviceName,
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use super::{Cpu, Isa};
 use crate::backend::reference::Reference;
 use crate::backend::samples::{self, Case, Sampler};
-use crate::backend::{Address, Device, self_test};
+use crate::backend::{Address, Device};
 use crate::error::ErrorKind;
 use crate::ir::DType;
 use crate::kernel::{Binary, Emitter, Expr, Kernel, Loop, Reduce, Scalar, Unary, View};
@@ -37,13 +37,6 @@ fn check(cases: impl IntoIterator<Item = Case>) {
             );
         }
     }
-}
-
-#[test]
-fn the_self_test_passes() {
-    let outcomes = self_test(&mut Cpu::new(2).unwrap()).unwrap();
-    assert!(outcomes.len() > 50);
-    outcomes.iter().for_each(|outcome| assert_eq!(outcome.mismatch, None, "{}", outcome.name));
 }
 
 #[test]

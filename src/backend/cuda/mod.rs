@@ -35,7 +35,7 @@ mod trial;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use probe::probe;
+pub(crate) use probe::{has_gpu, probe};
 
 use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
@@ -265,6 +265,13 @@ impl Device for Cuda {
         let times = executable.profile(queue)?;
         self.staging.recycle();
         Ok(times)
+    }
+
+    fn connect_alone(&mut self) -> Result<Option<String>> {
+        match nccl::absence() {
+            None => self.connect(&World::default()).map(|()| None),
+            absence => Ok(absence),
+        }
     }
 }
 

@@ -33,6 +33,11 @@ struct Library {
     _file: Opened,
 }
 
+/// Why NCCL cannot be loaded, if it cannot.
+pub(super) fn absence() -> Option<String> {
+    Library::get().err().map(|error| error.to_string())
+}
+
 impl Library {
     fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();

@@ -50,3 +50,13 @@ pub(crate) fn probe() -> Vec<Finding> {
     findings.push(finding("cuDNN", cudnn.or_else(|missing| Ok(format!("optional; {missing}")))));
     findings
 }
+
+/// Whether there is an NVIDIA GPU, usable or not.
+pub(crate) fn has_gpu() -> bool {
+    let Err(error) = Driver::get().and_then(|driver| driver.gpu(0)) else { return true };
+    if error.message.starts_with("no NVIDIA driver was found") {
+        // The kernel's module lists its GPUs even in a container that was not given the driver's library.
+        return std::fs::read_dir("/proc/driver/nvidia/gpus").is_ok_and(|mut gpus| gpus.next().is_some());
+    }
+    !error.message.starts_with("the NVIDIA driver sees no GPU")
+}

@@ -2,47 +2,23 @@
 
 mod kernels;
 mod loops;
+mod running;
+mod self_test;
+mod sizes;
+mod suite;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::reference::Reference;
-use super::{Address, Device, ExecutableId};
-use crate::error::Result;
 use crate::ir::DType;
 use crate::kernel::scalar::derive_key;
 use crate::kernel::{BufferId, Dispatch, Kernel, Scalar, Ty, View};
 pub(crate) use kernels::{conv, matmul, norms, pool, scatter_add};
 pub(crate) use loops::{group, random_loop};
-
-const FLOATS: [DType; 4] = [DType::Fp32, DType::Bf16, DType::Fp16, DType::Fp64];
-
-/// How one case of the self-test went.
-#[derive(Debug, Clone)]
-pub(crate) struct Outcome {
-    pub name: String,
-    /// The first difference from the reference.
-    pub mismatch: Option<String>,
-}
-
-/// Checks every kind of kernel against the reference. An error means that the device could not run one.
-pub(crate) fn self_test(device: &mut dyn Device) -> Result<Vec<Outcome>> {
-    let mut cases: Vec<Case> = (0..24).map(|seed| random_loop(seed, 1500)).collect();
-    cases.extend((0..2).map(|seed| group(seed, 4, 300)));
-    for (seed, dtype) in (0..).step_by(4).zip(FLOATS) {
-        cases.push(norms(dtype, 5, 150));
-        cases.extend((seed..seed + 4).map(|seed| matmul(seed, dtype, 24)));
-        cases.extend((seed..seed + 3).map(|seed| conv(seed, dtype)));
-        cases.extend((seed..seed + 4).map(|seed| pool(seed, dtype, 6)));
-        cases.push(scatter_add(seed, dtype, 12));
-    }
-    let outcome = |case: Case| {
-        let mismatch = case.mismatch(device).map_err(|error| error.context(&case.name))?;
-        Ok(Outcome { name: case.name, mismatch })
-    };
-    cases.into_iter().map(outcome).collect()
-}
+pub(crate) use self_test::{Outcome, Verdict, self_test};
 
 /// Steps, and what their buffers hold before they run.
 #[derive(Debug, Clone)]
@@ -51,6 +27,9 @@ pub(crate) struct Case {
     pub dispatches: Vec<Dispatch>,
     pub buffers: Vec<Data>,
 }
+
+/// The bytes of each buffer.
+type Contents = Vec<Vec<u8>>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Data {
@@ -61,35 +40,38 @@ pub(crate) struct Data {
 }
 
 impl Case {
-    /// Puts each buffer in a region of its own.
-    pub fn load(&self, device: &mut dyn Device) -> Result<(ExecutableId, Vec<Address>)> {
-        let mut addresses = Vec::new();
-        for data in &self.buffers {
-            addresses.push(Address { region: device.alloc(data.bytes.len())?, offset: 0 });
-            device.write(addresses[addresses.len() - 1], &data.bytes)?;
+    /// One case that does the work of all. Its buffers are theirs, in order.
+    fn joined(cases: &[Self]) -> Self {
+        let mut whole = Self { name: String::new(), dispatches: Vec::new(), buffers: Vec::new() };
+        for case in cases {
+            let moved = |buffer: BufferId| BufferId(whole.buffers.len() + buffer.0);
+            for mut dispatch in case.dispatches.iter().cloned() {
+                dispatch.kernel.rename(moved);
+                whole.dispatches.push(Dispatch { guard: dispatch.guard.map(moved), ..dispatch });
+            }
+            whole.buffers.extend_from_slice(&case.buffers);
         }
-        Ok((device.load(&self.dispatches, &addresses)?, addresses))
+        whole
     }
 
-    /// What each buffer holds after one run.
-    pub fn run(&self, device: &mut dyn Device) -> Result<Vec<Vec<u8>>> {
-        let (executable, addresses) = self.load(device)?;
-        device.run(executable)?;
-        let mut results: Vec<Vec<u8>> = self.buffers.iter().map(|data| vec![0; data.bytes.len()]).collect();
-        device.read(&mut Vec::from_iter(
-            addresses.iter().copied().zip(results.iter_mut().map(Vec::as_mut_slice)),
-        ))?;
-        device.unload(executable);
-        addresses.iter().for_each(|address| device.free(address.region));
-        Ok(results)
+    fn contents(&self) -> Contents {
+        self.buffers.iter().map(|data| data.bytes.clone()).collect()
     }
 
-    /// The first element that the device gets wrong, in words.
-    pub fn mismatch(&self, device: &mut dyn Device) -> Result<Option<String>> {
-        Ok(self.compare(&self.run(device)?, &self.run(&mut Reference::default())?))
+    /// Other data of the same kind: each float moves on by one place, and each guard is flipped.
+    fn changed_contents(&self) -> Contents {
+        let mut contents = self.contents();
+        for (bytes, data) in contents.iter_mut().zip(&self.buffers).filter(|(_, data)| data.dtype.is_float())
+        {
+            bytes.rotate_right(data.dtype.size().min(data.bytes.len()));
+        }
+        for BufferId(guard) in self.dispatches.iter().filter_map(|dispatch| dispatch.guard) {
+            contents[guard][0] = u8::from(self.buffers[guard].bytes[0] == 0);
+        }
+        contents
     }
 
-    /// Compares the results of two runs.
+    /// The first element of the results of a run that is wrong, in words.
     pub fn compare(&self, found: &[Vec<u8>], expected: &[Vec<u8>]) -> Option<String> {
         self.buffers.iter().enumerate().filter(|(id, _)| found[*id] != expected[*id]).find_map(
             |(id, data)| {
@@ -178,11 +160,13 @@ impl Sampler {
     }
 
     pub fn finish(self, name: String, kernel: Kernel, guard: Option<BufferId>) -> Case {
-        Case {
-            dispatches: vec![Dispatch { kernel, guard, label: name.clone() }],
-            name,
-            buffers: self.buffers,
-        }
+        self.finish_all(name, vec![kernel], guard)
+    }
+
+    /// A case whose kernels run in turn.
+    pub fn finish_all(self, name: String, kernels: Vec<Kernel>, guard: Option<BufferId>) -> Case {
+        let dispatch = |kernel| Dispatch { kernel, guard, label: name.clone() };
+        Case { dispatches: kernels.into_iter().map(dispatch).collect(), name, buffers: self.buffers }
     }
 }
 
@@ -192,20 +176,5 @@ fn tolerance(dtype: DType) -> f64 {
         DType::Fp16 => 1e-3,
         DType::Fp32 => 4e-6,
         _ => 1e-13,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_wrong_element_is_reported() {
-        let case = matmul(0, DType::Bf16, 8);
-        let expected = case.run(&mut Reference::default()).unwrap();
-        let mut found = expected.clone();
-        assert_eq!(case.compare(&found, &expected), None);
-        found[2][0] ^= 1;
-        assert!(case.compare(&found, &expected).unwrap().starts_with("element 0 of buffer 2"));
     }
 }

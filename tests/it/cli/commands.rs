@@ -125,17 +125,6 @@ fn the_doctor_and_the_device_choice_agree_about_cuda() {
 }
 
 #[test]
-fn the_cpu_passes_the_self_test() {
-    Sandbox::new().run("doctor --self-test --device cpu").ok().prints(&["agree with the reference"]);
-}
-
-#[test]
-#[ignore = "needs CUDA"]
-fn cuda_passes_the_self_test() {
-    Sandbox::new().run("doctor --self-test --device cuda").ok().prints(&["cuda", "agree with the reference"]);
-}
-
-#[test]
 fn completions_know_the_commands_and_flags() {
     for shell in ["bash", "zsh", "fish"] {
         Sandbox::new().run(&format!("completions {shell}")).ok().prints(&["rewrite", "loss-scale"]);

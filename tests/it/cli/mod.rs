@@ -17,6 +17,7 @@ pub mod ordinary_programs;
 pub mod paddle_cases;
 mod paddle_exports;
 mod released;
+mod self_test;
 mod training;
 mod usage;
 

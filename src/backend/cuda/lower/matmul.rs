@@ -5,6 +5,9 @@ use crate::error::Result;
 use crate::ir::DType;
 use crate::kernel::View;
 
+/// A grid has at most this many layers, and some of cuBLAS's kernels give one to each matrix of a batch.
+const MAX_BATCHES: usize = 65_535;
+
 /// `c = a x b` on column-major matrices, or with `accumulate`, `c += a x b`.
 pub(in super::super) struct Gemm<A> {
     pub m: i32,
@@ -30,6 +33,13 @@ impl Lowering {
     pub(super) fn multiply(&mut self, a: &View, b: &View, out: &View, accumulate: bool) -> Result<()> {
         if a.dtype == DType::Bf16 && self.target.sm < 80 {
             return self.multiply_widened(a, b, out, accumulate);
+        }
+        if out.shape[0] > MAX_BATCHES {
+            return (0..out.shape[0]).step_by(MAX_BATCHES).try_for_each(|first| {
+                let [a, b, out] =
+                    [a, b, out].map(|it| it.sliced(0, first, MAX_BATCHES.min(it.shape[0] - first), 1));
+                self.multiply(&a, &b, &out, accumulate)
+            });
         }
         // A row-major matrix is its own transpose in column-major order, so cuBLAS gets the factors swapped.
         let gemm = Gemm {
