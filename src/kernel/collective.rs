@@ -19,6 +19,7 @@ pub(crate) struct Collective {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Exchange {
     Sum,
+    /// As for `Min`, a NaN may win or be dropped.
     Max,
     Min,
     /// The values of this rank.

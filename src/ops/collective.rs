@@ -2,7 +2,7 @@
 
 use super::{Form, Holds, Lower, OpDef, OpResult, Precision, Slot};
 use crate::ir::DType;
-use crate::kernel::{Collective, Exchange, Kernel};
+use crate::kernel::{Collective, Emitter, Exchange, Expr, Kernel, View};
 
 pub(super) fn defs() -> Vec<OpDef> {
     vec![
@@ -70,11 +70,28 @@ fn broadcast() -> OpDef {
 
 fn lower(cx: &mut Lower, exchange: Exchange) -> OpResult {
     let (x, out) = (cx.input("X")?, cx.output("Out")?);
-    if out.len() > 0 {
+    if out.len() == 0 {
+        return Ok(());
+    }
+    if x.dtype.is_float() && matches!(exchange, Exchange::Max | Exchange::Min) {
+        extreme(cx.emit, exchange, &x, &out);
+    } else {
         let input = cx.emit.dense(&x);
         cx.emit.kernels.push(Kernel::Collective(Collective { exchange, input, out }));
     }
     Ok(())
+}
+
+/// A NaN on any rank wins, so that it is noticed. NCCL would drop it, so the ranks also exchange where they have one.
+fn extreme(emit: &mut Emitter, exchange: Exchange, x: &View, out: &View) {
+    let is_nan = emit.alloc(DType::Uint8, &x.shape);
+    emit.map(&is_nan, Expr::load(x).differs(x));
+    let [number, any_nan] = [(exchange, emit.dense(x)), (Exchange::Max, is_nan)].map(|(exchange, input)| {
+        let out = emit.alloc(input.dtype, &input.shape);
+        emit.kernels.push(Kernel::Collective(Collective { exchange, input, out: out.clone() }));
+        out
+    });
+    emit.map(out, Expr::load(&any_nan).gt(0).select(f64::NAN, &number));
 }
 
 fn wait(name: &str) -> OpDef {

@@ -138,7 +138,6 @@ where
     }
 }
 
-/// A NaN wins a maximum or minimum.
 fn join<T: Copy + PartialOrd>(exchange: Exchange, totals: &mut [T], terms: &[T], add: impl Fn(T, T) -> T) {
     let pairs = totals.iter_mut().zip(terms.iter().copied());
     if exchange == Exchange::Sum {
@@ -146,7 +145,7 @@ fn join<T: Copy + PartialOrd>(exchange: Exchange, totals: &mut [T], terms: &[T],
     }
     for (total, term) in pairs {
         let wins = if exchange == Exchange::Max { term > *total } else { term < *total };
-        if wins || term.partial_cmp(&term).is_none() {
+        if wins {
             *total = term;
         }
     }
