@@ -81,6 +81,11 @@ class Session:
         if native.is_data_parallel:
             warn("the program is for several ranks, and a session is one; its gradients may be too small")
         self._inputs, self._outputs = set(program.inputs), program.outputs
+        self._warn_of_device()
+
+    def _warn_of_device(self) -> None:
+        for note in self._native.take_notes():
+            warn(note)
 
     @property
     def steps_done(self) -> int:
@@ -110,6 +115,7 @@ class Session:
         if not wanted:
             raise _native.Error("the program lists no outputs; give the `names` of the variables to compute")
         values = from_native(self._native.predict(to_native(batch, self._inputs), wanted))
+        self._warn_of_device()
         return {name: values[name] for name in wanted}
 
     def set_lr(self, lr: float) -> None:

@@ -82,6 +82,8 @@ impl Listener {
 
     pub fn hear(&self, event: Event) -> halfpass::Result<()> {
         let told = match event {
+            // Python shows no log by default, and these must be seen.
+            Event::Note(text) if text.starts_with("CUDA: ") => ("warning", text, 0, 0),
             Event::Note(text) => ("note", text, 0, 0),
             Event::Warning(text) => ("warning", text, 0, 0),
             Event::Progress { done, total, doing, .. } => ("progress", doing, done, total),

@@ -201,6 +201,10 @@ impl Session {
         work(py, || self.with(|trainer| Ok(trainer.session.steps_done())))
     }
 
+    fn take_notes(&self, py: Python) -> PyResult<Vec<String>> {
+        work(py, || self.with(|trainer| Ok(trainer.session.take_notes())))
+    }
+
     fn device(&self, py: Python) -> PyResult<&'static str> {
         work(py, || self.with(|trainer| Ok(trainer.session.device())))
     }

@@ -157,6 +157,7 @@ fn audit_one(
     if let Some(Search::Found(cure)) = &mut search {
         gaps.widen(&mut cure.policy, &cure.added);
     }
+    observer.note_device(auditor.session)?;
     let title = path.map_or("a program".to_owned(), |path| path.display().to_string());
     Ok(AuditReport::new(title, auditor.subject.model, reports, search, gaps.unmeasured, observer.spelling))
 }
@@ -187,6 +188,7 @@ fn open<'s>(
 ) -> Result<(Auditor<'s>, u64)> {
     let AuditOptions { steps, tolerance, weights, resume, .. } = options;
     observer.note_fallback(session.fell_back)?;
+    observer.note_device(session)?;
     if let Some(weights) = weights {
         observer
             .note(session.load(&weights).map_err(|error| error.context(setting("weights")))?.to_string())?;

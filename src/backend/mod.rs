@@ -9,6 +9,8 @@ pub(crate) mod samples;
 
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::error::Result;
 use crate::kernel::{Dispatch, Tuning};
 pub use ranks::World;
@@ -58,6 +60,15 @@ pub(crate) trait Device: Send {
     fn free(&mut self, region: RegionId);
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Whether [`Self::prefetch`] does anything.
+    fn prefetches(&self) -> bool {
+        false
+    }
+
+    /// Starts to take in what is likely to be written next, beside the work that is queued. A `write` of one of these
+    /// very slices is then quick. It changes no result.
+    fn prefetch(&mut self, _tensors: Vec<Bytes>) {}
 
     /// Fills every slice, waiting for the device once.
     fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()>;

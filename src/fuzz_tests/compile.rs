@@ -79,5 +79,5 @@ fn run_a_step(program: &Program) -> Result<()> {
     let mut session = open(program)?;
     let data = Dataset::synthetic(&session.inputs, Some(2), 0)
         .or_else(|_| Dataset::synthetic(&session.inputs, None, 0))?;
-    session.train_on(&data.batch((0..data.batch_size).collect())?).map(drop)
+    session.train_on(&data.batch((0..data.batch_size).collect())?, &mut Vec::new).map(drop)
 }

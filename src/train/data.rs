@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::domain::Domain;
 use super::supply::StandIn;
 use crate::error::{Error, Result, suggest};
@@ -49,6 +51,11 @@ impl Batch {
 
     pub fn feeds(&self) -> Vec<&[u8]> {
         self.tensors.values().map(Tensor::bytes).collect()
+    }
+
+    /// [`Self::feeds`], for a device to hold on to.
+    pub fn shared_feeds(&self) -> Vec<Bytes> {
+        self.tensors.values().map(Tensor::shared_bytes).collect()
     }
 
     /// The error for an index that the device found out of range, with its row in the data set.

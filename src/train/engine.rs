@@ -6,6 +6,8 @@ mod cuda_tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::backend::{Address, Device, ExecutableId, RegionId};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Block, Program, Role, Tensor, TensorType};
@@ -16,6 +18,9 @@ use crate::plan::{self, BadIndex, Place, Plan, State, Work};
 /// A plan that an engine has compiled.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct PlanId(usize);
+
+/// Gives the data of the run after this one, or nothing if that is not known.
+pub(crate) type NextFeed<'a> = &'a mut dyn FnMut() -> Vec<Bytes>;
 
 /// The size of a plan.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,6 +92,10 @@ impl Engine {
     /// `cpu` or `cuda`.
     pub fn device_name(&self) -> &'static str {
         self.device.name()
+    }
+
+    pub fn take_notes(&mut self) -> Vec<String> {
+        self.device.take_notes()
     }
 
     /// The layout of the persistable variables.
@@ -235,8 +244,16 @@ impl Engine {
     ///
     /// `feed` has the bytes of each data variable, in the order of the map that the plan was compiled with.
     pub fn run(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<()> {
+        self.run_before(id, key, feed, &mut Vec::new)
+    }
+
+    /// As [`Self::run`]. A device that prefetches asks for the next run's feed, and takes it in while it computes.
+    pub fn run_before(&mut self, id: PlanId, key: u64, feed: &[&[u8]], next: NextFeed) -> Result<()> {
         let executable = self.begin(id, key, feed)?;
         self.device.run(executable)?;
+        if let Some(tensors) = self.device.prefetches().then(next).filter(|tensors| !tensors.is_empty()) {
+            self.device.prefetch(tensors);
+        }
         self.end(id, feed)
     }
 

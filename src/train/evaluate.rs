@@ -92,12 +92,14 @@ impl Session {
         mut observer: impl FnMut(Event<'_>) -> Result<()>,
     ) -> Result<Evaluation> {
         let mut observer = Observer { send: &mut observer, spelling: self.options.spelling };
+        observer.note_device(self)?;
         let batches = self.open_for_evaluation(data, None, &mut observer)?;
         let mut done = 0;
-        self.evaluate_all(&batches, &mut || {
+        let evaluation = self.evaluate_all(&batches, &mut || {
             done += 1;
             observer.progress(done, batches.count() as u64, "evaluating")
-        })
+        })?;
+        observer.note_device(self).map(|()| evaluation)
     }
 
     /// A table's columns are matched by name to those of `like`.

@@ -65,6 +65,11 @@ impl Observer<'_> {
         (self.send)(Event::Progress { done, total, doing })
     }
 
+    /// Passes on what the session's device has had to say.
+    pub fn note_device(&mut self, session: &mut Session) -> Result<()> {
+        session.take_notes().iter().try_for_each(|note| self.note(note))
+    }
+
     /// Says so if the automatic choice of a device fell back to the CPU.
     pub fn note_fallback(&mut self, fell_back: bool) -> Result<()> {
         let text = "running on the CPU, since CUDA is not available; `halfpass doctor` says what is missing";

@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::data::{Batch, FeedTypes, Input};
 use super::domain::domains;
-use super::engine::{Engine, EngineOptions, PlanId};
+use super::engine::{Engine, EngineOptions, NextFeed, PlanId};
 use super::evaluate::Metrics;
 use super::ranks::require_same_program;
 use super::variants::{MOST_KEPT, Variants};
@@ -243,6 +243,13 @@ impl Session {
         self.engine.device_name()
     }
 
+    /// What the device has had to say since the last call, such as that a library was given up on. Each note begins
+    /// with `CUDA: `. Work that has an observer sends them there instead, as [`Event::Note`](crate::Event::Note).
+    pub fn take_notes(&mut self) -> Vec<String> {
+        let notes = self.engine.take_notes().into_iter();
+        notes.map(|note| format!("{}: {note}", self.device().to_uppercase())).collect()
+    }
+
     /// The number of steps done, counting those before a resume.
     pub fn steps_done(&self) -> u64 {
         self.step
@@ -257,7 +264,7 @@ impl Session {
     /// If the batch does not fit the program, an index in it is out of range, or the device fails.
     pub fn step(&mut self, batch: &BTreeMap<String, Tensor>) -> Result<StepReport> {
         let batch = self.batch_of(("the batch", batch), None, |session| session.inputs.clone())?;
-        self.train_on(&batch)
+        self.train_on(&batch, &mut Vec::new)
     }
 
     /// Sets the learning rate for the steps that follow. A checkpoint keeps it.
@@ -308,12 +315,12 @@ impl Session {
     }
 
     /// A step that also finds out, if it is skipped, which gradients are to blame.
-    pub(crate) fn train_on(&mut self, batch: &Batch) -> Result<StepReport> {
-        self.sized_for(batch, |session| session.advance_and_blame(batch))
+    pub(crate) fn train_on(&mut self, batch: &Batch, next: NextFeed) -> Result<StepReport> {
+        self.sized_for(batch, |session| session.advance_and_blame(batch, next))
     }
 
-    fn advance_and_blame(&mut self, batch: &Batch) -> Result<StepReport> {
-        let mut report = self.advance(batch)?;
+    fn advance_and_blame(&mut self, batch: &Batch, next: NextFeed) -> Result<StepReport> {
+        let mut report = self.advance(batch, next)?;
         if report.skipped {
             // That needs memory of its own; a run that cannot spare it only goes without the names.
             let names = self.bad_gradients(batch, &report);
@@ -324,7 +331,7 @@ impl Session {
     }
 
     /// One step and nothing else.
-    pub(crate) fn advance(&mut self, batch: &Batch) -> Result<StepReport> {
+    pub(crate) fn advance(&mut self, batch: &Batch, next: NextFeed) -> Result<StepReport> {
         let plan = self.step_plan(batch.types())?;
         if let (None, Some(name)) = (self.scale, self.training.loss_scale.clone()) {
             self.scale = self.get(&name).ok().as_ref().map(mean);
@@ -332,7 +339,7 @@ impl Session {
         // Another template's forward pass, between two steps, is no step.
         let counts = batch.template.is_none() || self.reported.updates;
         self.passes = if counts { 0 } else { self.passes + 1 };
-        let values = self.run(&plan, self.step ^ self.passes.reverse_bits(), batch);
+        let values = self.run_before(&plan, self.step ^ self.passes.reverse_bits(), batch, next);
         self.spoiled = values.is_err();
         let values = values.map_err(|mut error| {
             let has_written = self.reported.updates && self.engine.bad_index().is_some();
@@ -402,7 +409,11 @@ impl Session {
 
     /// Runs a plan with the random numbers of `step`, and returns what it fetches.
     pub(crate) fn run(&mut self, plan: &Plan, step: u64, batch: &Batch) -> Result<Vec<Tensor>> {
-        let ran = self.engine.run(plan.id, self.key(step), &batch.feeds());
+        self.run_before(plan, step, batch, &mut Vec::new)
+    }
+
+    fn run_before(&mut self, plan: &Plan, step: u64, batch: &Batch, next: NextFeed) -> Result<Vec<Tensor>> {
+        let ran = self.engine.run_before(plan.id, self.key(step), &batch.feeds(), next);
         ran.map_err(|error| self.engine.bad_index().map_or(error, |bad| batch.blame(bad.clone())))?;
         (0..plan.fetches).map(|index| self.engine.fetched_tensor(plan.id, index)).collect()
     }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::iter::Peekable;
 use std::path::Path;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::data::{Batch, Dataset, FeedTypes, Input};
@@ -28,6 +30,7 @@ pub struct Data<'a> {
     pub(super) source: Source<'a>,
     pub(super) batch_size: Option<usize>,
     shuffle: bool,
+    prefetch: bool,
     pub(super) label_column: Option<String>,
     pub(super) supply: Option<Supply>,
     /// Those of other files, whose order a table's columns are to take.
@@ -84,6 +87,15 @@ impl<'a> Data<'a> {
     #[must_use]
     pub fn shuffle(self, shuffle: bool) -> Self {
         Self { shuffle, ..self }
+    }
+
+    /// Lets training on a GPU take each of an iterator's batches one step early, and upload it during that step.
+    ///
+    /// The iterator must then not wait for the results of the step before, and a run that is stopped has taken one
+    /// batch more than it has used. Files and tensors are prefetched without this.
+    #[must_use]
+    pub fn prefetch(self, prefetch: bool) -> Self {
+        Self { prefetch, ..self }
     }
 
     /// The column of a CSV file that holds the label: its name, or its position from 0 (negative from the end).
@@ -170,7 +182,7 @@ impl<'a> Data<'a> {
         like: Option<&Feed>,
         plan: impl FnOnce(&mut Session, FeedTypes) -> Result<()>,
     ) -> Result<Feed<'a>> {
-        let Self { source, batch_size, shuffle, label_column, supply, headers } = self;
+        let Self { source, batch_size, shuffle, prefetch, label_column, supply, headers } = self;
         match (&source, inputs.first()) {
             (Source::Nothing, Some(Input { name, .. })) => {
                 let [data, synthetic] = [setting_at("data", "FILE"), setting("synthetic")];
@@ -187,7 +199,13 @@ impl<'a> Data<'a> {
         }
         let shards = match source {
             Source::Batches(batches) => {
-                return Ok(Feed::Stream { batches, inputs: inputs.to_vec(), supply, taken: 0 });
+                return Ok(Feed::Stream {
+                    batches: batches.peekable(),
+                    prefetch,
+                    inputs: inputs.to_vec(),
+                    supply,
+                    taken: 0,
+                });
             }
             _ if let Some(Supply { data, stand_ins, .. }) = supply => {
                 vec![data.with_stand_ins(stand_ins, inputs)?]
@@ -216,7 +234,7 @@ impl<'a> Data<'a> {
         if shuffle {
             shards.iter().try_for_each(Dataset::check_shuffle)?;
         }
-        Ok(Feed::Rows { data: Shards(shards), shuffle, order: None })
+        Ok(Feed::Rows { data: Shards(shards), shuffle, order: None, ahead: None })
     }
 }
 
@@ -253,9 +271,12 @@ pub(crate) enum Feed<'a> {
         shuffle: bool,
         /// That of the last epoch that was shuffled.
         order: Option<Order>,
+        /// A step and its batch, read early. A fault in it is that step's, and waits for it.
+        ahead: Option<(u64, Result<Batch>)>,
     },
     Stream {
-        batches: Stream<'a>,
+        batches: Peekable<Stream<'a>>,
+        prefetch: bool,
         inputs: Vec<Input>,
         supply: Option<Supply>,
         taken: u64,
@@ -300,16 +321,33 @@ impl Feed<'_> {
 
     /// This rank's slice of the batch that a step trains on; `None` once an iterator has ended on any rank.
     pub fn for_training(&mut self, step: u64, session: &mut Session) -> Result<Option<Batch>> {
-        let Self::Rows { data, shuffle, order } = self else {
-            return self.for_evaluation(step, session);
+        let (seed, world) = (session.options.seed, session.world());
+        let batch = match self {
+            Self::Stream { .. } => return self.for_evaluation(step, session),
+            Self::Rows { data, shuffle, order, ahead } => match ahead.take() {
+                Some((read_for, batch)) if read_for == step => batch,
+                _ => training_batch(data, shuffle.then_some((seed, order)), step, world),
+            },
         };
-        let (world, per_epoch) = (session.world(), data.full_batches() as u64);
-        let epoch = step / per_epoch;
-        if *shuffle && order.as_ref().is_none_or(|order| order.epoch != epoch) {
-            *order = Some(data.shuffle(session.options.seed, epoch));
+        world.agree(batch).map(Some)
+    }
+
+    /// The data that [`Self::for_training`] is going to give for this step, if that is known and sound.
+    pub fn read_ahead(&mut self, step: u64, seed: u64, world: World) -> Vec<Bytes> {
+        match self {
+            Self::Rows { data, shuffle, order, ahead } => {
+                let batch = training_batch(data, shuffle.then_some((seed, order)), step, world);
+                ahead.insert((step, batch)).1.as_ref().map_or_else(|_| Vec::new(), Batch::shared_feeds)
+            }
+            Self::Stream { batches, prefetch: true, inputs, .. } => {
+                let Some(Ok(tensors)) = batches.peek() else { return Vec::new() };
+                // One that has to be converted gets other bytes.
+                let as_given =
+                    |input: &Input| tensors.get(&input.name).filter(|it| it.dtype() == input.ty.dtype);
+                inputs.iter().filter_map(as_given).map(Tensor::shared_bytes).collect()
+            }
+            Self::Stream { .. } => Vec::new(),
         }
-        let (shard, rows) = data.full_batch((step % per_epoch) as usize, order.as_ref());
-        world.agree(shard.batch(world.slice(&rows).to_vec())).map(Some)
     }
 
     /// The batches in their order, partial ones included. Rows start again, and an iterator ends on all ranks at once.
@@ -322,7 +360,7 @@ impl Feed<'_> {
     fn next_in_order(&mut self, step: u64, session: &mut Session) -> Result<Option<Batch>> {
         match self {
             Self::Rows { data, .. } => data.batch((step % data.batch_count() as u64) as usize).map(Some),
-            Self::Stream { batches, inputs, supply, taken } => {
+            Self::Stream { batches, inputs, supply, taken, .. } => {
                 let source = format!("batch {taken} of the iterator");
                 *taken += 1;
                 let batch = |tensors: Result<Tensors>| match supply {
@@ -344,6 +382,23 @@ impl Feed<'_> {
             .collect::<Result<_>>()?;
         if list.is_empty() { Err(Error::data("the iterator gave no batch")) } else { Ok(Batches::List(list)) }
     }
+}
+
+/// This rank's slice of a step's rows. A shuffle needs the seed, and keeps the order of its epoch.
+fn training_batch(
+    data: &Shards,
+    shuffle: Option<(u64, &mut Option<Order>)>,
+    step: u64,
+    world: World,
+) -> Result<Batch> {
+    let per_epoch = data.full_batches() as u64;
+    let epoch = step / per_epoch;
+    let order = shuffle.map(|(seed, order)| {
+        order.take_if(|order| order.epoch != epoch);
+        &*order.get_or_insert_with(|| data.shuffle(seed, epoch))
+    });
+    let (shard, rows) = data.full_batch((step % per_epoch) as usize, order);
+    shard.batch(world.slice(&rows).to_vec())
 }
 
 impl Batches {

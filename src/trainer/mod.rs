@@ -158,12 +158,13 @@ impl Trainer {
             observer.note_fallback(session.fell_back)?;
             session.advise(&mut observer)?;
         }
-        let report = session.train_on(&batch)?;
+        observer.note_device(session)?;
+        let report = session.train_on(&batch, &mut Vec::new)?;
         if session.step > report.step {
             health.record(batch, &report);
             trouble::check_alive(health, session, false)?;
         }
-        Ok(report)
+        observer.note_device(session).map(|()| report)
     }
 
     /// Trains on `data`, evaluates on `eval`, and writes the outputs. A program with no optimizer is only evaluated.

@@ -31,8 +31,9 @@ pub(super) struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(trainer: &'a mut Trainer, mut observer: Observer<'a>) -> Result<Self> {
-        let session = &trainer.session;
+        let session = &mut trainer.session;
         observer.note_fallback(session.fell_back)?;
+        observer.note_device(session)?;
         let report = TrainReport {
             device: session.device(),
             trains: session.program.trains(),
@@ -137,7 +138,10 @@ impl<'a> Run<'a> {
             let Some(batch) = feed.for_training(session.step, session)? else {
                 break;
             };
-            let mut report = session.train_on(&batch)?;
+            let next = Some(session.step + 1).filter(|&next| Some(next) != total);
+            let (seed, world) = (session.options.seed, self.world);
+            let mut read_ahead = || next.map_or_else(Vec::new, |next| feed.read_ahead(next, seed, world));
+            let mut report = session.train_on(&batch, &mut read_ahead)?;
             health.record(batch, &report);
             self.report.steps.get_or_insert_default();
             let is_due = options.eval_every.is_some_and(|every| session.step.is_multiple_of(every));
@@ -173,6 +177,7 @@ impl<'a> Run<'a> {
 
     pub(super) fn tell(&mut self, report: &StepReport) -> Result<()> {
         self.report.count(report);
+        self.observer.note_device(&mut self.trainer.session)?;
         if let Some(failure) = self.log.step(report) {
             self.observer.warn(format!("the run goes on without its log: {failure}"))?;
         }

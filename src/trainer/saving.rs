@@ -122,6 +122,7 @@ impl Run<'_> {
     }
 
     pub(super) fn end(&mut self) -> Result<()> {
+        self.observer.note_device(&mut self.trainer.session)?;
         let progress = self.trainer.health.progress;
         let report = &mut self.report;
         (report.applied, report.skipped, report.updates) =

@@ -1,5 +1,9 @@
 //! What the binary asks of the CUDA driver, as the stand-in logs it, and how it copes with other machines.
 
+#[cfg(target_os = "linux")]
+mod libraries;
+mod prefetch;
+
 use serde_json::{Value, json};
 
 use crate::support::{Outcome, Sandbox};
@@ -36,6 +40,13 @@ fn run_with(sandbox: &Sandbox, settings: &[(&str, &str)], arguments: &str) -> Ou
     Outcome::new(arguments, command.output().unwrap())
 }
 
+/// Takes the stand-in's log, `events.jsonl`.
+fn events(sandbox: &Sandbox) -> Vec<Value> {
+    let log = String::from_utf8(sandbox.read("events.jsonl")).unwrap();
+    std::fs::remove_file(sandbox.path("events.jsonl")).unwrap();
+    log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
 #[test]
 #[ignore = "needs CUDA"]
 fn a_steady_step_is_one_graph_and_one_wait_and_its_update_is_four_kernels() {
@@ -45,8 +56,7 @@ fn a_steady_step_is_one_graph_and_one_wait_and_its_update_is_four_kernels() {
     let outcome = run_with(&sandbox, &[("CUDA_SIM_STATS", "events.jsonl")], run).ok();
     assert_eq!(outcome.summary()["applied"], 4);
 
-    let log = String::from_utf8(sandbox.read("events.jsonl")).unwrap();
-    let events: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let events = events(&sandbox);
     let rounds: Vec<&[Value]> = events.split(|event| event["event"] == "graph_launch").collect();
     assert_eq!(rounds.len() - 1, 3, "every step but the first is one graph launch");
     for round in &rounds[1..3] {
@@ -54,7 +64,7 @@ fn a_steady_step_is_one_graph_and_one_wait_and_its_update_is_four_kernels() {
             round.iter().partition(|it| it["in_graph"] == true);
         let kinds = outside.iter().map(|event| event["event"].as_str().unwrap());
         assert_eq!(
-            Vec::from_iter(kinds.filter(|kind| !["h2d", "d2h", "kernel_ran"].contains(kind))),
+            Vec::from_iter(kinds.filter(|kind| !["h2d", "d2h", "d2d", "kernel_ran"].contains(kind))),
             ["sync"]
         );
         // Besides the update, there are only the loss and its gradient.
@@ -106,4 +116,23 @@ fn a_machine_that_cannot_run_the_kernels_is_told_why() {
     ] {
         run_with(&Sandbox::new(), &[setting], "doctor --device cuda").exits(1, &[phrase]);
     }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn every_command_says_once_that_the_gpu_has_not_passed_the_self_test() {
+    let sandbox = Sandbox::with("cli");
+    let note = "note: CUDA: this back end has so far run only against a stand-in";
+    for command in [
+        "run one.json --optimizer sgd --synthetic --steps 2",
+        "run one.json --synthetic --steps 2 --device cuda",
+        "bench one.json --optimizer sgd --modes fp32,bf16-o2 --steps 1 --warmup 0",
+        "audit one.json --synthetic --steps 1",
+    ] {
+        let outcome = run_with(&sandbox, &[], &format!("{command} --json"));
+        let outcome = outcome.exits(0, &["`halfpass doctor --self-test --device cuda`"]);
+        assert_eq!(outcome.stderr.matches(note).count(), 1, "{command}: {}", outcome.stderr);
+        assert!(!outcome.stdout.contains("stand-in"), "{command}: {}", outcome.stdout);
+    }
+    assert_eq!(run_with(&sandbox, &[], "run one.json --synthetic --device cpu").ok().stderr, "");
 }

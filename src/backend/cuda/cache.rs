@@ -18,10 +18,14 @@ pub(super) struct Cache {
 }
 
 impl Cache {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
     pub fn of_user() -> Option<Self> {
         let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
         let root = named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?;
-        Some(Self { folder: root.join("halfpass/cuda") })
+        Some(Self::new(root.join("halfpass/cuda")))
     }
 
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {

@@ -8,12 +8,12 @@ use cudarc::cublas::sys::{
     cublasComputeType_t as Compute, cublasGemmAlgo_t as Algorithm, cublasHandle_t as Handle,
     cublasMath_t as Math, cublasOperation_t as Operation, cudaDataType_t as Type,
 };
-use cudarc::driver::sys::CUstream;
 
 use super::driver::{Context, Memory};
 use super::library::{Opened, Version, Wanted};
 use super::lower::{Gemm, Operand};
 use super::stream::Stream;
+use super::sys::CUstream;
 use crate::error::{Error, Result};
 use crate::ir::{DType, non_float};
 

@@ -1,25 +1,13 @@
 //! The CUDA driver: finding it, its GPUs, and owners of the memory and code on them.
-//!
-//! cudarc's safe layer would track buffers with events and needs CUDA 12.8 to time them, so this uses its raw one.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString};
 use std::fmt::Display;
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
-
-use super::library::Version;
+use super::library::{Version, open_driver};
+use super::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 use crate::error::{Error, Result};
-
-/// cudarc panics on a symbol that it cannot find, so every one that is used is looked for first.
-const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGetCount cuDeviceGet \
-    cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
-    cuCtxSetCurrent cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel cuStreamCreate \
-    cuStreamSynchronize cuStreamDestroy_v2 cuStreamBeginCapture_v2 cuStreamEndCapture cuGraphInstantiateWithFlags \
-    cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuEventCreate cuEventRecord cuEventElapsedTime cuEventDestroy_v2 \
-    cuStreamWaitEvent cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuFuncGetAttribute cuFuncSetAttribute";
 
 const UPGRADE: &str = "install NVIDIA driver 525 or later";
 
@@ -46,25 +34,19 @@ impl Driver {
     }
 
     fn start() -> Result<Self> {
-        // SAFETY: loading the driver's library runs only its own initialisers.
-        let Some(library) = (unsafe { sys::is_culib_present().then(|| sys::culib()) }) else {
-            return Err(Error::device(format!(
-                "no NVIDIA driver was found (libcuda.so.1); {UPGRADE}, or start the container with `--gpus all`"
-            )));
-        };
-        // SAFETY: the symbols are only looked for, not used.
-        let lacks = |name: &&str| unsafe { library.get::<*const c_void>(name.as_bytes()) }.is_err();
-        if let Some(name) = SYMBOLS.split_whitespace().find(lacks) {
-            return Err(Error::device(format!("the NVIDIA driver is too old: it lacks {name}; {UPGRADE}")));
-        }
+        let file = open_driver().map_err(|stub| {
+            let stub = stub.map_or_else(String::new, |stub| {
+                format!(", only the CUDA toolkit's stub ({})", stub.display())
+            });
+            Error::device(format!(
+                "no NVIDIA driver was found (libcuda.so.1){stub}; {UPGRADE}, or start the container with `--gpus all`"
+            ))
+        })?;
+        sys::bind(file)
+            .map_err(|lack| Error::device(format!("the NVIDIA driver is too old: {lack}; {UPGRADE}")))?;
         // SAFETY: it takes no pointers.
         match unsafe { sys::cuInit(0) } {
             CUresult::CUDA_ERROR_NO_DEVICE => return Err(no_such_gpu(0, 0)),
-            CUresult::CUDA_ERROR_STUB_LIBRARY => {
-                return Err(Error::device(
-                    "libcuda.so is the CUDA toolkit's stub, not a driver; take its `stubs` folder off LD_LIBRARY_PATH",
-                ));
-            }
             status => check(status, "start the NVIDIA driver (does `nvidia-smi` work?)")?,
         }
         let mut number = 0;

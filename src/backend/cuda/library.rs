@@ -1,14 +1,15 @@
-//! Finds a copy of NVRTC or cuBLAS that suits the driver.
+//! Finds the driver, and a copy of each other library that suits it.
 //!
 //! cudarc takes the first library of a name that the system offers, whatever its version, and panics if there is
-//! none. Machines often have several, in folders that the system does not search, so these two are opened here.
+//! none. Machines often have several, in folders that the system does not search, so they are opened here.
 
-use std::env;
+use std::ffi::{c_int, c_uint};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
+use super::folders::{Process, entries};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,10 +44,21 @@ pub(super) struct Wanted {
 pub(super) struct Opened {
     library: Library,
     pub path: PathBuf,
-    _companions: Vec<Library>,
+    _companions: Vec<Opened>,
 }
 
 impl Opened {
+    /// Nothing if there is no such library, and the loader's reason if the file is there but does not load.
+    fn at(path: &Path) -> Option<Result<Self, String>> {
+        let is_bare = path.components().count() == 1;
+        // SAFETY: NVIDIA's libraries have no initialisers or finalisers that ask anything of the caller.
+        match unsafe { Library::new(path) } {
+            Ok(library) => Some(Ok(Self { library, path: path.to_owned(), _companions: Vec::new() })),
+            Err(_) if is_bare || !path.exists() => None,
+            Err(error) => Some(Err(std::error::Error::source(&error).unwrap_or(&error).to_string())),
+        }
+    }
+
     /// # Safety
     /// `F` is the function's type, and is not called once `self` is gone.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
@@ -81,8 +93,8 @@ impl Wanted {
         }
         let major = driver.major.min(Version::NEWEST.major);
         Err(Error::device(format!(
-            "no usable {} was found ({}.so.{major}); run `pip install {}` in the active virtualenv or conda \
-             environment, or install the CUDA {major} toolkit and set CUDA_HOME{refused}",
+            "no usable {} was found ({}.so.{major}); run `pip install {}` with the Python that is on PATH, \
+             or install the CUDA {major} toolkit and set CUDA_HOME{refused}",
             self.title,
             self.stem,
             self.requirement(major),
@@ -112,49 +124,38 @@ impl Wanted {
 
     /// Bare names come first, which the system looks up in LD_LIBRARY_PATH and its own folders.
     fn paths(&self, names: Vec<String>) -> impl Iterator<Item = PathBuf> {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let roots =
-            ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable);
-        let folders = roots.chain(["/usr/local/cuda".into()]).flat_map(|root| self.folders_in(&root));
-        let folders = [PathBuf::new()].into_iter().chain(folders);
+        let folders = [PathBuf::new()].into_iter().chain(Process::current().folders(self.package));
         folders.flat_map(move |folder| names.iter().map(|name| folder.join(name)).collect::<Vec<_>>())
     }
 
-    /// Where a Python environment or a toolkit keeps the library.
-    fn folders_in(&self, root: &Path) -> Vec<PathBuf> {
-        let wheels = entries(&root.join("lib"), "python").into_iter().flat_map(|python| {
-            ["cu13", self.package].map(|name| python.join("site-packages/nvidia").join(name).join("lib"))
-        });
-        wheels.chain([root.join("lib64"), root.join("lib")]).collect()
-    }
-
-    /// Nothing if there is no such library, and the loader's reason if the file is there but does not load.
     fn open(&self, path: &Path) -> Option<Result<Opened, String>> {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        if folder.is_some() && !path.exists() {
-            return None;
-        }
-        // SAFETY: NVIDIA's libraries have no initialisers or finalisers that ask anything of the caller.
-        let load = |path: &Path| unsafe { Library::new(path) };
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty() && path.exists());
         let companions =
             folder.map_or_else(Vec::new, |folder| entries(folder, &format!("{}.so.", self.companion)));
-        let companions = companions.iter().filter_map(|path| load(path).ok()).collect();
-        match load(path) {
-            Ok(library) => Some(Ok(Opened { library, path: path.to_owned(), _companions: companions })),
-            Err(error) => {
-                folder.map(|_| Err(std::error::Error::source(&error).unwrap_or(&error).to_string()))
-            }
-        }
+        let _companions = companions.iter().filter_map(|path| Opened::at(path)?.ok()).collect();
+        Some(Opened::at(path)?.map(|opened| Opened { _companions, ..opened }))
     }
 }
 
-/// The entries of a folder whose names begin with `prefix`, in order.
-fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
-    let all = folder.read_dir().into_iter().flatten().flatten();
-    let mut found: Vec<PathBuf> = all
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect();
-    found.sort();
-    found
+/// The first copy of the driver that is not a toolkit's stub, or else the path of a stub if there is one.
+///
+/// A stub is closed before the next copy is opened, since it answers to the name `libcuda.so.1` while it is open.
+pub(super) fn open_driver() -> Result<Opened, Option<PathBuf>> {
+    const STUB_LIBRARY: c_int = 34;
+    // A stub is often linked under the driver's own name too, and then hides it from the system's search.
+    let debian = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let system = [&debian, "/usr/lib64", "/usr/lib", "/usr/lib/wsl/lib", "/usr/local/nvidia/lib64"];
+    let folders = Process::current().list("LD_LIBRARY_PATH").into_iter().chain(system.map(PathBuf::from));
+    let names = ["libcuda.so", "libcuda.so.1"].map(PathBuf::from);
+    let mut stub = None;
+    for path in names.into_iter().chain(folders.map(|folder| folder.join("libcuda.so.1"))) {
+        let Some(Ok(file)) = Opened::at(&path) else { continue };
+        // SAFETY: the type is that of cuda.h, and the call takes no pointers.
+        match unsafe { file.function::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit").map(|init| init(0)) }
+        {
+            Ok(STUB_LIBRARY) | Err(_) => stub = stub.or(Some(path)),
+            Ok(_) => return Ok(file),
+        }
+    }
+    Err(stub)
 }

@@ -12,6 +12,7 @@ mod driver;
 #[expect(unsafe_code, reason = "launches kernels")]
 mod executable;
 mod fast_paths;
+mod folders;
 #[expect(unsafe_code, reason = "loads shared libraries")]
 mod library;
 mod lower;
@@ -19,22 +20,27 @@ mod lower;
 mod nccl;
 #[expect(unsafe_code, reason = "calls NVRTC")]
 mod nvrtc;
+mod prefetch;
 mod probe;
 mod proof;
 #[expect(unsafe_code, reason = "copies through pinned memory")]
 mod staging;
 #[expect(unsafe_code, reason = "calls the driver")]
 mod stream;
+#[expect(unsafe_code, reason = "calls the driver")]
+mod sys;
 #[cfg(test)]
 mod tests;
 #[expect(unsafe_code, reason = "hands device memory to NCCL")]
 mod traffic;
 #[expect(unsafe_code, reason = "launches kernels")]
 mod trial;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 pub(crate) use probe::{has_gpu, probe};
 
 use self::cache::Cache;
@@ -46,6 +52,7 @@ use self::fast_paths::FastPaths;
 use self::lower::{Launch, Target};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
+use self::prefetch::Prefetch;
 use self::proof::Proof;
 use self::staging::Staging;
 use self::stream::Stream;
@@ -75,6 +82,7 @@ pub(crate) struct Cuda {
     executables: Vec<Option<Executable>>,
     regions: Vec<Option<Memory>>,
     staging: Staging,
+    prefetch: Prefetch,
     /// Slow to set up, so it waits for the first matrix product.
     blas: Option<Blas>,
     convolver: Convolver,
@@ -106,6 +114,7 @@ impl Cuda {
             executables: Vec::new(),
             regions: Vec::new(),
             staging: Staging::new(&context),
+            prefetch: Prefetch::new(&context)?,
             blas: None,
             convolver: Convolver::default(),
             stream: Stream::new(&context)?,
@@ -169,6 +178,15 @@ impl Cuda {
         ))
     }
 
+    /// Follows a wait for the stream, which gave `outcome`.
+    fn waited<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        self.nccl.iter().try_for_each(Nccl::check)?;
+        let value = outcome?;
+        self.staging.recycle();
+        self.prefetch.recycle();
+        Ok(value)
+    }
+
     /// Lets queued work end before what it uses is released. A failure shows again at the next `read`.
     fn settle(&self) {
         let _ = self.context.bind().and_then(|()| self.stream.synchronize());
@@ -198,11 +216,14 @@ impl Device for Cuda {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        self.context.bind().ok().and_then(|()| self.context.free_bytes())
+        self.context.bind().ok()?;
+        Some(self.context.free_bytes()? + self.prefetch.spare_bytes() as u64)
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<RegionId> {
         self.context.bind()?;
+        // A plan that fits without the spare memory must not fail for its sake.
+        self.prefetch.release(&self.stream)?;
         self.regions.push(Some(Memory::new(&self.context, bytes)?));
         Ok(RegionId(self.regions.len() - 1))
     }
@@ -214,7 +235,20 @@ impl Device for Cuda {
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
         self.context.bind()?;
-        self.staging.upload(&self.stream, self.pointer(to, bytes.len())?, bytes)
+        let to = self.pointer(to, bytes.len())?;
+        match self.prefetch.hand_over(&self.stream, to, bytes)? {
+            true => Ok(()),
+            false => self.staging.upload(&self.stream, to, bytes),
+        }
+    }
+
+    fn prefetches(&self) -> bool {
+        self.paths.prefetch
+    }
+
+    fn prefetch(&mut self, tensors: Vec<Bytes>) {
+        // What did not arrive is uploaded by `write`, and a fault of the GPU shows at the next `read`.
+        let _ = self.context.bind().and_then(|()| self.prefetch.start(&self.stream, tensors));
     }
 
     fn read(&mut self, reads: &mut [(Address, &mut [u8])]) -> Result<()> {
@@ -222,7 +256,8 @@ impl Device for Cuda {
         let reads =
             reads.iter_mut().map(|(from, bytes)| Ok((self.pointer(*from, bytes.len())?, &mut **bytes)));
         let reads = reads.collect::<Result<_>>()?;
-        self.staging.download(&self.stream, reads)
+        let outcome = self.staging.download(&self.stream, reads);
+        self.waited(outcome)
     }
 
     fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId> {
@@ -262,9 +297,8 @@ impl Device for Cuda {
 
     fn profile(&mut self, executable: ExecutableId) -> Result<Vec<Duration>> {
         let (executable, queue) = self.loaded(executable)?;
-        let times = executable.profile(queue)?;
-        self.staging.recycle();
-        Ok(times)
+        let times = executable.profile(queue);
+        self.waited(times)
     }
 
     fn connect_alone(&mut self) -> Result<Option<String>> {

@@ -47,3 +47,31 @@ impl Proof {
         (self.is_missing && !SAID.swap(true, Ordering::Relaxed)).then(|| NOTE.to_owned())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs CUDA"]
+    fn a_pass_holds_only_for_its_gpu_driver_and_fast_paths() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, driver) = (Cache::new(folder.path().join("new")), Driver::get().unwrap());
+        let (mut gpu, without) = (driver.gpu(0).unwrap(), FastPaths { cudnn: false, ..FastPaths::ALL });
+        let look_up = |driver, gpu: &Gpu, paths| Proof::look_up(Some(&cache), driver, gpu, paths);
+
+        look_up(driver, &gpu, without).record(Some(&cache));
+        assert!(!look_up(driver, &gpu, without).is_missing);
+        let mut proof = look_up(driver, &gpu, FastPaths::ALL);
+        assert!(proof.is_missing);
+        proof.record(Some(&cache));
+        assert_eq!(proof.take_note(), None);
+        assert!(!look_up(driver, &gpu, FastPaths { graphs: false, ..without }).is_missing);
+
+        let mut updated = driver;
+        updated.version.minor += 1;
+        assert!(look_up(updated, &gpu, FastPaths::ALL).is_missing);
+        gpu.name += " of another kind";
+        assert!(look_up(driver, &gpu, FastPaths::ALL).is_missing);
+    }
+}

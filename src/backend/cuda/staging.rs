@@ -6,10 +6,9 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
-
 use super::driver::{Context, check};
 use super::stream::Stream;
+use super::sys;
 use crate::error::Result;
 
 /// Small enough that the GPU fetches one while the host fills the next.
@@ -76,7 +75,6 @@ impl Staging {
             // SAFETY: the copy of this many bytes has run.
             piece.copy_from_slice(unsafe { std::slice::from_raw_parts(place, piece.len()) });
         }
-        self.recycle();
         Ok(())
     }
 

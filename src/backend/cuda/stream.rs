@@ -4,9 +4,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUstream_flags, CUstreamCaptureMode};
-
 use super::driver::{Context, Function, check};
+use super::sys::{self, CUstream_flags, CUstreamCaptureMode};
 use crate::error::Result;
 
 pub(super) struct Stream {
@@ -28,7 +27,9 @@ pub(super) struct Event {
 
 // SAFETY: the driver's handles belong to a context, not to a thread.
 unsafe impl Send for Stream {}
-// SAFETY: as above.
+// SAFETY: the driver lets several threads use a stream at once.
+unsafe impl Sync for Stream {}
+// SAFETY: as for a stream.
 unsafe impl Send for Graph {}
 // SAFETY: as above.
 unsafe impl Send for Event {}
@@ -49,6 +50,19 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         check(unsafe { sys::cuStreamSynchronize(self.handle) }, "finish the queued work")
+    }
+
+    /// Any thread may ask. A stream that has failed is not busy.
+    pub fn is_busy(&self) -> bool {
+        // SAFETY: the stream lives as long as `self`.
+        self.context.bind().is_ok()
+            && unsafe { sys::cuStreamQuery(self.handle) } == sys::CUresult::CUDA_ERROR_NOT_READY
+    }
+
+    /// Queues a copy between device addresses.
+    pub fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: it touches no host memory.
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle) }, "copy within the GPU")
     }
 
     /// # Safety
@@ -130,16 +144,9 @@ impl Stream {
 impl Event {
     /// The GPU must have passed both.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
         let mut milliseconds = 0.0;
-        // SAFETY: the type is that of cuda.h, both handles are alive, and it writes one float.
-        let status = unsafe {
-            // cudarc binds only this function's successor, which drivers before CUDA 12.8 lack.
-            let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime");
-            elapsed.map_or(sys::CUresult::CUDA_ERROR_NOT_FOUND, |elapsed| {
-                elapsed(&mut milliseconds, earlier.handle, self.handle)
-            })
-        };
+        // SAFETY: both handles are alive, and it writes one float.
+        let status = unsafe { sys::cuEventElapsedTime(&mut milliseconds, earlier.handle, self.handle) };
         check(status, "time a step")?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }

@@ -2,11 +2,10 @@
 
 use std::ptr::without_provenance_mut;
 
-use cudarc::driver::sys;
-
 use super::driver::check;
 use super::executable::Queue;
 use super::stream::{Event, Stream};
+use super::sys;
 use crate::backend::{Address, Communicator};
 use crate::error::Result;
 use crate::ir::DType;
@@ -95,26 +94,23 @@ impl Transfer {
     fn start(&self, queue: Queue) -> Result<()> {
         let (stream, bytes) = (queue.stream, self.len * self.dtype.size());
         let runs = self.runs(stream)?;
-        // SAFETY: both runs of bytes were checked, and the executable's memory outlives its queued work.
-        let status = unsafe {
-            match runs {
-                // Reductions that no guard covers may still read it.
-                false => sys::cuMemsetD8Async(self.out, 0, bytes, stream.handle()),
-                true if self.input == self.out => sys::CUresult::CUDA_SUCCESS,
-                true => sys::cuMemcpyDtoDAsync_v2(self.out, self.input, bytes, stream.handle()),
-            }
-        };
-        check(status, "prepare a collective")?;
+        if !runs {
+            // Reductions that no guard covers may still read it.
+            // SAFETY: the bytes were checked, and the executable's memory outlives its queued work.
+            check(unsafe { sys::cuMemsetD8Async(self.out, 0, bytes, stream.handle()) }, "skip a collective")?;
+        } else if self.input != self.out {
+            stream.copy(self.out, self.input, bytes)?;
+        }
         let Some(nccl) = queue.nccl else { return Ok(()) };
         stream.record(&self.staged)?;
-        nccl.stream.wait_for(&self.staged)?;
+        nccl.stream().wait_for(&self.staged)?;
         if runs {
             // SAFETY: the plan keeps the output for its readers, and they wait for `done`.
             unsafe {
                 nccl.exchange(self.exchange, self.dtype, without_provenance_mut(self.out as usize), self.len)?
             };
         }
-        nccl.stream.record(&self.done)
+        nccl.stream().record(&self.done)
     }
 
     /// NCCL cannot be predicated, so this is the one guard that the host waits for.

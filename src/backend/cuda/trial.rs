@@ -6,12 +6,12 @@
 use std::fmt::Display;
 use std::hash::Hash;
 
-use cudarc::driver::sys;
 use indexmap::IndexMap;
 
 use super::Cuda;
 use super::driver::{Memory, Module, check};
 use super::lower::element;
+use super::sys;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
 use crate::ir::DType;

@@ -6,7 +6,7 @@ use super::BenchOptions;
 use crate::error::{Error, Result};
 use crate::ir::{Program, Role};
 use crate::train::engine::{KernelTime, Stats};
-use crate::train::{Data, Session, SessionOptions};
+use crate::train::{Data, Observer, Session, SessionOptions};
 
 /// Kernel times are medians over at most this many further steps.
 const PROFILED_STEPS: usize = 5;
@@ -40,9 +40,11 @@ impl Measurement {
         options: SessionOptions,
         work: &BenchOptions,
         began: Instant,
+        observer: &mut Observer,
     ) -> Result<Self> {
         let earlier_peak = process_bytes("VmHWM");
         let mut session = Session::new(program, options)?;
+        observer.note_device(&mut session)?;
         let (world, inputs) = (session.world(), session.inputs.clone());
         let mut paused = Instant::now();
         let data = work.batch_size.into_iter().fold(Data::synthetic(), Data::batch_size);
@@ -58,7 +60,8 @@ impl Measurement {
         let (mut times, mut first_step, mut loss, mut skipped) = (Vec::new(), None, None, 0);
         for step in 0..work.warmup.saturating_add(work.steps) {
             let start = Instant::now();
-            let report = session.advance(&batch)?;
+            // As in a run, every step has a whole batch uploaded: the next one's if the device prefetches.
+            let report = session.advance(&batch, &mut || batch.shared_feeds())?;
             let time = start.elapsed();
             first_step.get_or_insert_with(|| began.elapsed());
             if step >= work.warmup {
@@ -76,6 +79,7 @@ impl Measurement {
             let key = session.key(session.step + extra as u64);
             profiles.push(session.engine.profile(plan.id, key, &batch.feeds())?);
         }
+        observer.note_device(&mut session)?;
         Ok(Self {
             device: session.device(),
             fell_back: session.fell_back,

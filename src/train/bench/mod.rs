@@ -75,8 +75,8 @@ pub fn bench(
     for amp in &options.modes {
         let mode = amp.mode(amp.dtype_for(&source));
         observer.progress(report.rows.len() as u64, options.modes.len() as u64, &format!("timing {mode}"))?;
-        match measure(&source, amp, options, preparing).map_err(|it| it.context(format_args!("mode {mode}")))
-        {
+        let measured = measure(&source, amp, options, preparing, &mut observer);
+        match measured.map_err(|it| it.context(format_args!("mode {mode}"))) {
             Ok(measured) => report.rows.push(Row { mode, measured }),
             Err(error) if report.rows.is_empty() => return Err(error),
             Err(error) => {
@@ -89,7 +89,13 @@ pub fn bench(
     Ok(report)
 }
 
-fn measure(source: &Program, amp: &Amp, options: &BenchOptions, preparing: Duration) -> Result<Measurement> {
+fn measure(
+    source: &Program,
+    amp: &Amp,
+    options: &BenchOptions,
+    preparing: Duration,
+    observer: &mut Observer,
+) -> Result<Measurement> {
     let began = Instant::now().checked_sub(preparing).unwrap_or_else(Instant::now);
     let data_parallel = options.pipeline.data_parallel.clone();
     let (mut program, _) =
@@ -103,5 +109,5 @@ fn measure(source: &Program, amp: &Amp, options: &BenchOptions, preparing: Durat
             session.fetch = results(&program);
         }
     }
-    Measurement::take(&program, session, options, began)
+    Measurement::take(&program, session, options, began, observer)
 }

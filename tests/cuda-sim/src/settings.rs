@@ -14,6 +14,9 @@ pub struct Settings {
     pub seed: u64,
     /// Whether work is only checked and logged. Device memory then holds nothing.
     pub records: bool,
+    /// The collectives, counted from 1, at which this process dies or stops answering.
+    pub nccl_die: u64,
+    pub nccl_stall: u64,
 }
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
@@ -26,6 +29,8 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         multiprocessors: number("CUDA_SIM_MULTIPROCESSORS", NonZero::new(132).unwrap()).get(),
         seed: number("CUDA_SIM_SEED", 0),
         records,
+        nccl_die: number("CUDA_SIM_NCCL_DIE", u64::MAX),
+        nccl_stall: number("CUDA_SIM_NCCL_STALL", u64::MAX),
     }
 });
 

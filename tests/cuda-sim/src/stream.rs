@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use crate::context::{self, Context, Handle, Registry};
 use crate::stats;
@@ -63,21 +64,33 @@ impl Mark {
         self.stream.queue.lock().unwrap().finished >= self.position
     }
 
-    /// Runs the work before the mark, on the calling thread.
+    /// Runs the work before the mark, on the calling thread. As on hardware, a collective may wait for ever.
     pub fn reach(&self) {
+        while !self.advance() {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    /// Runs as much of that work as needs no wait for another rank, and says whether that was all.
+    pub fn advance(&self) -> bool {
         let stream = &*self.stream;
         while !self.is_reached() {
             let running = stream.running.lock().unwrap();
             let next = stream.queue.lock().unwrap().items.front().cloned();
             match next {
-                _ if self.is_reached() => return,
+                _ if self.is_reached() => break,
                 Some(Item::Wait(other)) if !other.is_reached() => {
                     // Holding one stream while running another could deadlock.
                     drop(running);
-                    other.reach();
+                    if !other.advance() {
+                        return false;
+                    }
                     continue;
                 }
                 Some(Item::Work(work)) if stream.context.health().is_ok() => {
+                    if matches!(&*work, Work::Collective(collective) if collective.must_wait()) {
+                        return false;
+                    }
                     work.run().unwrap_or_else(|fault| stream.context.fail(fault));
                 }
                 _ => {}
@@ -86,6 +99,7 @@ impl Mark {
             queue.items.pop_front();
             queue.finished += 1;
         }
+        true
     }
 
     /// A wait that the host asked for, which is logged.

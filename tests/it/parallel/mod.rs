@@ -6,6 +6,8 @@ mod faults;
 mod gradients;
 #[cfg(feature = "mpi")]
 mod launch;
+#[cfg(feature = "mpi")]
+mod nccl;
 mod pass;
 #[cfg(feature = "mpi")]
 mod training;

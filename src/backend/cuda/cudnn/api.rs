@@ -10,9 +10,9 @@ use cudarc::cudnn::sys::{
     cudnnBackendDescriptor_t as Raw, cudnnBackendDescriptorType_t as Kind, cudnnBackendHeurMode_t,
     cudnnConvolutionMode_t, cudnnDataType_t, cudnnHandle_t as Handle,
 };
-use cudarc::driver::sys::CUstream;
 
 use super::super::library::{Opened, Version, Wanted};
+use super::super::sys::CUstream;
 use crate::error::{Error, Result};
 
 const WANTED: Wanted =

@@ -55,6 +55,26 @@ fn copies_may_span_several_pages_of_pinned_memory() {
 
 #[test]
 #[ignore = "needs CUDA"]
+fn a_prefetch_never_overwrites_one_that_is_still_to_be_handed_over() {
+    let mut cuda = cuda();
+    let (executable, [term, total]) = accumulator(&mut cuda);
+    let values = [1i64, 10, 100, 1000].map(|value| bytes::Bytes::from(value.to_le_bytes().to_vec()));
+    // With no wait in between, and each time beside bytes that are never written.
+    for value in &values {
+        cuda.prefetch(vec![values[3].slice(..4), value.clone()]);
+        cuda.write(term, value).unwrap();
+        cuda.run(executable).unwrap();
+    }
+    // The stand-in runs a stream only when it is waited for, so this lets the uploads go as early as they may.
+    cuda.prefetch.stream.synchronize().unwrap();
+    assert_eq!(number(&mut cuda, total), 1111);
+    assert!(cuda.prefetch.spare_bytes() > 0);
+    cuda.alloc(1).unwrap();
+    assert_eq!(cuda.prefetch.spare_bytes(), 0);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
 fn devices_move_between_threads_and_work_side_by_side() {
     let workers = [1i64, 2, 3].map(|value| {
         let mut cuda = cuda();
@@ -88,9 +108,7 @@ fn the_probe_agrees_with_opening_a_gpu() {
         findings.iter().find_map(|finding| finding.outcome.clone().err()).map(|error| error.to_string());
     let refusal = Cuda::new(0).err().map(|error| error.to_string());
     assert_eq!(refusal.is_some(), problem.is_some());
-    #[expect(unsafe_code, reason = "loads the driver")]
-    // SAFETY: loading the driver's library runs only its own initialisers.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+    if super::super::library::open_driver().is_err_and(|stub| stub.is_none()) {
         assert_eq!(refusal, problem);
         assert!(
             refusal.unwrap().starts_with("no NVIDIA driver was found (libcuda.so.1); install NVIDIA driver")

@@ -18,6 +18,7 @@ enum Error {
     Cuda = 1,
     System = 2,
     InvalidArgument = 4,
+    Remote = 6,
 }
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -59,8 +60,7 @@ extern "C" fn ncclCommInitRank(comm: Out<Handle>, size: i32, id: UniqueId, rank:
         if !(0..size).contains(&rank) {
             return Err(Error::InvalidArgument);
         }
-        let member = Member::new(folder(&id)?, rank as usize, size as usize);
-        member.meet(&format!("a communicator of {size}"), &[]).map_err(|fault| {
+        let member = Member::join(folder(&id)?, rank as usize, size as usize).map_err(|fault| {
             fault.status.because(fault.message);
             Error::System
         })?;
@@ -71,6 +71,14 @@ extern "C" fn ncclCommInitRank(comm: Out<Handle>, size: i32, id: UniqueId, rank:
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(comm: Handle) -> u32 {
     call(|| MEMBERS.remove(comm).map(|member| member.leave()).map_err(|_| Error::InvalidArgument))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetAsyncError(comm: Handle, status: Out<u32>) -> u32 {
+    call(|| {
+        let is_deserted = MEMBERS.get(comm).map_err(|_| Error::InvalidArgument)?.is_deserted();
+        put(status, if is_deserted { Error::Remote as u32 } else { 0 }).map_err(|_| Error::InvalidArgument)
+    })
 }
 
 fn submit(
@@ -140,6 +148,7 @@ extern "C" fn ncclGetErrorString(status: u32) -> *const c_char {
         1 => c"unhandled cuda error",
         2 => c"unhandled system error",
         4 => c"invalid argument",
+        6 => c"remote process exited or there was a network error",
         _ => c"unknown result code",
     }
     .as_ptr()

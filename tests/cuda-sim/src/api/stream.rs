@@ -59,7 +59,7 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> u32 {
 /// Runs the work and still reports it as pending, so that the next poll succeeds.
 fn poll(mark: &Mark) -> Result {
     let was_reached = mark.is_reached();
-    mark.reach();
+    mark.advance();
     mark.stream.context.health()?;
     if was_reached { Ok(()) } else { Err(Status::NotReady) }
 }
