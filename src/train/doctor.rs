@@ -37,7 +37,7 @@ pub fn doctor(device: DeviceChoice, self_test: bool, mut report: impl FnMut(&str
     // A pass on the CPU would hide that the GPU cannot be used.
     let insists = self_test && device == DeviceChoice::Auto && cuda::has_gpu();
     let choice = if insists { DeviceChoice::Cuda } else { device };
-    let (opened, fell_back) = choice.open(0, &World::default()).map_err(|error| match insists {
+    let (mut opened, fell_back) = choice.open(0, &World::default()).map_err(|error| match insists {
         true => Error::device(format!(
             "this machine has a GPU, but halfpass {error}\nTo test the CPU instead, use {}",
             setting_at("device", "cpu")
@@ -46,6 +46,7 @@ pub fn doctor(device: DeviceChoice, self_test: bool, mut report: impl FnMut(&str
     })?;
     report("device", opened.name());
     if !self_test {
+        opened.take_notes().iter().for_each(|note| report("note", note));
         return Ok(());
     }
     let (choice, tested) = match opened.name() {

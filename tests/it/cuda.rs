@@ -134,5 +134,6 @@ fn every_command_says_once_that_the_gpu_has_not_passed_the_self_test() {
         assert_eq!(outcome.stderr.matches(note).count(), 1, "{command}: {}", outcome.stderr);
         assert!(!outcome.stdout.contains("stand-in"), "{command}: {}", outcome.stdout);
     }
+    run_with(&sandbox, &[], "doctor").ok().prints(&["only against a stand-in"]);
     assert_eq!(run_with(&sandbox, &[], "run one.json --synthetic --device cpu").ok().stderr, "");
 }

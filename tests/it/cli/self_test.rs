@@ -56,4 +56,12 @@ fn cuda_passes_on_work_like_that_of_real_steps() {
     assert!(largest("kernel", "/grid/0") > 132 * 8);
     assert!(largest("alloc", "/bytes") > 1 << 32);
     assert!(of("collective").count() > 0);
+
+    // The pass is remembered, but not for another kind of GPU.
+    for (sm, has_note) in [("90", false), ("80", true)] {
+        let mut doctor = sandbox.command("doctor");
+        doctor.env("XDG_CACHE_HOME", sandbox.path("cache")).env("CUDA_SIM_SM", sm);
+        let report = Outcome::new("doctor", doctor.output().unwrap()).ok().stdout;
+        assert_eq!(report.contains("only against a stand-in"), has_note, "{report}");
+    }
 }
