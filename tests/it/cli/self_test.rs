@@ -37,7 +37,9 @@ fn a_gpu_that_cannot_be_used_is_a_failure() {
 #[ignore = "needs CUDA"]
 fn cuda_passes_on_work_like_that_of_real_steps() {
     let sandbox = Sandbox::new();
-    let outcome = self_test(&sandbox, &[("CUDA_SIM_STATS", "events.jsonl")], "").ok();
+    let folder = sandbox.path("cache");
+    let cache = ("XDG_CACHE_HOME", folder.to_str().unwrap());
+    let outcome = self_test(&sandbox, &[("CUDA_SIM_STATS", "events.jsonl"), cache], "").ok();
     let report = outcome.prints(&["agree with the reference on the GPU (cuda-sim sm_90"]).stdout;
     assert!(!report.contains("left out") && !report.contains("--self-test"), "{report}");
 
@@ -60,7 +62,7 @@ fn cuda_passes_on_work_like_that_of_real_steps() {
     // The pass is remembered, but not for another kind of GPU.
     for (sm, has_note) in [("90", false), ("80", true)] {
         let mut doctor = sandbox.command("doctor");
-        doctor.env("XDG_CACHE_HOME", sandbox.path("cache")).env("CUDA_SIM_SM", sm);
+        doctor.envs([cache, ("CUDA_SIM_SM", sm)]);
         let report = Outcome::new("doctor", doctor.output().unwrap()).ok().stdout;
         assert_eq!(report.contains("only against a stand-in"), has_note, "{report}");
     }
