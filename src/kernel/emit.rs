@@ -1,7 +1,7 @@
 //! Collects the buffers and kernels that ops lower to.
 
 use super::expr::{Flattener, access};
-use super::{Buffer, BufferId, Expr, Kernel, Loop, Reduce, Store, Ty, View};
+use super::{Buffer, BufferId, Expr, Kernel, Loop, Reduce, Scalar, Store, Ty, View};
 use crate::ir::{DType, Tensor};
 
 /// Lowering writes only buffers that it has just made, each element once. The plan finds what may share memory.
@@ -17,7 +17,7 @@ pub(crate) struct Emitter {
 /// A test of indices that runs on the device; the host reads its result after the step.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct RangeCheck {
-    /// One int64: the row-major position of the first bad index, or `i64::MAX` if all are good.
+    /// One int64: how many indices there are from the first bad one on, in row-major order; 0 if all are good.
     pub first_bad: BufferId,
     /// The variable that holds the indices, and its shape.
     pub variable: String,
@@ -109,7 +109,8 @@ impl Emitter {
         let inside = index.ge(0).and(index.lt(limit as i64));
         let good = excused.map_or(inside.clone(), |excused| inside.or(excused));
         let first_bad = self.alloc(DType::Int64, &[]);
-        let position = good.select(i64::MAX, Expr::position(&indices.shape)).reduce(Reduce::Min);
+        let left = Expr::constant(Scalar::Int(indices.len() as i64)) - Expr::position(&indices.shape);
+        let position = good.select(0, left).reduce(Reduce::Max);
         self.run(&indices.shape, &Vec::from_iter(0..indices.rank()), &[(&first_bad, position)]);
         let (variable, shape) = (variable.to_owned(), indices.shape.clone());
         self.checks.push(RangeCheck { first_bad: first_bad.buffer, variable, shape, limit });

@@ -8,7 +8,7 @@ use crate::kernel::{BufferId, View, offset_of};
 /// A range check, with what is known of where its indices came from.
 #[derive(Debug, Clone)]
 pub(crate) struct IndexCheck {
-    /// One int64: the row-major position of the first bad index, or `i64::MAX`.
+    /// As in [`crate::kernel::RangeCheck`].
     pub first_bad: BufferId,
     pub variable: String,
     pub shape: Vec<usize>,
@@ -44,7 +44,8 @@ pub(crate) struct BadIndex {
 impl IndexCheck {
     /// Reads the check's result, given the bytes that the step was fed.
     pub fn failure(&self, first_bad: i64, feed: &[&[u8]]) -> Option<BadIndex> {
-        let position = usize::try_from(first_bad).ok().filter(|_| first_bad != i64::MAX)?;
+        let left = usize::try_from(first_bad).ok().filter(|&left| left > 0)?;
+        let position = self.shape.iter().product::<usize>().checked_sub(left)?;
         let Some(source) = &self.source else {
             let row = position / self.shape.iter().skip(1).product::<usize>().max(1);
             return Some(BadIndex { variable: self.variable.clone(), row, value: None, limit: self.limit });

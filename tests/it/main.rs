@@ -13,6 +13,8 @@ mod control_flow;
 #[cfg(feature = "cli")]
 mod cuda;
 #[cfg(feature = "cli")]
+mod cuda_record;
+#[cfg(feature = "cli")]
 mod cudnn;
 #[cfg(feature = "cli")]
 mod custom_ops;

@@ -261,7 +261,7 @@ impl<'a> Lowering<'a> {
         if let Some(&(scope, _)) = self.open.last() {
             let (found, masked) =
                 (View::dense(first_bad, DType::Int64, &[]), self.emit.alloc(DType::Int64, &[]));
-            self.emit.map(&masked, Expr::load(&self.scopes[scope].runs).select(&found, i64::MAX));
+            self.emit.map(&masked, Expr::load(&self.scopes[scope].runs).select(&found, 0));
             first_bad = masked.buffer;
         }
         let indices = indices.filter(|view| view.len() == shape.iter().product::<usize>());

@@ -5,6 +5,7 @@
 
 mod element;
 mod online;
+mod sweep;
 mod writer;
 
 use self::writer::Writer;
