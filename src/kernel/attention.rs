@@ -5,14 +5,15 @@ use super::{Access, BufferId, Loop, Matmul, NodeId, Scalar, View};
 /// Matmuls, a loop over the rows of their results, and matmuls of what that loop stores.
 ///
 /// The tensors between the three are *inner*: dense `[batch, queries, keys]`, with no place in memory. A back end
-/// makes and uses them a block of queries at a time. No matmul has an epilogue.
+/// makes and uses them a block of queries at a time.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Attention {
     /// Each gives an inner tensor, such as the scores. There is at least one.
     pub before: Vec<Matmul>,
     /// Its last axis is the keys, and the only one that it reduces. It stores inner tensors, or one value a row.
     pub body: Loop,
-    /// Each has one inner operand, which may be transposed.
+    /// Each has one inner operand, which may be transposed. Only these may have an epilogue, if the device asks for
+    /// that. Its batch may be several axes, before `[m, n]`, and the result is stored by nothing else.
     pub after: Vec<Matmul>,
     pub mask: Option<Mask>,
 }
@@ -75,12 +76,18 @@ impl Attention {
         let operands = self.matmuls().flat_map(|matmul| [matmul.a.buffer, matmul.b.buffer]);
         let loads = self.body.loads().map(|load| load.buffer);
         let keys = self.mask.iter().map(|mask| mask.keys.buffer);
-        operands.chain(loads).chain(keys).filter(|&buffer| !self.is_inner(buffer))
+        let later = self.after.iter().flat_map(|matmul| {
+            let loads = matmul.epilogue.iter().flat_map(Loop::loads).map(|load| load.buffer);
+            loads.filter(|&buffer| buffer != matmul.out.buffer)
+        });
+        operands.chain(loads).chain(keys).chain(later).filter(|&buffer| !self.is_inner(buffer))
     }
 
     /// The buffers in memory that it writes.
     pub fn writes(&self) -> impl Iterator<Item = BufferId> {
-        let stores = self.body.stores.iter().map(|store| store.to.buffer);
-        stores.chain(self.after.iter().map(|matmul| matmul.out.buffer)).filter(|&it| !self.is_inner(it))
+        let loops = [&self.body].into_iter().chain(self.after.iter().flat_map(|matmul| &matmul.epilogue));
+        let stores = loops.flat_map(|body| &body.stores).map(|store| store.to.buffer);
+        let results = self.after.iter().filter(|matmul| matmul.epilogue.is_none()).map(|it| it.out.buffer);
+        stores.chain(results).filter(|&buffer| !self.is_inner(buffer))
     }
 }

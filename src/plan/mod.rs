@@ -4,6 +4,7 @@
 
 mod checks;
 mod display;
+mod epilogues;
 mod fusion;
 mod graph;
 mod known;
@@ -65,6 +66,9 @@ impl Plan {
         work.tasks = order::order(&work, graph, options.fusion);
         if options.recompute {
             rematerialize::rematerialize(&mut work);
+        }
+        if tuning.attention_epilogues {
+            epilogues::attach(&mut work);
         }
         if let Some(least) = tuning.pads_from {
             padding::pad(&mut work, least);

@@ -15,8 +15,9 @@ fn python(sandbox: &Sandbox, script: &str, arguments: &str) -> Outcome {
 /// The events of two bf16 steps of a workload, which are also left in `record.jsonl`.
 fn log(sandbox: &Sandbox, workload: &str, flags: &str, settings: &[(&str, &str)]) -> Vec<Value> {
     python(sandbox, "benches/peers/programs.py", &format!("{workload} model.json"));
-    let arguments =
-        format!("run model.json --add-loss cross-entropy {flags} --synthetic --steps 2 --dtype bf16 --device cuda");
+    let arguments = format!(
+        "run model.json --add-loss cross-entropy {flags} --synthetic --steps 2 --dtype bf16 --device cuda"
+    );
     let mut command = sandbox.command(&arguments);
     command.env("CUDA_SIM_STATS", "record.jsonl").envs(settings.iter().copied());
     Outcome::new(&arguments, command.output().unwrap()).ok();
@@ -39,7 +40,10 @@ fn record(workload: &str, flags: &str, estimate_flags: &str) -> (Vec<Value>, Val
 #[ignore = "needs CUDA"]
 fn gpt2_small_moves_at_most_50_gb_and_all_its_products_are_aligned() {
     let (_, estimate) = record("gpt2-full", "--optimizer adamw --batch-size 16", "--causal 1024 --json");
-    assert!(number(&estimate["total"]["gb"]) <= 50.0 && number(&estimate["total"]["ms"]) <= 35.0, "{estimate}");
+    assert!(
+        number(&estimate["total"]["gb"]) <= 50.0 && number(&estimate["total"]["ms"]) <= 35.0,
+        "{estimate}"
+    );
     assert!(estimate["unaligned matmul"].is_null(), "{estimate}");
     // Each of 123.5 million weights in a matmul costs each token 6 FLOPs.
     assert!((12.1..12.2).contains(&number(&estimate["matmul"]["tflop"])), "{estimate}");

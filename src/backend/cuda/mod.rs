@@ -64,7 +64,7 @@ use crate::kernel::{Dispatch, Tuning};
 /// Large enough that a convolution's matmuls fill the GPU, small beside its memory.
 const PATCH_BYTES: usize = 256 << 20;
 /// Each block of an output layer costs a sweep over its weight's gradient, and memory is what a GPU waits for.
-const FEWEST_BLOCK_ROWS: usize = 8192;
+const FEWEST_BLOCK_BYTES: usize = 2 << 30;
 /// A smaller matmul ends before the launches that would pad it.
 const FEWEST_PADDED_PRODUCTS: usize = 1 << 28;
 
@@ -202,7 +202,8 @@ impl Device for Cuda {
         let fuses = self.paths.attention && self.target.sm >= 80;
         Tuning {
             runs_attention: if fuses { lower::runs_attention } else { Tuning::PLAIN.runs_attention },
-            fewest_block_rows: FEWEST_BLOCK_ROWS,
+            attention_epilogues: true,
+            fewest_block_bytes: FEWEST_BLOCK_BYTES,
             pads_from: self.paths.padding.then_some(FEWEST_PADDED_PRODUCTS),
         }
     }

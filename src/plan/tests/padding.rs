@@ -89,7 +89,7 @@ fn logits_get_wider_rows_and_no_copy() {
     net.loss(ids.embedding(table, None).matmul(table.transpose(&[1, 0])).cross_entropy(labels, None));
     let zeros = || Tensor::from_values(DType::Int64, &[rows], std::iter::repeat_n(0.0, rows)).unwrap();
     let case = in_bf16(net, BTreeMap::from(["ids", "labels"].map(|name| (name.to_owned(), zeros()))), &[]);
-    let tuning = Some(Tuning { pads_from: Some(1 << 28), fewest_block_rows: rows, ..Tuning::PLAIN });
+    let tuning = Some(Tuning { pads_from: Some(1 << 28), fewest_block_bytes: 1 << 30, ..Tuning::PLAIN });
     let state = crate::plan::State::of(&case.program).unwrap();
     let work = crate::plan::lower(&state, &case.program.main, &case.feed_types(), &[]).unwrap();
     let plan = Plan::new(work, Options { tuning, ..options(true, false) });

@@ -133,17 +133,6 @@ template <int N> DEVICE void scale_rows(float (&sums)[N][4], const float (&facto
     EACH(n, N) EACH(i, 4) sums[n][i] *= factors[i / 2];
 }
 
-// Stores the block's rows, from `first` on, of a matrix of `rows` by `columns`. Neighbours go together if `Packed` is 2.
-template <int Packed, class T, int N>
-DEVICE void store_rows(T* matrix, const float (&sums)[N][4], int first, int rows, int columns, u64 down, u64 across) {
-    EACH(n, N) EACH(part, 4 / Packed) {
-        const int i = part * Packed, row = first + own_row(i / 2), at = column(n, i);
-        float values[Packed];
-        EACH(j, Packed) values[j] = sums[n][i + j];
-        if (row < rows && at < columns) store<Packed, Packed>(matrix + row * down + at * across, values);
-    }
-}
-
 // The keys that some query of a block sees, and those that all of them see unmasked.
 struct Reach {
     int start, end, plain_start, plain_end;

@@ -6,7 +6,7 @@
 use super::code::Code;
 use super::layout::Layout;
 use super::stages::{Passes, exact_dtype, needed, reach};
-use super::{Argument, Lowering, TICKETS, VECTOR_BYTES, common_power_of_two, syntax};
+use super::{Argument, Lowering, TICKETS, syntax};
 use crate::backend::Address;
 use crate::kernel::{Access, Affine, Loop, Node, NodeId, Reduce, Store, Ty};
 
@@ -245,7 +245,7 @@ impl Writer<'_> {
             Node::Lookup { ref from, index, stride, .. } if !self.wide[index] => (from, stride),
             _ => return false,
         };
-        let (packed, source) = (self.packing(from, jump), self.source(id, from));
+        let (packed, source) = (self.lowering.packing(from, self.layout.width, jump), self.source(id, from));
         let steps = self.steps(last_stride(&from.at));
         self.code.line(format!("load<{packed}>(v{id}, {source}, {steps});"));
         true
@@ -273,7 +273,7 @@ impl Writer<'_> {
         let tests: String = repeated.map(|axis| format!("if (c{axis} == 0) ")).collect();
         let stride = last_stride(&to.at);
         let count = if stride == 0 { 1 } else { self.layout.width };
-        let (packed, place) = (self.packing(to, 0), self.element(to));
+        let (packed, place) = (self.lowering.packing(to, self.layout.width, 0), self.element(to));
         self.code
             .line(format!("{tests}store<{count}, {packed}>({place}, v{value}, {});", self.steps(stride)));
     }
@@ -281,15 +281,6 @@ impl Writer<'_> {
     /// The last arguments of `load` and `store`.
     fn steps(&self, stride: usize) -> String {
         if self.layout.ragged && stride != 0 { format!("{stride}, valid") } else { stride.to_string() }
-    }
-
-    /// How many neighbours one instruction can move. A lookup also adds multiples of `jump` to the address.
-    fn packing(&self, access: &Access, jump: usize) -> usize {
-        let Some((1, outer)) = access.at.strides.split_last() else { return 1 };
-        let size = access.dtype.size();
-        let start = self.lowering.address(access.buffer, access.dtype, access.at.offset).offset / size;
-        let steps = outer.iter().copied().chain([jump, start, self.layout.width]);
-        common_power_of_two(VECTOR_BYTES / size, steps)
     }
 
     /// The address that a load or lookup reads for the first neighbour.

@@ -11,8 +11,8 @@ pub(super) struct Cost {
     pub flops: usize,
 }
 
-/// The bytes that a loop reads and writes in the buffers that are `counted`.
-pub(super) fn bytes_of(body: &Loop, counted: impl Fn(BufferId) -> bool) -> usize {
+/// The bytes that a loop reads and writes in the buffers that are `counted`, which is told of a store.
+pub(super) fn bytes_of(body: &Loop, counted: impl Fn(BufferId, bool) -> bool) -> usize {
     let varying = Vec::from_iter((0..body.shape.len()).map(|axis| body.varying(axis)));
     let points = |moves: &dyn Fn(usize) -> bool| -> usize {
         body.shape.iter().enumerate().filter(|(axis, _)| moves(*axis)).map(|(_, size)| size).product()
@@ -32,6 +32,6 @@ pub(super) fn bytes_of(body: &Loop, counted: impl Fn(BufferId) -> bool) -> usize
         (*bytes, *start, *end) =
             (*bytes + elements * size, (*start).min(first * size), (*end).max((last + 1) * size));
     }
-    let spans = spans.into_iter().filter(|((_, buffer), _)| counted(*buffer));
+    let spans = spans.into_iter().filter(|&((writes, buffer), _)| counted(buffer, writes));
     spans.map(|(_, [bytes, start, end])| bytes.min(end - start)).sum()
 }

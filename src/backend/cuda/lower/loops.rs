@@ -66,7 +66,7 @@ impl Lowering {
             code.insert_str(0, &format!("    if (*global<u8>(arg[{}]) == 0) return;\n", arguments.len()));
             arguments.push(Argument::Pointer(self.buffers[guard.0]));
         }
-        let bytes = loops.iter().map(|(body, _)| bytes_of(body, |_| true)).sum();
+        let bytes = loops.iter().map(|(body, _)| bytes_of(body, |_, _| true)).sum();
         self.launch(Entry::new(kind, threads, code), blocks, arguments, Cost { bytes, flops: 0 })
     }
 

@@ -24,7 +24,7 @@ use super::cudnn::{Convolution, Workspaces};
 use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
-use crate::kernel::{BufferId, Dispatch, Kernel, View};
+use crate::kernel::{Access, BufferId, Dispatch, Kernel, View};
 use crate::setting::setting_at;
 
 /// Workspace, which holds nothing from one dispatch to the next.
@@ -268,6 +268,14 @@ impl Lowering {
 
     fn start(&self, view: &View) -> Address {
         self.address(view.buffer, view.dtype, view.offset)
+    }
+
+    /// How many of `width` neighbours one instruction can move. A lookup also adds multiples of `jump` to the address.
+    fn packing(&self, access: &Access, width: usize, jump: usize) -> usize {
+        let Some((1, outer)) = access.at.strides.split_last() else { return 1 };
+        let size = access.dtype.size();
+        let start = self.address(access.buffer, access.dtype, access.at.offset).offset / size;
+        common_power_of_two(VECTOR_BYTES / size, outer.iter().copied().chain([jump, start, width]))
     }
 
     /// How many neighbours, out of runs of `run`, one instruction can move in each of these dense views.

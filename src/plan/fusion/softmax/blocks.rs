@@ -5,8 +5,9 @@ use crate::kernel::{Attention, Emitter, Expr, Extent, Kernel, Loop, Matmul, View
 use crate::plan::fusion::splice::as_epilogue;
 use crate::plan::prune::tidy;
 
-/// A block has about as many rows as the layer has inputs, up to this, unless the device asks for more. Each block
-/// also costs a sweep over the weight's gradient.
+/// A block has about as many rows as the layer has inputs, within these, unless the device asks for more. Each
+/// block also costs a sweep over the weight's gradient.
+const FEWEST_ROWS: usize = 256;
 const MOST_ROWS: usize = 2048;
 
 /// A block's share of a result must lie in one piece.
@@ -14,11 +15,11 @@ pub(super) fn can_unroll(chain: &Attention) -> bool {
     chain.after.iter().all(|matmul| chain.extents(matmul)[2] != Extent::Queries)
 }
 
-pub(super) fn unroll(chain: &Attention, fewest_rows: usize, emit: &mut Emitter) {
+pub(super) fn unroll(chain: &Attention, fewest_bytes: usize, emit: &mut Emitter) {
     let [_, rows, columns] = chain.shape();
     let axes = &chain.body.shape[..chain.body.shape.len() - 1];
     // Blocks are cut along one of the loop's axes, and take the later ones whole.
-    let most = block_rows(chain, fewest_rows);
+    let most = block_rows(chain, fewest_bytes);
     let inner = |axis: usize| axes[axis + 1..].iter().product::<usize>();
     let cut = (0..axes.len()).find(|&axis| inner(axis) <= most).unwrap_or(0);
     let step = axes[cut].div_ceil(axes[cut].div_ceil(most / inner(cut)));
@@ -70,10 +71,10 @@ pub(super) fn unroll(chain: &Attention, fewest_rows: usize, emit: &mut Emitter) 
 }
 
 /// All rows are one block if the sums that would be carried between blocks take more room than blocks save.
-fn block_rows(chain: &Attention, fewest: usize) -> usize {
+fn block_rows(chain: &Attention, fewest_bytes: usize) -> usize {
     let [_, rows, columns] = chain.shape();
-    let most = chain.before[0].a.shape[2].min(MOST_ROWS).max(fewest);
     let row_bytes: usize = chain.before.iter().map(|matmul| columns * matmul.out.dtype.size()).sum();
+    let most = chain.before[0].a.shape[2].clamp(FEWEST_ROWS, MOST_ROWS).max(fewest_bytes / row_bytes);
     let sums = chain.after.iter().filter(|matmul| chain.extents(matmul)[1] == Extent::Queries);
     let carried: usize =
         sums.map(|it| it.out.len() * (2 * it.a.dtype.widened().size() - it.out.dtype.size())).sum();

@@ -152,7 +152,7 @@ impl Tasks {
             let task = self.all[id].as_mut()?;
             task.ops.clone_from(&names.ops);
             if let (Form::Blocks, Kernel::Attention(attention)) = (form, &task.kernel) {
-                blocks::unroll(attention, self.tuning.fewest_block_rows, &mut self.emit);
+                blocks::unroll(attention, self.tuning.fewest_block_bytes, &mut self.emit);
                 let (task, kernels) = (self.all[id].take()?, std::mem::take(&mut self.emit.kernels));
                 let parts = kernels.into_iter().map(|kernel| self.add(Task { kernel, ..task.clone() }));
                 let parts = parts.collect();

@@ -1,11 +1,13 @@
 //! The same layers on tensor cores, which round the weights before they are normalised.
 
-use super::super::{UNFUSED, cpu, distance, tensor};
+use super::super::{Case, UNFUSED, cpu, distance, tensor, waves};
 use super::{CAUSAL, DECODER, FUSED, HOLES, Layer, Mask, PADDED, PADDED_IN_FRONT, PLAIN, RESULTS, WINDOW};
 use crate::backend::Device;
 use crate::backend::cuda::Cuda;
+use crate::build::Builder;
 use crate::ir::DType::{self, Bf16, Fp16, Fp32};
 use crate::kernel::Kernel;
+use crate::passes::Amp;
 
 fn cuda() -> Box<dyn Device> {
     Box::new(Cuda::new(0).unwrap())
@@ -84,6 +86,28 @@ fn an_overflow_shows_only_where_it_is_seen() {
         let finite = Vec::from_iter(results["out"].values().step_by(16).map(f64::is_finite));
         assert_eq!(finite, Vec::from_iter((0..130).map(|row| row != query || key > query)));
         assert_eq!(results["k@GRAD"].values().all(f64::is_finite), key > query);
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn heads_are_joined_by_the_kernels_that_make_them() {
+    let (net, shape) = (Builder::new(), [2, 70, 48]);
+    let x = net.data("x", Fp32, &shape.map(|size| size as i64));
+    net.loss(x.causal_attention("layer", 3).named("out").tanh().mean());
+    let fetch = ["out", "layer.query.weight@GRAD", "layer.key.weight@GRAD", "layer.value.weight@GRAD"];
+    let mut case = Case::training(net, [("x".to_owned(), waves(Fp32, &shape))].into(), &fetch);
+    Amp::new(Bf16).apply(&mut case.program).unwrap();
+    let (engine, plan) = case.start(cuda(), FUSED).unwrap();
+    let plan = engine.plan(plan);
+    let matmuls = plan.work.tasks.iter().filter_map(|task| match &task.kernel {
+        Kernel::Attention(attention) => Some(&attention.after),
+        _ => None,
+    });
+    assert_eq!(matmuls.flatten().filter(|matmul| matmul.epilogue.is_some()).count(), 4, "{plan}");
+    let (found, expected) = (case.run(cuda(), FUSED, 1).unwrap(), case.run(cpu(), UNFUSED, 1).unwrap());
+    for name in fetch {
+        assert!(distance(&found[name], &expected[name]) < 2f64.powi(-7), "`{name}`");
     }
 }
 

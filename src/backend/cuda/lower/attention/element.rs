@@ -1,4 +1,6 @@
 //! Spells the nodes of an attention's loop for one query and one key.
+//!
+//! In an epilogue, a position of either side takes the place of the query, and a feature that of the key.
 
 use super::super::{Argument, syntax};
 use super::online::source;
@@ -28,39 +30,48 @@ impl Writer<'_> {
         }
         for id in (0..needed.len()).filter(|&id| needed[id]) {
             let same = (sources[id] != id).then(|| format!("v{}", sources[id]));
-            let value = given(id).or(same).unwrap_or_else(|| self.value(&body.nodes[id]));
+            let value = given(id).or(same).unwrap_or_else(|| self.value(body, id));
             self.code.line(format!("const {} v{id} = {value};", syntax::value_type(types[id])));
         }
     }
 
-    fn value(&mut self, node: &Node) -> String {
-        let name = |id: NodeId| format!("v{id}");
+    fn value(&mut self, body: &Loop, id: NodeId) -> String {
+        let (node, name) = (&body.nodes[id], |id: NodeId| format!("v{id}"));
         match *node {
             Node::Load(ref from) => match self.parts.product_of(from) {
                 Some(index) => syntax::round(from.dtype, &format!("product{index}[n][i]")),
-                None => format!("widen(*({}))", self.element(from)),
+                None => format!("widen(*({}))", self.element(body, from)),
             },
             Node::Lookup { ref from, index, stride, count } => {
-                format!("widen(*({} + clamp_index(v{index}, {count}) * {stride}))", self.element(from))
+                format!("widen(*({} + clamp_index(v{index}, {count}) * {stride}))", self.element(body, from))
             }
-            Node::Position(ref at) => format!("{}ll + {}", at.offset, self.distance(at)),
+            Node::Position(ref at) => format!("{}ll + {}", at.offset, self.distance(body, at)),
             Node::Random { key, stream, ref position } => {
                 let stream = self.code.argument(Argument::Number(stream as usize));
-                format!("uniform(v{key}, {stream}, {}ll + {})", position.offset, self.distance(position))
+                format!(
+                    "uniform(v{key}, {stream}, {}ll + {})",
+                    position.offset,
+                    self.distance(body, position)
+                )
             }
-            Node::Unary(Unary::Exp, a) => format!("quick_exp(v{a})"),
+            Node::Unary(Unary::Exp, a) if body.reduced.contains(&true) => format!("quick_exp(v{a})"),
             _ => syntax::operation(node, name),
         }
     }
 
-    pub(super) fn element(&mut self, access: &Access) -> String {
+    pub(super) fn element(&mut self, body: &Loop, access: &Access) -> String {
         let start = self.lowering.address(access.buffer, access.dtype, access.at.offset);
-        format!("{} + {}", self.code.pointer(syntax::element(access.dtype), start), self.distance(&access.at))
+        format!(
+            "{} + {}",
+            self.code.pointer(syntax::element(access.dtype), start),
+            self.distance(body, &access.at)
+        )
     }
 
     /// How far the point lies from the loop's first. Its axes before the keys split up the batch and the queries.
-    pub(super) fn distance(&self, at: &Affine) -> String {
-        let (shape, queries) = (&self.parts.attention.body.shape, self.parts.attention.shape()[1]);
+    pub(super) fn distance(&self, body: &Loop, at: &Affine) -> String {
+        let (shape, queries) =
+            (&body.shape, body.len() / body.shape[body.shape.len() - 1] / self.parts.attention.shape()[0]);
         let (last, mut terms, mut inner) = (shape.len() - 1, Vec::new(), 1);
         for axis in (0..last).rev() {
             let (size, stride) = (shape[axis], at.strides[axis]);

@@ -12,7 +12,9 @@ use self::writer::Writer;
 use super::{Lowering, VECTOR_BYTES, int};
 use crate::error::Result;
 use crate::ir::DType;
-use crate::kernel::{Access, Attention, Extent, Loop, Matmul, Node, NodeId, Ty, View};
+use crate::kernel::{
+    Access, Affine, Attention, BufferId, Extent, Loop, Matmul, Node, NodeId, Store, Ty, View,
+};
 
 /// As in `attention.cu`.
 const OWN: usize = 64;
@@ -47,14 +49,16 @@ struct Output {
     /// The node that weighs the rows of `values`, which belong to the other side.
     weight: NodeId,
     values: View,
-    out: View,
+    /// Loads the sums from the buffer `result`, and stores them. Its last axes are the positions and the features.
+    epilogue: Loop,
+    result: BufferId,
 }
 
 /// Whether the kernels can run this attention.
 pub(in super::super) fn runs_attention(attention: &Attention) -> bool {
     let (parts, types) = (Parts::new(attention), attention.body.types());
     let fits = |side: Side| {
-        let sums: usize = parts.outputs_on(side).map(|output| width(&output.out)).sum();
+        let sums: usize = parts.outputs_on(side).map(|output| width(&output.values)).sum();
         sums <= MOST_SUMS && parts.shared_bytes(side) <= MOST_SHARED_BYTES
     };
     attention.matmuls().all(|matmul| matmul.a.dtype.is_half() && width_of(attention, matmul) <= MOST_SUMS / 2)
@@ -84,12 +88,17 @@ impl<'a> Parts<'a> {
         let factors = Vec::from_iter(attention.before.iter().map(|it| [it.a.clone(), turned(&it.b)]));
         let output = |matmul @ Matmul { a, b, out, .. }: &Matmul| {
             let side = if attention.extents(matmul)[1] == Extent::Keys { Side::Queries } else { Side::Keys };
-            let (inner, values, out) = match attention.is_inner(a.buffer) {
-                true => (a.buffer, b.clone(), out.clone()),
-                false => (b.buffer, turned(a), turned(out)),
+            let mut epilogue = matmul.epilogue.clone().unwrap_or_else(|| copy_of(out));
+            let (inner, values) = if attention.is_inner(a.buffer) {
+                (a.buffer, b.clone())
+            } else {
+                let rank = epilogue.shape.len();
+                epilogue.permute(&Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2])));
+                (b.buffer, turned(a))
             };
             let store = attention.body.stores.iter().find(|store| store.to.buffer == inner);
-            Output { side, weight: store.expect("the loop stores each inner operand").value, values, out }
+            let weight = store.expect("the loop stores each inner operand").value;
+            Output { side, weight, values, epilogue, result: out.buffer }
         };
         let outputs = Vec::from_iter(attention.after.iter().map(output));
         let widest = attention.matmuls().map(|matmul| width_of(attention, matmul)).max();
@@ -135,6 +144,14 @@ impl<'a> Parts<'a> {
         let own: usize = self.matrices(side)[0].iter().map(|view| tile_bytes(OWN, view)).sum();
         own + 2 * self.stage_bytes(side)
     }
+}
+
+/// The epilogue that stores a result as it is.
+fn copy_of(out: &View) -> Loop {
+    let at = Affine { offset: out.offset, strides: out.strides.clone() };
+    let to = Access { buffer: out.buffer, dtype: out.dtype, at };
+    let (nodes, stores) = (vec![Node::Load(to.clone())], vec![Store { to, value: 0 }]);
+    Loop { shape: out.shape.clone(), reduced: vec![false; 3], nodes, stores }
 }
 
 fn row_values(body: &Loop, roots: impl Iterator<Item = NodeId>) -> Vec<NodeId> {

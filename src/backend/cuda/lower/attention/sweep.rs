@@ -31,8 +31,7 @@ impl Writer<'_> {
         let used = needed(sweep.body, sweep.roots(), |id| self.known.iter().any(|(known, _)| *known == id));
         let loads =
             sweep.body.nodes.iter().zip(used).filter(|(_, used)| *used).filter_map(|(it, _)| it.source());
-        let products =
-            IndexSet::<usize>::from_iter(loads.filter_map(|from| parts.product_of(from)));
+        let products = IndexSet::<usize>::from_iter(loads.filter_map(|from| parts.product_of(from)));
         let factors = products.iter().map(|&index| &parts.factors[index][1 - side]);
         let views = Vec::from_iter(factors.chain(sweep.outputs.iter().map(|(_, output)| &output.values)));
         if !sweep.is_rare {
@@ -46,7 +45,7 @@ impl Writer<'_> {
             self.code.line(format!("fill(r{id}, {identity});"));
         }
         for (index, output) in &sweep.outputs {
-            self.code.line(format!("EACH(n, {}) fill(sum{index}[n], 0.0f);", width(&output.out) / 8));
+            self.code.line(format!("EACH(n, {}) fill(sum{index}[n], 0.0f);", width(&output.values) / 8));
         }
         let (stage, mut offset, mut tiles, mut fetches) =
             (parts.stage_bytes(self.side), 0, Vec::new(), Vec::new());
@@ -172,4 +171,3 @@ fn reduction(body: &Loop, id: NodeId) -> (Reduce, NodeId) {
     let Node::Reduce(op, term) = body.nodes[id] else { unreachable!("node {id} is not a reduction") };
     (op, term)
 }
-

@@ -11,7 +11,7 @@ use super::online::Online;
 use super::sweep::Sweep;
 use super::{OWN, Output, Parts, Side, THREADS, tile_bytes, width};
 use crate::error::Result;
-use crate::kernel::{Affine, Node, NodeId, Reduce, Ty, View};
+use crate::kernel::{Affine, Node, NodeId, Reduce, Store, Ty, View};
 
 pub(super) struct Writer<'a> {
     pub lowering: &'a mut Lowering,
@@ -97,7 +97,8 @@ impl<'a> Writer<'a> {
     fn start(&mut self) -> Vec<(usize, &'a Output)> {
         let (parts, [own, _]) = (self.parts, self.lengths());
         let (body, blocks) = (&parts.attention.body, own.div_ceil(OWN));
-        let largest = body.affines().map(|at| reach(body, at)).fold(body.len(), usize::max);
+        let loops = parts.outputs.iter().map(|output| &output.epilogue).chain([body]);
+        let largest = loops.flat_map(|it| it.affines().map(|at| reach(it, at))).fold(body.len(), usize::max);
         self.code.line(format!("typedef {} Index;", syntax::index_type(largest)));
         self.code.line(format!("const u32 batch = blockIdx.x / {blocks}u;"));
         // Under a causal mask the last queries and the first keys have the most to do, so they go first.
@@ -116,7 +117,7 @@ impl<'a> Writer<'a> {
         }
         let outputs = Vec::from_iter(parts.outputs_on(self.side).enumerate());
         for (index, output) in &outputs {
-            self.code.line(format!("Fragment<{}> sum{index};", width(&output.out)));
+            self.code.line(format!("Fragment<{}> sum{index};", width(&output.values)));
         }
         outputs
     }
@@ -139,7 +140,8 @@ impl<'a> Writer<'a> {
         self.code.line("bool is_plain[2];");
         self.open_rows();
         let start = self.code.pointer("int", self.lowering.start(&mask.keys));
-        let distance = self.distance(&Affine { offset: 0, strides: mask.keys.strides.clone() });
+        let distance = self
+            .distance(&self.parts.attention.body, &Affine { offset: 0, strides: mask.keys.strides.clone() });
         self.code.line(format!("const int* seen = {start} + {distance};"));
         self.code.line("seen_start[h] = seen[0], seen_end[h] = seen[1], is_plain[h] = seen[2];");
         self.code.close();
@@ -192,7 +194,7 @@ impl<'a> Writer<'a> {
         self.code.line(format!("const bool is_live = own + own_row(h) < {queries};"));
         self.evaluate(body, &roots, &self.known.clone());
         for store in stores {
-            let (place, ty) = (self.element(&store.to), syntax::element(store.to.dtype));
+            let (place, ty) = (self.element(body, &store.to), syntax::element(store.to.dtype));
             self.code.line(format!("if (is_live) *({place}) = narrow<{ty}>(v{});", store.value));
         }
         if let Some([values, reaches]) = handover {
@@ -210,22 +212,47 @@ impl<'a> Writer<'a> {
         self.code.close();
     }
 
+    fn store_output(&mut self, index: usize, Output { epilogue, result, values, .. }: &Output) {
+        let (rows, features, types) =
+            (self.lengths()[0], epilogue.shape[epilogue.shape.len() - 1], epilogue.types());
+        // A thread's two neighbours go together, unless the last has none.
+        let count = if features % 2 == 0 { 2 } else { 1 };
+        self.code.open(format!("EACH(n, {}) EACH(part, {})", width(values) / 8, 4 / count));
+        self.code.line(format!(
+            "const int query = own + own_row(part * {count} / 2), key = column(n, part * {count});"
+        ));
+        self.code.line(format!("if (query >= {rows} || key >= {features}) continue;"));
+        for (number, store) in epilogue.stores.iter().enumerate() {
+            self.code.line(format!("{} out{number}[{count}];", syntax::value_type(types[store.value])));
+        }
+        self.code.open(format!("EACH(j, {count})"));
+        self.code.line(format!("const int i = part * {count} + j, key = column(n, i);"));
+        let sums = epilogue.nodes.iter().enumerate().filter_map(|(id, node)| {
+            let from = node.source().filter(|from| from.buffer == *result)?;
+            Some((id, syntax::round(from.dtype, &format!("sum{index}[n][i]"))))
+        });
+        self.evaluate(epilogue, &Vec::from_iter(epilogue.stores.iter().map(|it| it.value)), &sums.collect());
+        for (number, store) in epilogue.stores.iter().enumerate() {
+            self.code.line(format!("out{number}[j] = v{};", store.value));
+        }
+        self.code.close();
+        for (number, Store { to, .. }) in epilogue.stores.iter().enumerate() {
+            let (packed, place) = (self.lowering.packing(to, count, 0), self.element(epilogue, to));
+            let stride = to.at.strides[to.at.strides.len() - 1];
+            self.code.line(format!("store<{count}, {packed}>({place}, out{number}, {stride});"));
+        }
+        self.code.close();
+        self.cost.bytes += bytes_of(epilogue, |buffer, is_store| is_store || buffer != *result);
+    }
+
     /// Stores the outputs, and launches the kernel.
     fn finish(mut self, outputs: &[(usize, &Output)]) -> Result<()> {
         let (parts, own) = (self.parts, self.lengths()[0]);
-        for (index, Output { out, .. }) in outputs {
-            let first = self.lowering.start(out).offset / out.dtype.size();
-            let is_even = [first, out.strides[0], out.strides[1], out.shape[2]].iter().all(|it| it % 2 == 0);
-            let (packed, start) = (1 + usize::from(is_even && out.strides[2] == 1), self.matrix(out));
-            let [features, down, across] = [out.shape[2], out.strides[1], out.strides[2]];
-            self.code.line(format!(
-                "store_rows<{packed}>({start}, sum{index}, own, {own}, {features}, {down}, {across});"
-            ));
-        }
-        self.cost.bytes += bytes_of(&parts.attention.body, |buffer| !parts.attention.is_inner(buffer));
+        outputs.iter().for_each(|&(index, output)| self.store_output(index, output));
+        self.cost.bytes += bytes_of(&parts.attention.body, |buffer, _| !parts.attention.is_inner(buffer));
         let (code, arguments): (String, Vec<Argument>) = self.code.finish();
         // Three blocks leave a thread 168 registers, which is enough if fragments take at most half of them.
-        let sums: usize = outputs.iter().map(|(_, output)| width(&output.out)).sum();
+        let sums: usize = outputs.iter().map(|(_, output)| width(&output.values)).sum();
         let resident = if sums + parts.factors.len() * parts.step <= 2 * OWN { 3 } else { 2 };
         let kind = if self.side == Side::Queries { "attention" } else { "attention_keys" };
         let entry =
