@@ -41,6 +41,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+#[cfg(test)]
+pub(crate) use lower::takes_one_pass;
 pub(crate) use probe::{has_gpu, probe};
 
 use self::cache::Cache;

@@ -26,13 +26,23 @@ pub(crate) fn attention(dtype: DType, length: usize, features: usize, backward: 
     let weight = (&power * (1.0 / power.sum())).round(dtype);
     let score_grad = &weight * (Expr::load(&weight_grads) - (&weight * &weight_grads).sum());
     let turned = |view: &View| view.permuted(&[0, 2, 1]);
-    let matmul = |a: &View, b: &View, out: &View| Matmul { a: a.clone(), b: b.clone(), out: out.clone(), epilogue: None };
+    let matmul = |a: &View, b: &View, out: &View| Matmul {
+        a: a.clone(),
+        b: b.clone(),
+        out: out.clone(),
+        epilogue: None,
+    };
     let mut result = |a: &View, b: &View| matmul(a, b, &sampler.inexact(dtype, &queries.shape));
-    let (mut before, mut stores) = (vec![matmul(&queries, &turned(&keys), &scores)], vec![(&weights, weight)]);
+    let (mut before, mut stores) =
+        (vec![matmul(&queries, &turned(&keys), &scores)], vec![(&weights, weight)]);
     let after = if backward {
         before.push(matmul(&given, &turned(&values), &weight_grads));
         stores.push((&score_grads, score_grad));
-        vec![result(&turned(&weights), &given), result(&score_grads, &keys), result(&turned(&score_grads), &queries)]
+        vec![
+            result(&turned(&weights), &given),
+            result(&score_grads, &keys),
+            result(&turned(&score_grads), &queries),
+        ]
     } else {
         vec![result(&weights, &values)]
     };
@@ -45,6 +55,7 @@ pub(crate) fn attention(dtype: DType, length: usize, features: usize, backward: 
     let mut plain = body.clone();
     plain.nodes[mask] = Node::Const(neutral);
     let mask = Some(Mask { keys: seen.broadcast(&[2, length, 3]), plain, neutral: vec![(mask, neutral)] });
-    let name = format!("attention{} of {dtype} {:?}", if backward { "'s gradient" } else { "" }, queries.shape);
+    let name =
+        format!("attention{} of {dtype} {:?}", if backward { "'s gradient" } else { "" }, queries.shape);
     sampler.finish(name, Kernel::Attention(Box::new(Attention { before, body, after, mask })), None)
 }

@@ -1,5 +1,6 @@
 //! Seeded sample kernels with their data, to hold a device against the reference.
 
+mod attention;
 mod kernels;
 mod loops;
 mod running;
@@ -16,6 +17,7 @@ use half::{bf16, f16};
 use crate::ir::DType;
 use crate::kernel::scalar::derive_key;
 use crate::kernel::{BufferId, Dispatch, Kernel, Scalar, Ty, View};
+pub(crate) use attention::attention;
 pub(crate) use kernels::{conv, matmul, norms, pool, scatter_add};
 pub(crate) use loops::{group, random_loop};
 pub(crate) use self_test::{Outcome, Verdict, self_test};

@@ -16,6 +16,8 @@ mod syntax;
 use indexmap::IndexSet;
 
 pub(super) use attention::runs_attention;
+#[cfg(test)]
+pub(crate) use attention::takes_one_pass;
 pub(super) use matmul::{Gemm, Operand};
 pub(super) use syntax::element;
 

@@ -1,11 +1,13 @@
 //! Kernels of a real model's sizes compile for every supported GPU without spilling registers.
 
+use super::super::compiled::FULLY_EASED;
 use super::super::lower::Target;
 use super::super::nvrtc::options;
 use super::matmuls::{DEPTHWISE, STRIDED};
 use super::{Case, H100, cuda};
+use crate::backend::samples;
 use crate::ir::DType::{self, Bf16, Fp16, Fp32, Int64};
-use crate::kernel::{Expr, PoolAxis, Reduce};
+use crate::kernel::{BufferId, Expr, PoolAxis, Reduce};
 
 fn adam(case: &mut Case, size: usize) {
     let [master, first, second] = [(); 3].map(|()| case.alloc(Fp32, &[size]));
@@ -74,12 +76,25 @@ fn model() -> Case {
     case.conv(Bf16, STRIDED);
     case.conv(Fp16, DEPTHWISE);
     case.pools(Bf16, 8, [PoolAxis::Sliding { size: 3, stride: 2, pad_before: 1, pad_after: 1 }; 2], [4, 3]);
-    case.scatter(Bf16, [1, 64, 100, 768]);
+    case.scatter(Bf16, [1, 16384, 100, 768]);
     case
 }
 
 fn compile_without_spills(sm: u32) {
-    let source = model().lowered(Target { sm, ..H100 }).unwrap().source;
+    let mut case = model();
+    for (dtype, features) in [(Bf16, 64), (Fp16, 128)].into_iter().filter(|_| sm >= 80) {
+        let sample = samples::attention(dtype, 200, features, true);
+        let (first, mut kernel) = (case.buffers.len(), sample.dispatches[0].kernel.clone());
+        sample
+            .buffers
+            .iter()
+            .for_each(|data| _ = case.alloc(data.dtype, &[data.bytes.len() / data.dtype.size()]));
+        kernel.rename(|buffer| BufferId(first + buffer.0));
+        case.kernels.push(kernel);
+    }
+    // A kernel that spills under a tighter limit ends up with this one.
+    let source =
+        format!("#define EASED {FULLY_EASED}\n{}", case.lowered(Target { sm, ..H100 }).unwrap().source);
     let strict = ["--warn-on-spills", "--warning-as-error"].map(|option| format!("--ptxas-options={option}"));
     let nvrtc = cuda().nvrtc;
     nvrtc.compile(&source, &[&options(sm)[..], &strict].concat()).unwrap_or_else(|error| panic!("{error}"));

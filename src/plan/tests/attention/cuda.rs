@@ -3,7 +3,7 @@
 use super::super::{Case, UNFUSED, cpu, distance, tensor, waves};
 use super::{CAUSAL, DECODER, FUSED, HOLES, Layer, Mask, PADDED, PADDED_IN_FRONT, PLAIN, RESULTS, WINDOW};
 use crate::backend::Device;
-use crate::backend::cuda::Cuda;
+use crate::backend::cuda::{Cuda, takes_one_pass};
 use crate::build::Builder;
 use crate::ir::DType::{self, Bf16, Fp16, Fp32};
 use crate::kernel::Kernel;
@@ -35,6 +35,18 @@ fn check(layer: Layer) {
 
 const fn half(dtype: DType, layer: Layer) -> Layer {
     Layer { dtype, features: 16, ..layer }
+}
+
+#[test]
+fn every_spelling_takes_one_pass() {
+    for mask in [Mask::None, Mask::Added(CAUSAL, -1e4), Mask::Selected(CAUSAL, f64::NEG_INFINITY)] {
+        for choices in 0..8 {
+            let [clamps, guards, drops] = [1, 2, 4].map(|bit| choices & bit != 0);
+            let layer = Layer { mask, clamps, guards, dropout: 0.1 * f64::from(drops), ..half(Bf16, PLAIN) };
+            let kernels = super::kernels(&layer.case());
+            assert!(kernels.len() == 2 && kernels.iter().all(takes_one_pass), "{layer:?}");
+        }
+    }
 }
 
 #[test]
@@ -95,6 +107,8 @@ fn heads_are_joined_by_the_kernels_that_make_them() {
     let (net, shape) = (Builder::new(), [2, 70, 48]);
     let x = net.data("x", Fp32, &shape.map(|size| size as i64));
     net.loss(x.causal_attention("layer", 3).named("out").tanh().mean());
+    // The gradient of a bias would take the copy for its own loop.
+    net.freeze("*.bias");
     let fetch = ["out", "layer.query.weight@GRAD", "layer.key.weight@GRAD", "layer.value.weight@GRAD"];
     let mut case = Case::training(net, [("x".to_owned(), waves(Fp32, &shape))].into(), &fetch);
     Amp::new(Bf16).apply(&mut case.program).unwrap();

@@ -67,6 +67,15 @@ pub(in super::super) fn runs_attention(attention: &Attention) -> bool {
         && [Side::Queries, Side::Keys].into_iter().all(fits)
 }
 
+/// Whether the reductions and, if nothing sums over queries, the products are found in one sweep.
+#[cfg(test)]
+pub(crate) fn takes_one_pass(attention: &Attention) -> bool {
+    let parts = Parts::new(attention);
+    let is_forward = parts.outputs_on(Side::Keys).next().is_none();
+    let sums_all = |online: online::Online| parts.outputs.iter().all(|output| online.can_sum(output.weight));
+    online::Online::of(&attention.body).is_some_and(|online| !is_forward || sums_all(online))
+}
+
 fn width_of(attention: &Attention, Matmul { a, out, .. }: &Matmul) -> usize {
     let [_, queries, keys] = attention.shape();
     a.shape[1] * a.shape[2] * out.shape[2] / (queries * keys)
