@@ -2,10 +2,10 @@
 
 use super::running::Spread;
 use super::sizes::{self, Layer, Values};
-use super::{Case, conv, group, matmul, norms, pool, random_loop, scatter_add};
+use super::{Case, attention, conv, group, matmul, norms, pool, random_loop, scatter_add};
 use crate::backend::Device;
 use crate::ir::DType::{self, Bf16, Fp16, Fp32, Fp64};
-use crate::kernel::Exchange;
+use crate::kernel::{Exchange, Kernel};
 
 /// Cases that are compiled together.
 pub(super) struct Topic {
@@ -33,7 +33,7 @@ impl Topic {
 }
 
 /// The simplest come first, since a fault in a kernel may end the process's use of a GPU.
-pub(super) fn topics(_device: &dyn Device) -> Vec<Topic> {
+pub(super) fn topics(device: &dyn Device) -> Vec<Topic> {
     let groups = [group(0, 4, 300), group(1, 4, 300), sizes::updates(70)];
     let passes = [norms(Fp32, 3, 8195), norms(Bf16, 1100, 20), norms(Fp16, 24, 768)];
     let reductions = [(Fp32, [1, 70_000], 1), (Fp16, [3, 20_000], 1), (Bf16, [2100, 40], 0)];
@@ -43,7 +43,13 @@ pub(super) fn topics(_device: &dyn Device) -> Vec<Topic> {
     let collectives = [Exchange::Sum, Exchange::Max, Exchange::Min, Exchange::Broadcast(0)];
     let collectives =
         collectives.into_iter().flat_map(|it| [Fp32, Bf16].map(|dtype| sizes::collective(dtype, it)));
-    vec![
+    let heads =
+        [(Bf16, 150, 64, false), (Bf16, 150, 64, true), (Fp16, 70, 100, false), (Fp16, 70, 100, true)];
+    let heads =
+        heads.into_iter().map(|(dtype, length, features, back)| attention(dtype, length, features, back));
+    let runs = device.tuning().runs_attention;
+    let heads = heads.filter(|case| matches!(&case.dispatches[0].kernel, Kernel::Attention(it) if runs(it)));
+    let mut topics = vec![
         Topic::new("loops", (0..24).map(|seed| random_loop(seed, 1500))),
         Topic::new("groups of loops", groups),
         Topic::new("rows with several passes", seeded(1, |_, dtype| norms(dtype, 5, 150)).chain(passes)),
@@ -54,10 +60,13 @@ pub(super) fn topics(_device: &dyn Device) -> Vec<Topic> {
         Topic::spread("64-bit strides of products", sizes::far_product()),
         Topic::new("scatters", seeded(1, |seed, dtype| scatter_add(seed, dtype, 12)).chain(frequent)),
         Topic { need: Need::Collectives, ..Topic::new("collectives of one rank", collectives) },
+        Topic::new("fused attention", heads),
         Topic::new("odd convolutions", seeded(3, conv)),
         Topic::new("convolutions of real networks", convolutions()),
         Topic::new("sums that depend on their order", ordered_sums()),
-    ]
+    ];
+    topics.retain(|topic| !topic.cases.is_empty());
+    topics
 }
 
 /// `count` samples in each floating type.
