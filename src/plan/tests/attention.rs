@@ -47,6 +47,8 @@ struct Layer {
     clamps: bool,
     /// Whether a row that sees nothing gives zeros for NaN, as in PyTorch's exports.
     guards: bool,
+    /// The same by a test of the scores, as `halfpass.torch` spells it. The mask must select minus infinity.
+    blinds: bool,
     dropout: f64,
 }
 
@@ -60,12 +62,13 @@ const PLAIN: Layer = Layer {
     mask: Mask::None,
     clamps: false,
     guards: false,
+    blinds: false,
     dropout: 0.0,
 };
 const DECODER: Layer = Layer { mask: Mask::Added(CAUSAL, f64::NEG_INFINITY), ..PLAIN };
 
 fn choose<'a>(net: &'a Builder, condition: Value<'a>, yes: Value<'a>, no: Value<'a>) -> Value<'a> {
-    let name = format!("{}.chosen", condition.name());
+    let name = format!("{}.or.{}", yes.name(), no.name());
     let op = Op::new("where").input("Condition", condition.name()).input("X", yes.name());
     net.op(op.input("Y", no.name()).output("Out", &name));
     net.get(&name)
@@ -113,9 +116,19 @@ impl Layer {
                 choose(&net, sees, scores, full(low))
             }
         };
+        let zero = full(0.0);
+        let is_blind = self.blinds.then(|| {
+            let is_hidden = scores.apply(Op::new("equal").input("Y", "all-inf"));
+            let all = Op::new("reduce_all").attr("dim", vec![3]).attr("keep_dim", true);
+            is_hidden.apply(all).apply(expand(&shape))
+        });
+        let scores = is_blind.map_or(scores, |is_blind| choose(&net, is_blind, zero, scores));
         let mut shares = scores.apply(Op::new("softmax").attr("clamp", self.clamps)).named("shares");
+        if let Some(is_blind) = is_blind {
+            shares = choose(&net, is_blind, zero, shares);
+        }
         if self.guards {
-            shares = choose(&net, shares.apply(Op::new("isnan_v2")), full(0.0), shares);
+            shares = choose(&net, shares.apply(Op::new("isnan_v2")), zero, shares);
         }
         if self.dropout > 0.0 {
             shares = shares.dropout(self.dropout);
@@ -185,6 +198,7 @@ fn masks_that_hide_nothing_or_everything_skip_no_key() {
         Layer { mask: Mask::Added(PADDED_IN_FRONT, f64::from(f32::MIN)), ..PLAIN },
         Layer { mask: Mask::Selected(PADDED_IN_FRONT, -1e4), ..PLAIN },
         Layer { mask: Mask::Selected(PADDED_IN_FRONT, f64::NEG_INFINITY), guards: true, ..PLAIN },
+        Layer { mask: Mask::Selected(PADDED_IN_FRONT, f64::NEG_INFINITY), blinds: true, ..PLAIN },
     ];
     layers.into_iter().for_each(|layer| check(layer, &[(Isa::detect(), 2)]));
 }

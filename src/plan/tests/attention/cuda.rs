@@ -43,6 +43,7 @@ fn every_spelling_takes_one_pass() {
         for choices in 0..8 {
             let [clamps, guards, drops] = [1, 2, 4].map(|bit| choices & bit != 0);
             let layer = Layer { mask, clamps, guards, dropout: 0.1 * f64::from(drops), ..half(Bf16, PLAIN) };
+            let layer = Layer { blinds: !guards && matches!(mask, Mask::Selected(..)) && !clamps, ..layer };
             let kernels = super::kernels(&layer.case());
             assert!(kernels.len() == 2 && kernels.iter().all(takes_one_pass), "{layer:?}");
         }
@@ -81,6 +82,7 @@ fn masks_with_holes_and_padding() {
 fn rows_that_see_nothing_give_zeros_under_a_guard() {
     let mask = Mask::Selected(PADDED_IN_FRONT, f64::NEG_INFINITY);
     check(half(Bf16, Layer { mask, guards: true, queries: 140, keys: 140, ..PLAIN }));
+    check(half(Bf16, Layer { mask, blinds: true, queries: 140, keys: 140, ..PLAIN }));
 }
 
 #[test]
