@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -79,6 +80,11 @@ def test_a_quick_run_passes_on_the_stand_in_and_says_that_it_was_no_gpu(kit, tmp
     assert [kinds.count(kind) for kind in ("self-test", "oracle", "time")] == [1, 3, 4]
     assert "Passed on cuda-sim" in summary and "the stand-in driver and not a GPU" in summary
     assert "The slowest kernels of gpt2-tiny" in summary
+
+
+def test_the_binary_tells_the_kit_its_fast_paths(kit, tmp_path):
+    paths = runpy.run_path(kit / "run")["fast_paths"](Runner(tmp_path, 100, 1, lambda _: None))
+    assert {"graphs", *timings.ONLY_FOR} < set(paths) and "all" not in paths
 
 
 def test_with_no_gpu_it_fails(kit, tmp_path):

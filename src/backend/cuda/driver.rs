@@ -9,6 +9,9 @@ use super::library::{Version, open_driver};
 use super::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
 use crate::error::{Error, Result};
 
+/// How the errors begin that tell of a machine without a driver, and of one without a GPU.
+pub(super) const NO_DRIVER: &str = "no NVIDIA driver was found";
+pub(super) const NO_GPU: &str = "the NVIDIA driver sees no GPU";
 const UPGRADE: &str = "install NVIDIA driver 525 or later";
 
 /// Proof that the driver is loaded and started.
@@ -39,7 +42,7 @@ impl Driver {
                 format!(", only the CUDA toolkit's stub ({})", stub.display())
             });
             Error::device(format!(
-                "no NVIDIA driver was found (libcuda.so.1){stub}; {UPGRADE}, or start the container with `--gpus all`"
+                "{NO_DRIVER} (libcuda.so.1){stub}; {UPGRADE}, or start the container with `--gpus all`"
             ))
         })?;
         sys::bind(file)
@@ -96,7 +99,7 @@ impl Driver {
 
 fn no_such_gpu(ordinal: usize, count: usize) -> Error {
     let problem = match count {
-        0 => "the NVIDIA driver sees no GPU".to_owned(),
+        0 => NO_GPU.to_owned(),
         _ => format!("there is no GPU {ordinal}: the NVIDIA driver sees {count}"),
     };
     Error::device(format!("{problem}; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"))

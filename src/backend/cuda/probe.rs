@@ -2,7 +2,7 @@
 
 use super::cublas::Cublas;
 use super::cudnn::Cudnn;
-use super::driver::Driver;
+use super::driver::{Driver, NO_DRIVER, NO_GPU};
 use super::library::Version;
 use super::nvrtc::Nvrtc;
 use crate::error::Result;
@@ -54,9 +54,9 @@ pub(crate) fn probe() -> Vec<Finding> {
 /// Whether there is an NVIDIA GPU, usable or not.
 pub(crate) fn has_gpu() -> bool {
     let Err(error) = Driver::get().and_then(|driver| driver.gpu(0)) else { return true };
-    if error.message.starts_with("no NVIDIA driver was found") {
+    if error.message.starts_with(NO_DRIVER) {
         // The kernel's module lists its GPUs even in a container that was not given the driver's library.
         return std::fs::read_dir("/proc/driver/nvidia/gpus").is_ok_and(|mut gpus| gpus.next().is_some());
     }
-    !error.message.starts_with("the NVIDIA driver sees no GPU")
+    !error.message.starts_with(NO_GPU)
 }
