@@ -1,6 +1,7 @@
 //! What the binary asks of the CUDA driver, as the stand-in logs it, and how it copes with other machines.
 
 #[cfg(target_os = "linux")]
+mod cudnn;
 mod libraries;
 mod prefetch;
 

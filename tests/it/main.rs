@@ -15,8 +15,6 @@ mod cuda;
 #[cfg(feature = "cli")]
 mod cuda_record;
 #[cfg(feature = "cli")]
-mod cudnn;
-#[cfg(feature = "cli")]
 mod custom_ops;
 mod examples;
 #[cfg(feature = "cli")]

@@ -108,8 +108,9 @@ impl Wanted {
 
     /// The first copy of a library whose version is not CUDA's.
     pub fn open_version(&self, major: u32) -> Option<Result<Opened, String>> {
-        let names = vec![format!("{}.so.{major}", self.stem), format!("{}.so", self.stem)];
-        self.paths(names).find_map(|path| self.open(&path))
+        // The name without a version comes last, since it may belong to an older release.
+        let names = [format!("{}.so.{major}", self.stem), format!("{}.so", self.stem)];
+        names.into_iter().flat_map(|name| self.paths(vec![name])).find_map(|path| self.open(&path))
     }
 
     fn candidates(&self) -> impl Iterator<Item = PathBuf> {

@@ -233,3 +233,25 @@ fn sample(shape: &[usize]) -> Vec<u64> {
     };
     (0..SAMPLES).map(|sample| place(sample) as u64).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_has_every_corner_and_spreads_along_every_axis() {
+        assert_eq!(sample(&[2, 3]), [0, 1, 2, 3, 4, 5]);
+        let shape = [1000, 224, 224, 128];
+        let coordinates = |place: &u64| {
+            let strides = [224 * 224 * 128, 224 * 128, 128, 1];
+            [0, 1, 2, 3].map(|axis| *place as usize / strides[axis] % shape[axis])
+        };
+        let points = Vec::from_iter(sample(&shape).iter().map(coordinates));
+        for corner in 0..16 {
+            assert!(points.contains(&[0, 1, 2, 3].map(|axis| (corner >> axis & 1) * (shape[axis] - 1))));
+        }
+        for (axis, eighth) in (0..4).flat_map(|axis| (0..8).map(move |eighth| (axis, eighth))) {
+            assert!(points.iter().filter(|point| point[axis] * 8 / shape[axis] == eighth).count() >= 8);
+        }
+    }
+}

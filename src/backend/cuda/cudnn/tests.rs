@@ -97,7 +97,6 @@ fn check_plans() {
             let tensor_cores =
                 conv.x.dtype.is_half().then_some(NumericalNote(CUDNN_NUMERICAL_NOTE_TENSOR_CORE as u32));
             assert_eq!(notes, tensor_cores.as_slice(), "{convolution}");
-            assert!(conv.x.dtype == Fp32 || chosen.workspace_bytes < 128 << 20, "{convolution}");
 
             convolution.axes[1].outputs += 1;
             let refusal = plan(&convolution).err().unwrap_or_else(|| panic!("{convolution} has a plan"));

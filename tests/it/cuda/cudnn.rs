@@ -78,6 +78,36 @@ fn each_distinct_convolution_is_tried_once_and_then_runs_in_the_graph() {
 
 #[test]
 #[ignore = "needs CUDA"]
+fn a_library_that_is_missing_or_at_fault_costs_one_note_and_changes_no_result() {
+    let sandbox = net();
+    let own = Run::new(&sandbox, ("HALFPASS_CUDA_OFF", "cudnn"), RUN);
+    assert!(own.unfolds() && own.notes().is_empty() && own.convolutions(false) == 0);
+    let losses = own.outcome.column("loss");
+    assert!(losses[2] < losses[1] && losses[1] < losses[0], "{losses:?}");
+
+    let replaced = "replace cuDNN 9.19 for the output of a 3x3 convolution in bf16 from [3, 7, 5, 6] to \
+                    [3, 7, 5, 6] and 2 more: in a trial, it gave wrong results";
+    for (flaw, phrase) in [
+        ("absent", "`pip install 'nvidia-cudnn-cu13==9.*'` makes convolutions faster"),
+        ("other-cuda", "libcudnn.so.9 is for CUDA 12, not 13"),
+        ("no-handle", "cuDNN failed to start: CUDNN_STATUS_NOT_INITIALIZED"),
+        ("no-engine", "it has no deterministic engine"),
+        ("no-run", "CUDNN_STATUS_EXECUTION_FAILED"),
+        ("no-capture", "CUDNN_STATUS_EXECUTION_FAILED"),
+        ("wrong-element", replaced),
+        ("wrong-layout", replaced),
+        ("skips-element", "it left results unwritten"),
+        ("writes-nothing", "it left results unwritten"),
+    ] {
+        let run = Run::new(&sandbox, ("CUDA_SIM_CUDNN", flaw), RUN);
+        assert!(matches!(run.notes()[..], [note] if note.contains(phrase)), "{flaw}: {}", run.outcome.stderr);
+        assert_eq!(run.convolutions(true), 0, "{flaw}");
+        assert_eq!(run.outcome.column("loss"), losses, "{flaw}");
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
 fn the_doctor_shows_cudnn_and_passes_without_it() {
     let doctor = |setting| Run::new(&Sandbox::new(), setting, "doctor --device cuda").outcome;
     doctor(("CUDA_SIM_SM", "90")).prints(&["cuDNN", "9.19 (libcudnn.so.9)"]);
