@@ -51,7 +51,7 @@ fn cuda_passes_on_work_like_that_of_real_steps() {
     assert!(replayed("kernel").any(|kernel| kernel["name"].as_str().unwrap().starts_with("depthwise")));
     for divisible in [true, false] {
         let fits =
-            |side: &Value| side.as_u64().unwrap() > 32 && (side.as_u64().unwrap() % 8 == 0) == divisible;
+            |side: &Value| side.as_u64().is_some_and(|it| it > 32 && it.is_multiple_of(8) == divisible);
         assert!(replayed("gemm").any(|gemm| ["m", "n", "k"].iter().all(|side| fits(&gemm[side]))));
     }
     assert_eq!(largest("gemm", "/batches"), 65_535);
