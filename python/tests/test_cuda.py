@@ -11,13 +11,13 @@ from parity import ROOT
 
 import halfpass as hp
 
-TWO_SESSIONS_AND_AN_AUDIT = """
+A_SESSION_AND_AN_AUDIT = """
 import sys, warnings
 import halfpass as hp
 
 warnings.simplefilter("always")
 program = hp.load(sys.argv[1])
-work = [lambda: hp.Session(program, device="cuda"), lambda: hp.audit(program, device="cuda", steps=1)]
+work = [lambda: hp.Session(program, device="cuda"), lambda: hp.audit(program, synthetic=True, device="cuda")]
 for job in work if sys.argv[2] == "session" else work[::-1]:
     job()
     print("done", file=sys.stderr)
@@ -37,7 +37,7 @@ def test_wheels_beside_the_package_are_found_and_cuda_gets_one_warning(tmp_path,
     shutil.copytree(os.path.dirname(hp.__file__), site / "halfpass")
     (site / "nvidia/cu13").mkdir(parents=True)
     (site / "nvidia/cu13/lib").symlink_to(nvrtc)
-    code = f"import sys; sys.path.insert(0, {str(site)!r})\n{TWO_SESSIONS_AND_AN_AUDIT}"
+    code = f"import sys; sys.path.insert(0, {str(site)!r})\n{A_SESSION_AND_AN_AUDIT}"
     ran = subprocess.run(
         [sys.executable, "-c", code, ROOT / "tests/data/cli/one.json", first],
         env={"LD_LIBRARY_PATH": str(driver), "XDG_CACHE_HOME": str(tmp_path)},
