@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use halfpass::{Builder, DType};
 use serde_json::Value;
 
 use crate::support::{Outcome, Sandbox, number, root};
@@ -12,12 +13,16 @@ fn python(sandbox: &Sandbox, script: &str, arguments: &str) -> Outcome {
     Outcome::new(script, command.output().unwrap()).ok()
 }
 
-/// The events of two bf16 steps of a workload, which are also left in `record.jsonl`.
-fn log(sandbox: &Sandbox, workload: &str, flags: &str, settings: &[(&str, &str)]) -> Vec<Value> {
-    python(sandbox, "benches/peers/programs.py", &format!("{workload} model.json"));
-    let arguments = format!(
-        "run model.json --add-loss cross-entropy {flags} --synthetic --steps 2 --dtype bf16 --device cuda"
-    );
+fn with_workload(name: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    python(&sandbox, "benches/peers/programs.py", &format!("{name} model.json"));
+    sandbox
+}
+
+/// The events of two bf16 steps of `model.json`, which are also left in `record.jsonl`.
+fn log(sandbox: &Sandbox, flags: &str, settings: &[(&str, &str)]) -> Vec<Value> {
+    let arguments =
+        format!("run model.json {flags} --lr 0.001 --synthetic --steps 2 --dtype bf16 --device cuda");
     let mut command = sandbox.command(&arguments);
     command.env("CUDA_SIM_STATS", "record.jsonl").envs(settings.iter().copied());
     Outcome::new(&arguments, command.output().unwrap()).ok();
@@ -27,8 +32,8 @@ fn log(sandbox: &Sandbox, workload: &str, flags: &str, settings: &[(&str, &str)]
 
 /// The record, with the estimate for each kind of work in a step. No kernel of the step may spill.
 fn record(workload: &str, flags: &str, estimate_flags: &str) -> (Vec<Value>, Value) {
-    let sandbox = Sandbox::new();
-    let events = log(&sandbox, workload, flags, &[("CUDA_SIM_RECORD", "1")]);
+    let sandbox = with_workload(workload);
+    let events = log(&sandbox, &format!("--add-loss cross-entropy {flags}"), &[("CUDA_SIM_RECORD", "1")]);
     for kernel in events.iter().filter(|it| it["event"] == "kernel" && it["in_graph"] == true) {
         assert!(kernel["local_bytes"] == 0 && number(&kernel["registers"]) > 0.0, "{kernel}");
     }
@@ -64,7 +69,8 @@ fn resnet50_unfolds_nothing_when_cudnn_is_there() {
 #[test]
 #[ignore = "needs CUDA"]
 fn kernels_touch_the_bytes_that_they_declare() {
-    let events = log(&Sandbox::new(), "gpt2-tiny", "--optimizer adamw --batch-size 24", &[]);
+    let events =
+        log(&with_workload("gpt2-tiny"), "--add-loss cross-entropy --optimizer adamw --batch-size 24", &[]);
     let (mut declared, mut counted, mut with_mma) = (0.0, 0.0, 0);
     for kernel in events.iter().filter(|event| event["event"] == "kernel_ran") {
         let [.., bytes, flops] = &kernel["parameters"][0].as_array().unwrap()[..] else { panic!("{kernel}") };
@@ -75,4 +81,17 @@ fn kernels_touch_the_bytes_that_they_declare() {
         with_mma += usize::from(*flops != 0);
     }
     assert!(with_mma > 0 && declared < 1.1 * counted, "{declared} bytes declared and {counted} counted");
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn attention_skips_the_tiles_that_the_estimate_takes_off() {
+    let (sandbox, net) = (Sandbox::new(), Builder::new());
+    net.loss(net.data("x", DType::Fp32, &[-1, 256, 32]).causal_attention("layer", 2).tanh().mean());
+    net.finish().unwrap().save(sandbox.path("model.json")).unwrap();
+    let events = log(&sandbox, "--optimizer sgd --batch-size 1", &[]);
+    let kernels = events.iter().filter(|event| event["event"] == "kernel_ran" && event["mma"] != 0);
+    let declared = |kernel: &Value| number(kernel["parameters"][0].as_array().unwrap().last().unwrap());
+    // Of 4 by 4 tiles, 10 touch the triangle.
+    assert_eq!(Vec::from_iter(kernels.map(|it| number(&it["mma"]) / declared(it))), [10.0 / 16.0; 6]);
 }

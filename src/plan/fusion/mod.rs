@@ -1,4 +1,5 @@
-//! Removes sweeps over memory. Only [`softmax`] changes a bit of any result, by the order of its sums.
+//! Removes sweeps over memory. Only [`softmax`] changes a bit of any result, by the order of its sums
+//! and, on CUDA, by where attention rounds its weights.
 //!
 //! Where a store and its load vanish, a rounding takes their place. A loop that reduces keeps the order of its
 //! axes and the rows that it folds, so its sums are taken in the same order.
