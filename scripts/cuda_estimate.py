@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Estimates an H100's time for a step, from the stand-in driver's record of it. Nothing is measured.
 
-    CUDA_SIM_RECORD=1 CUDA_SIM_STATS=step.jsonl scripts/cuda-sim halfpass bench ... --device cuda --steps 2
+    CUDA_SIM_RECORD=1 CUDA_SIM_STATS=step.jsonl scripts/cuda-sim halfpass bench ... --device cuda
     scripts/cuda_estimate.py step.jsonl
 
-A launch takes as long as its bytes or its FLOPs do, whichever is longer. docs/cuda.md says what that leaves out.
+A launch takes as long as its bytes or its FLOPs do, whichever is longer. docs/cuda.md has the caveats.
 """
 
 import argparse
@@ -47,7 +47,11 @@ def kernel(event: Event, seen: float) -> Work:
     if flops:  # These copy asynchronously, so they need few threads.
         return work(kind, moved, flops * seen, ALIGNED * OWN_SHARE * min(1, blocks / MULTIPROCESSORS))
     registers = -(-max(event["registers"], 1) // 8) * 8
-    limits = REGISTERS // (registers * threads), SHARED_BYTES // (event["shared_bytes"] + 1024), THREADS // threads
+    limits = (
+        REGISTERS // (registers * threads),
+        SHARED_BYTES // (event["shared_bytes"] + 1024),
+        THREADS // threads,
+    )
     resident = min(blocks / MULTIPROCESSORS, BLOCKS, *limits) * threads
     return work(kind, moved, 0, WIDE, min(1, resident / BUSY_THREADS))
 
@@ -56,7 +60,9 @@ def gemm(event: Event) -> Work:
     m, n, k, batches = (event[name] for name in ("m", "n", "k", "batches"))
     given, made = SIZES[event["input"].lower()], SIZES[event["output"].lower()]
     sizes = m * k * given, k * n * given, m * n * made * (2 if event["beta"] else 1)
-    moved = sum(size * (batches if stride else 1) for size, stride in zip(sizes, event["strides"], strict=True))
+    moved = sum(
+        size * (batches if stride else 1) for size, stride in zip(sizes, event["strides"], strict=True)
+    )
     is_aligned = event["alignment"] >= 16
     rate = WIDE if given > 2 else ALIGNED if is_aligned else UNALIGNED
     return work("matmul" if is_aligned else "unaligned matmul", moved, 2 * m * n * k * batches, rate)
@@ -106,13 +112,15 @@ def estimate(step: list[Event], seen: float) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("record", type=Path, help="the file that CUDA_SIM_STATS named")
     parser.add_argument(
         "--causal",
         type=int,
         metavar="TOKENS",
-        help="attention has a causal mask over this many tokens; the record cannot tell which tiles are skipped",
+        help="attention has a causal mask over this many tokens, which the record cannot tell",
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
@@ -129,7 +137,8 @@ def main() -> None:
     if options.json:
         print(json.dumps(rows))
         return
-    print("An estimate for an H100, not a measurement:\n\n| Work | Launches | GB | TFLOP | ms |\n|---|---|---|---|---|")
+    print("An estimate for an H100, not a measurement:\n")
+    print("| Work | Launches | GB | TFLOP | ms |\n|---|---|---|---|---|")
     for kind, row in rows.items():
         print(f"| {kind} | {row['launches']} | {row['gb']:.1f} | {row['tflop']:.2f} | {row['ms']:.1f} |")
 

@@ -143,7 +143,8 @@ fn follow_in_loop(body: &mut Loop, buffer: BufferId, width: usize) -> Option<()>
         let per_row =
             strides.filter(|&stride| width.is_multiple_of(stride)).map(|stride| width / stride).max();
         let size = body.shape[axis];
-        if let Some(inner) = per_row.filter(|&inner| 1 < inner && inner < size && size % inner == 0) {
+        if let Some(inner) = per_row.filter(|&inner| 1 < inner && inner < size && size.is_multiple_of(inner))
+        {
             body.split(axis, inner);
         }
     }

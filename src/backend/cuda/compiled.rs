@@ -5,7 +5,7 @@
 
 use super::Cuda;
 use super::driver::{Function, Module};
-use super::lower::Lowered;
+use super::lower::{Declared, Lowered};
 use crate::error::Result;
 
 /// A kernel asks for at most 16 blocks a multiprocessor, which this many halvings bring to one.
@@ -29,13 +29,14 @@ impl Cuda {
                 break;
             }
             let wanted: String =
-                left.iter().map(|&index| format!("#define WANT_{}\n", kernels[index].0)).collect();
+                left.iter().map(|&index| format!("#define WANT_{}\n", kernels[index].name)).collect();
             let module =
                 self.compile(&format!("#define EASED {eased}\n#define ONLY_SOME\n{wanted}{source}"))?;
             for index in left {
-                let (name, shared_bytes) = &kernels[index];
+                let Declared { name, resident, shared_bytes } = &kernels[index];
                 let function = module.function(name)?.with_shared_bytes(*shared_bytes)?;
-                functions[index] = (eased == FULLY_EASED || function.local_bytes()? == 0).then_some(function);
+                functions[index] =
+                    (*resident <= 1 << eased || function.local_bytes()? == 0).then_some(function);
             }
             modules.push(module);
         }

@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::{Argument, Entry, Lowering, TABLE, WARP};
 use crate::backend::Address;
 use crate::error::Result;
-use crate::kernel::{BufferId, Emitter, Expr, Loop, View};
+use crate::kernel::{BufferId, Emitter, Expr, Loop, Node, Unary, View};
 
 /// A kernel's parameters may take 4 KiB. A loop with more arguments than this reads them from the table.
 const MAX_DIRECT_ARGUMENTS: usize = 256;
@@ -67,7 +67,13 @@ impl Lowering {
             arguments.push(Argument::Pointer(self.buffers[guard.0]));
         }
         let bytes = loops.iter().map(|(body, _)| bytes_of(body, |_, _| true)).sum();
-        self.launch(Entry::new(kind, threads, code), blocks, arguments, Cost { bytes, flops: 0 })
+        let mut entry = Entry::new(kind, threads, code);
+        // Sines keep an array on the stack, which would pass for a spill under any limit.
+        let mut nodes = loops.iter().flat_map(|(body, _)| &body.nodes);
+        if nodes.any(|node| matches!(node, Node::Unary(Unary::Sin | Unary::Cos, _))) {
+            entry.resident = 1;
+        }
+        self.launch(entry, blocks, arguments, Cost { bytes, flops: 0 })
     }
 
     /// Adds the members to the table, as `find_member` reads it, and returns the code that sends a block to its own.

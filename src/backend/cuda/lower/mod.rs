@@ -56,14 +56,21 @@ pub(super) struct Target {
 
 pub(super) struct Lowered {
     pub source: String,
-    /// The names of the kernels in `source`, each with the shared memory that its launches ask for.
-    pub kernels: Vec<(String, usize)>,
+    /// Those in `source`.
+    pub kernels: Vec<Declared>,
     /// The launches of each dispatch.
     pub dispatches: Vec<Vec<Launch>>,
     /// The arguments of grouped loops.
     pub table: Vec<Argument>,
     pub scratch_bytes: usize,
     pub tickets: usize,
+}
+
+pub(super) struct Declared {
+    pub name: String,
+    /// As in [`Entry`].
+    pub resident: usize,
+    pub shared_bytes: usize,
 }
 
 pub(super) enum Launch<A = Argument> {
@@ -198,7 +205,7 @@ impl Lowering {
         Ok(std::mem::take(&mut self.launches))
     }
 
-    fn source(&self) -> (String, Vec<(String, usize)>) {
+    fn source(&self) -> (String, Vec<Declared>) {
         let mut parts: Vec<String> = self.files.iter().map(|&file| file.to_owned()).collect();
         for (index, code) in self.bodies.iter().enumerate() {
             parts.push(format!(
@@ -214,7 +221,7 @@ impl Lowering {
                  KERNEL({threads}, {resident}) {name}(Arguments<{arguments}> given) {{\n    \
                  const u64* arg = given.at;\n{code}}}\n#endif\n"
             ));
-            names.push((name, *shared_bytes));
+            names.push(Declared { name, resident: *resident, shared_bytes: *shared_bytes });
         }
         (parts.join("\n"), names)
     }
