@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -42,7 +43,7 @@ class Stage:
     # Reads the output into the result's detail and figures, or raises Wrong.
     judge: Callable[[Result], None] = lambda _: None
     gigabytes: float = 1
-    # A failure counts as leaving it out if the output holds this, as "" always does.
+    # A failure counts as leaving it out if the output matches this, as "" always does.
     excuse: str | None = None
 
 
@@ -78,7 +79,7 @@ class Runner:
                 result.status, result.detail = FAILED, str(wrong)
             except (ValueError, LookupError, TypeError) as error:
                 result.status, result.detail = FAILED, f"its output cannot be read: {error!r}"
-        elif stage.excuse is not None and stage.excuse in result.stdout + result.stderr:
+        elif stage.excuse is not None and re.search(stage.excuse, result.stdout + result.stderr):
             result.status = LEFT_OUT
         return self.record(result)
 

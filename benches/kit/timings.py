@@ -14,7 +14,7 @@ PEERS = {"torch-compile": "compiled PyTorch", "torch": "eager PyTorch"}
 # Fast paths that only some networks take. Every other one is switched off in all.
 ONLY_FOR = {"attention": GPT2.keys(), "cudnn": BOTTLENECKS.keys()}
 # How far the last loss may move when a fast path goes off, which changes only roundings.
-LOSS_TOLERANCE = 0.1
+LOSS_TOLERANCE = 0.02
 
 
 @dataclass

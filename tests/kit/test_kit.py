@@ -114,6 +114,12 @@ def test_a_full_run_goes_on_after_failures_and_lists_them_all(faulty_kit, tmp_pa
     assert "## Notes\n\n```\nnote: cuDNN was given up on\n```" in summary
 
 
+def test_a_step_that_is_too_large_for_the_gpu_is_left_out(kit, tmp_path):
+    allow_for, runner = runpy.run_path(kit / "run")["allow_for"], Runner(tmp_path, 100, 1, lambda _: None)
+    stage = Stage("large", ["sh", "-c", "echo the GPU is out of memory; exit 1"], 50, gigabytes=16)
+    assert [runner.run(allow_for(stage, room)).status for room in (14, 72)] == ["left out", "failed"]
+
+
 def test_a_run_that_is_stopped_leaves_its_results(faulty_kit, tmp_path):
     out, settings = tmp_path / "out", os.environ | {"SELF_TEST": "sleep 100"}
     with subprocess.Popen(

@@ -106,11 +106,24 @@ impl Wanted {
         if major == 12 { format!("nvidia-{package}-cu12") } else { format!("'nvidia-{package}=={major}.*'") }
     }
 
-    /// The first copy of a library whose version is not CUDA's.
-    pub fn open_version(&self, major: u32) -> Option<Result<Opened, String>> {
+    /// The first copy that `bind` accepts of a library whose version is not CUDA's, or why each was refused.
+    pub fn find_version<T>(
+        &self,
+        major: u32,
+        bind: impl Fn(Opened) -> Result<T, String>,
+    ) -> Result<T, String> {
         // The name without a version comes last, since it may belong to an older release.
         let names = [format!("{}.so.{major}", self.stem), format!("{}.so", self.stem)];
-        names.into_iter().flat_map(|name| self.paths(vec![name])).find_map(|path| self.open(&path))
+        let mut reasons = indexmap::IndexSet::new();
+        for opened in
+            names.into_iter().flat_map(|name| self.paths(vec![name])).filter_map(|it| self.open(&it))
+        {
+            match opened.and_then(&bind) {
+                Ok(library) => return Ok(library),
+                Err(reason) => _ = reasons.insert(reason),
+            }
+        }
+        Err(Vec::from_iter(reasons).join("; "))
     }
 
     fn candidates(&self) -> impl Iterator<Item = PathBuf> {

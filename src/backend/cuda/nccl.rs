@@ -46,8 +46,8 @@ impl Library {
     fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
         let find = || {
-            let missing = "libnccl.so.2 was not found".to_owned();
-            WANTED.open_version(2).unwrap_or(Err(missing)).and_then(Self::bind).map_err(|reason| {
+            WANTED.find_version(2, Self::bind).map_err(|reasons| {
+                let reason = if reasons.is_empty() { "libnccl.so.2 was not found" } else { &reasons };
                 Error::device(format!(
                     "several ranks need NCCL, but {reason}; run `pip install nvidia-nccl-cu13` (or -cu12) with the \
                      Python that is on PATH, or add its folder to LD_LIBRARY_PATH"
@@ -103,7 +103,8 @@ struct Link {
 
 // SAFETY: any thread may use a communicator.
 unsafe impl Send for Link {}
-// SAFETY: the watchdog keeps calls apart, but for the abort that frees one which is stuck.
+// SAFETY: the watchdog keeps calls apart, but for the abort of one that is stuck past the deadline. NCCL makes no
+// promise for that, but the only other way out is to hang.
 unsafe impl Sync for Link {}
 
 impl Nccl {

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 const VARIABLE: &str = "HALFPASS_NCCL_TIMEOUT";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const INTERVAL: Duration = Duration::from_millis(100);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What the thread needs of a communicator.
 pub(super) trait Watched: Send + Sync + 'static {
@@ -64,7 +65,7 @@ impl Watchdog {
         let watch = move || {
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let mut state = lock(&shared);
-                state.failure = state.judge(&*own, timeout).map(Error::device);
+                state.failure = state.judge(&own, timeout).map(Error::device);
                 if state.failure.is_some() {
                     break;
                 }
@@ -98,7 +99,7 @@ impl Watchdog {
 
 impl State {
     /// Why to give up.
-    fn judge(&mut self, watched: &impl Watched, timeout: Duration) -> Option<String> {
+    fn judge(&mut self, watched: &Arc<impl Watched>, timeout: Duration) -> Option<String> {
         let is_overdue = self.begun?.elapsed() > timeout;
         // NCCL is not made for two threads at once, so only a call that is stuck is disturbed.
         let fault = if self.is_calling { None } else { watched.fault() };
@@ -106,7 +107,7 @@ impl State {
             return None;
         }
         // A rank that has done its part may leave.
-        if !self.is_calling && !watched.is_busy() {
+        if !self.is_calling && !is_busy(watched) {
             self.begun = None;
             return None;
         }
@@ -121,6 +122,13 @@ impl State {
             ),
         })
     }
+}
+
+/// The driver may hold a query back while another thread waits for the GPU, so no answer means yes.
+fn is_busy(watched: &Arc<impl Watched>) -> bool {
+    let (watched, (answer, answered)) = (watched.clone(), channel());
+    let _ = std::thread::Builder::new().spawn(move || answer.send(watched.is_busy()));
+    answered.recv_timeout(QUERY_TIMEOUT).unwrap_or(true)
 }
 
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
@@ -146,6 +154,7 @@ mod tests {
     #[derive(Default)]
     struct Deserted {
         aborts: AtomicUsize,
+        driver: Mutex<()>,
     }
 
     impl Watched for Deserted {
@@ -154,6 +163,7 @@ mod tests {
         }
 
         fn is_busy(&self) -> bool {
+            drop(self.driver.lock());
             false
         }
 
@@ -165,7 +175,15 @@ mod tests {
     #[test]
     fn finished_collectives_never_fail() {
         let mut state = State { begun: Some(Instant::now()), ..State::default() };
-        assert_eq!(state.judge(&Deserted::default(), Duration::ZERO), None);
+        assert_eq!(state.judge(&Arc::<Deserted>::default(), Duration::ZERO), None);
+    }
+
+    #[test]
+    fn a_query_that_hangs_does_not_stop_the_abort() {
+        let watched = Arc::<Deserted>::default();
+        let _held = watched.driver.lock();
+        let mut state = State { begun: Some(Instant::now()), ..State::default() };
+        assert!(state.judge(&watched, DEFAULT_TIMEOUT).unwrap().contains("remote process exited"));
     }
 
     #[test]

@@ -76,6 +76,20 @@ fn wheels_in_an_environment_that_is_only_on_the_path_compile_a_step() {
     assert_eq!(run_with(&sandbox, &settings, run).ok().summary()["applied"], 1);
 }
 
+#[test]
+#[ignore = "needs CUDA"]
+fn a_copy_of_cudnn_that_does_not_suit_hides_no_other() {
+    let sandbox = Sandbox::new();
+    let wheel = sandbox.path("venv/lib/python3.12/site-packages/nvidia/cudnn/lib");
+    fake_driver(&sandbox, "first/libcudnn.so.9", 0);
+    let path = format!("{}:{}", sandbox.path("first").display(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    let venv = sandbox.path("venv").display().to_string();
+    std::fs::create_dir_all(&wheel).unwrap();
+    symlink(installed("libcudnn.so.9"), wheel.join("libcudnn.so.9")).unwrap();
+    let settings = [("LD_LIBRARY_PATH", &*path), ("VIRTUAL_ENV", &venv)];
+    run_with(&sandbox, &settings, "doctor --device cuda").ok().prints(&["9.19 (", "nvidia/cudnn/lib"]);
+}
+
 /// cudarc would open a driver of its own choice, which may be a stub.
 #[test]
 fn only_one_file_takes_anything_from_cudarcs_driver() {

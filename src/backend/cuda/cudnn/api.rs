@@ -43,11 +43,10 @@ impl Cudnn {
         static CUDNN: OnceLock<Result<Cudnn>> = OnceLock::new();
         let cuda = cublas.major.min(Version::NEWEST.major);
         let find = || {
-            let found = WANTED.open_version(MAJOR as u32).map(|file| Self::bind(file?, cuda));
-            let refused = match found {
-                Some(Ok(library)) => return Ok(library),
-                Some(Err(reason)) => format!(" ({reason})"),
-                None => String::new(),
+            let refused = match WANTED.find_version(MAJOR as u32, |file| Self::bind(file, cuda)) {
+                Ok(library) => return Ok(library),
+                Err(reasons) if reasons.is_empty() => reasons,
+                Err(reasons) => format!(" ({reasons})"),
             };
             Err(Error::device(format!(
                 "no usable cuDNN {MAJOR} was found{refused}; `pip install 'nvidia-cudnn-cu{cuda}=={MAJOR}.*'` \
