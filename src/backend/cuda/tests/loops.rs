@@ -204,7 +204,7 @@ fn one_nan_reaches_a_maximum_and_a_minimum() {
 fn later_passes_see_earlier_reductions_also_in_place() {
     let mut case = Case::default();
     let shapes =
-        [([9, 24], 1), ([3, 1001], 1), ([2, 4100], 1), ([1, 8195], 1), ([40, 12], 0), ([1100, 20], 0)];
+        [([9, 24], 1), ([3, 1001], 1), ([2, 4100], 1), ([1, 32_771], 1), ([40, 12], 0), ([1100, 20], 0)];
     for (shape, axis) in shapes {
         let (x, y) = (case.input(Fp32, &shape), case.alloc(Fp32, &shape));
         case.normalise(&x, &y, &[axis]);
