@@ -13,11 +13,11 @@ pub(super) const FULLY_EASED: u32 = 4;
 /// Two halvings take the tightest limit, 64 registers, beyond the 255 that a thread can have.
 const EASINGS: [u32; 3] = [0, 1, FULLY_EASED];
 
-#[derive(Default)]
 pub(super) struct Compiled {
     /// For each kernel.
     pub functions: Vec<Function>,
-    _modules: Vec<Module>,
+    #[cfg_attr(not(test), expect(dead_code, reason = "they keep the functions loaded"))]
+    pub modules: Vec<Module>,
 }
 
 impl Cuda {
@@ -40,6 +40,6 @@ impl Cuda {
             }
             modules.push(module);
         }
-        Ok(Compiled { functions: functions.into_iter().flatten().collect(), _modules: modules })
+        Ok(Compiled { functions: functions.into_iter().flatten().collect(), modules })
     }
 }

@@ -228,11 +228,15 @@ impl Lowering {
 
     fn launch(
         &mut self,
-        entry: Entry,
+        mut entry: Entry,
         blocks: usize,
         mut arguments: Vec<Argument>,
         cost: Cost,
     ) -> Result<()> {
+        // With a block for each multiprocessor at most, a limit would gain nothing, and might cost a second compile.
+        if blocks <= self.target.multiprocessors {
+            entry.resident = 1;
+        }
         let (blocks, threads) = (int(blocks, "the number of thread blocks")? as u32, entry.threads as u32);
         arguments.extend([cost.bytes, cost.flops].map(Argument::Number));
         let (kernel, _) = self.kernels.insert_full((entry, arguments.len()));

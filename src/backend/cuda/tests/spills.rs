@@ -6,8 +6,8 @@ use super::super::nvrtc::options;
 use super::matmuls::{DEPTHWISE, STRIDED};
 use super::{Case, H100, cuda};
 use crate::backend::samples;
-use crate::ir::DType::{self, Bf16, Fp16, Fp32, Int64};
-use crate::kernel::{BufferId, Expr, PoolAxis, Reduce};
+use crate::ir::DType::{self, Bf16, Fp16, Fp32, Fp64, Int64};
+use crate::kernel::{BufferId, Expr, PoolAxis, Reduce, Ty};
 
 fn adam(case: &mut Case, size: usize) {
     let [master, first, second] = [(); 3].map(|()| case.alloc(Fp32, &[size]));
@@ -98,6 +98,24 @@ fn compile_without_spills(sm: u32) {
     let strict = ["--warn-on-spills", "--warning-as-error"].map(|option| format!("--ptxas-options={option}"));
     let nvrtc = cuda().nvrtc;
     nvrtc.compile(&source, &[&options(sm)[..], &strict].concat()).unwrap_or_else(|error| panic!("{error}"));
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn only_a_kernel_that_would_spill_is_compiled_again() {
+    let (mut case, cuda) = (Case::default(), cuda());
+    adam(&mut case, 1 << 20);
+    // These 36 running sums take 72 registers.
+    let terms = Vec::from_iter((0..8).map(|_| Expr::load(&case.alloc(Fp32, &[1 << 12, 1 << 12]))));
+    let pairs = terms.iter().enumerate().flat_map(|(index, a)| terms[index..].iter().map(move |b| a * b));
+    let sums =
+        Vec::from_iter(pairs.map(|product| (case.alloc(Fp64, &[1 << 12, 1]), product.to(Ty::F64).sum())));
+    case.run(&[1 << 12, 1 << 12], &[1], &Vec::from_iter(sums.iter().map(|(view, sum)| (view, sum.clone()))));
+    let compiled = cuda.compile_kernels(&case.lowered(cuda.target).unwrap()).unwrap();
+    let first = |name: &str| compiled.modules[0].function(name).unwrap().local_bytes().unwrap();
+    assert!(first("loop_0") == 0 && first("loop_1") > 0);
+    assert!(compiled.modules[1].function("loop_0").is_err());
+    assert!(compiled.functions.iter().all(|function| function.local_bytes().unwrap() == 0));
 }
 
 #[test]
