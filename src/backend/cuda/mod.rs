@@ -67,6 +67,8 @@ use crate::kernel::{Dispatch, Tuning};
 const PATCH_BYTES: usize = 256 << 20;
 /// Each block of an output layer costs a sweep over its weight's gradient, and memory is what a GPU waits for.
 const FEWEST_BLOCK_BYTES: usize = 2 << 30;
+/// A GPU does about this many in the time that it takes to store a half and load it again.
+const MOST_REPEATED_OPERATIONS: usize = 32;
 /// A smaller matmul ends before the launches that would pad it.
 const FEWEST_PADDED_PRODUCTS: usize = 1 << 28;
 
@@ -205,6 +207,7 @@ impl Device for Cuda {
         Tuning {
             runs_attention: if fuses { lower::runs_attention } else { Tuning::PLAIN.runs_attention },
             attention_epilogues: true,
+            most_repeated_operations: MOST_REPEATED_OPERATIONS,
             fewest_block_bytes: FEWEST_BLOCK_BYTES,
             pads_from: self.paths.padding.then_some(FEWEST_PADDED_PRODUCTS),
         }

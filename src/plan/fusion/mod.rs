@@ -34,7 +34,7 @@ pub(super) fn fuse(work: &mut Work, tuning: Tuning) -> Graph {
     repeats::share_repeats(work);
     prune(work);
     softmax::fuse_chains(work, tuning);
-    recompute::recompute(work);
+    recompute::recompute(work, tuning.most_repeated_operations);
     prune(work);
     spread_guards(work);
     mark_update(work);

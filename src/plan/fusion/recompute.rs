@@ -8,14 +8,13 @@ use crate::kernel::{Access, Binary, BufferId, Kernel, Loop, Node, Store, Unary};
 use crate::plan::prune::tidy;
 use crate::plan::work::Work;
 
-/// The most arithmetic that is worth repeating for each element.
-const MOST_OPERATIONS: usize = 10;
-/// The same for a single number, which a large loop would otherwise find ready.
+/// The most arithmetic that is worth repeating for a single number, which a large loop would otherwise find ready.
 const MOST_SCALAR_OPERATIONS: usize = 3;
 const MOST_SCALAR_READERS: usize = 2;
 
 /// Leaves the stores that nothing reads any more for the caller to prune.
-pub(super) fn recompute(work: &mut Work) {
+/// At most `most_operations` are repeated for each element.
+pub(super) fn recompute(work: &mut Work, most_operations: usize) {
     let mut readers = vec![BTreeSet::new(); work.buffers.len()];
     for (index, task) in work.tasks.iter().enumerate() {
         task.reads().for_each(|buffer| _ = readers[buffer.0].insert(index));
@@ -28,7 +27,8 @@ pub(super) fn recompute(work: &mut Work) {
             continue;
         };
         let stores = producer.stores.iter().filter(|store| writers[store.to.buffer.0] == 1);
-        let recipes: Vec<Loop> = stores.filter_map(|store| recipe(producer, store)).collect();
+        let recipes: Vec<Loop> =
+            stores.filter_map(|store| recipe(producer, store, most_operations)).collect();
         for recipe in recipes {
             let buffer = recipe.stores[0].to.buffer;
             let choice = Choice { work, recipe: &recipe, partners: &partners, buckets: &buckets };
@@ -42,18 +42,19 @@ pub(super) fn recompute(work: &mut Work) {
 }
 
 /// The part of a loop that computes one store, if it is a cheap map.
-fn recipe(producer: &Loop, store: &Store) -> Option<Loop> {
+fn recipe(producer: &Loop, store: &Store, most_operations: usize) -> Option<Loop> {
     let mut recipe = Loop { stores: vec![store.clone()], ..producer.clone() };
     tidy(&mut recipe);
-    let most = if recipe.len() == 1 { MOST_SCALAR_OPERATIONS } else { MOST_OPERATIONS };
+    let most = if recipe.len() == 1 { MOST_SCALAR_OPERATIONS } else { most_operations };
     (recipe.nodes.iter().map(cost).sum::<usize>() <= most).then_some(recipe)
 }
 
 fn cost(node: &Node) -> usize {
-    const TOO_MUCH: usize = MOST_OPERATIONS + 1;
+    const TOO_MUCH: usize = 1000;
     match node {
         Node::Const(_) | Node::Load(_) | Node::Convert(..) => 0,
         Node::Unary(Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor, _) => 1,
+        Node::Unary(Unary::Exp | Unary::Tanh | Unary::Erf, _) => 12,
         Node::Binary(Binary::Pow, ..) | Node::Unary(..) | Node::Random { .. } | Node::Reduce(..) => TOO_MUCH,
         Node::Lookup { .. } => TOO_MUCH,
         Node::Binary(Binary::Div, ..) => 2,

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Case, cpu, options, waves};
+use super::{Case, cpu, options, reference, waves};
 use crate::build::{Builder, Conv2d, Value};
 use crate::ir::DType;
+use crate::kernel::Tuning;
 use crate::passes::Amp;
 use crate::plan::Options;
 
@@ -43,4 +44,21 @@ fn deep_networks_take_less_memory_for_the_same_bits() {
             assert!(again.1 == kept.1, "{dtype:?}, {fusion}");
         }
     }
+}
+
+#[test]
+fn a_device_with_arithmetic_to_spare_stores_no_tanh() {
+    let (net, shape) = (Builder::new(), [40, 64]);
+    let y = net.data("x", DType::Fp32, &[40, 64]).linear("first", 64);
+    net.loss((y * (y * y * y + y).tanh()).linear("second", 64).relu().mean());
+    let case = Case::training(net, [("x".to_owned(), waves(DType::Fp32, &shape))].into(), &[]);
+    let [plain, spare] = [10, 32].map(|most_repeated_operations| {
+        let tuning = Some(Tuning { most_repeated_operations, ..Tuning::PLAIN });
+        let options = Options { tuning, ..options(true, false) };
+        let (engine, plan) = case.start(reference(), options).unwrap();
+        let work = &engine.plan(plan).work;
+        let written = work.tasks.iter().flat_map(|task| task.kernel.writes()).map(|it| work.bytes(it));
+        (written.sum::<usize>(), case.run(reference(), options, 1).unwrap()["first.weight"].to_f64())
+    });
+    assert_eq!((plain.0 - spare.0, plain.1), (40 * 64 * 4, spare.1));
 }
