@@ -23,7 +23,7 @@ LAUNCH_SECONDS = 2e-6
 MULTIPROCESSORS, REGISTERS, SHARED_BYTES, THREADS, BLOCKS = 132, 65536, 227 << 10, 2048, 32
 # At 16 bytes each, this many threads a multiprocessor keep memory busy over a latency of 600 ns.
 BUSY_THREADS = 768
-SIZES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+SIZES = {"e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 
 Event = dict[str, Any]
 
@@ -64,7 +64,8 @@ def gemm(event: Event) -> Work:
         size * (batches if stride else 1) for size, stride in zip(sizes, event["strides"], strict=True)
     )
     is_aligned = event["alignment"] >= 16
-    rate = WIDE if given > 2 else ALIGNED if is_aligned else UNALIGNED
+    # Tensor cores take twice as many fp8 numbers as halves.
+    rate = WIDE if given > 2 else ALIGNED * 2 / given if is_aligned else UNALIGNED
     return work("matmul" if is_aligned else "unaligned matmul", moved, 2 * m * n * k * batches, rate)
 
 

@@ -48,7 +48,8 @@ pub use cli::{Flags, command_line, command_line_with};
 pub use error::{Error, ErrorKind, Fault, Result};
 pub use formats::{read_tensors, write_tensors};
 pub use ir::{
-    Attr, Attrs, Block, DType, Number, Op, Program, Role, Slots, Template, Tensor, TensorType, Var, VarKind,
+    Attr, Attrs, Block, DType, Number, Op, Program, Recipe, Role, Slots, Template, Tensor, TensorType, Var,
+    VarKind,
 };
 pub use load::{LoadOptions, ProgramFile};
 pub use onnx::OnnxModel;
@@ -56,7 +57,7 @@ pub use ops::{CustomOp, Precision, SlotPrecision};
 pub use passes::{
     AddLoss, Amp, AmpReport, Average, DataParallel, Decision, DynamicScale, LearningRate, Level, Like,
     LossKind, LossScale, Minimize, Optimizer, OptimizerKind, ParamGrad, Pass, PassManager, Pipeline, Policy,
-    Reason, Schedule, Target, UpdateRule, append_backward, append_cast_op, append_optimizer,
+    Reason, Rounding, Schedule, Target, UpdateRule, append_backward, append_cast_op, append_optimizer,
     copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use setting::Spelling;

@@ -59,7 +59,11 @@ impl ProgramFile {
             program: input.program,
             target: target_of(input.format),
             is_pir: input.format == Format::Pir,
-            onnx: input.onnx.map(|model| OnnxModel { model, data_files: input.weight_files.clone() }),
+            onnx: input.onnx.map(|model| OnnxModel {
+                model,
+                data_files: input.weight_files.clone(),
+                lacks_scales: false,
+            }),
             path: Some(path.as_ref().to_owned()),
             weight_files: input.weight_files,
         })

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::error::Result;
-use crate::formats::onnx::{Dims, Model, Precisions};
+use crate::collections::HashMap;
+use crate::error::{Error, Result};
+use crate::formats::onnx::{Dims, Fp8Layer, Model, Precisions};
 use crate::ir::{Program, Tensor};
 use crate::passes::{Amp, AmpReport};
+use crate::setting::setting;
 
 /// An ONNX model as its file has it, for changes that keep it an ONNX model.
 ///
@@ -25,6 +27,8 @@ pub struct OnnxModel {
     pub(crate) model: Model,
     /// The external data that it came with, which the original still needs after a save.
     pub(crate) data_files: Vec<PathBuf>,
+    /// It was rewritten to fp8 without a calibration, which is good for the report alone.
+    pub(crate) lacks_scales: bool,
 }
 
 impl OnnxModel {
@@ -33,13 +37,18 @@ impl OnnxModel {
     /// # Errors
     /// If the file cannot be read or is no ONNX model.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Model::read(path.as_ref()).map(|model| Self { data_files: model.data_files(), model })
+        Model::read(path.as_ref()).map(|model| Self {
+            data_files: model.data_files(),
+            model,
+            lacks_scales: false,
+        })
     }
 
     /// Rewrites the graph to mixed precision, and says what was done and why.
     ///
     /// Names, opset, symbolic axes and unknown nodes stay as they are, and so do the dtypes of the inputs and
     /// outputs that [`Amp::half_io`] does not name. The target is ONNX, and the loss scale plays no part.
+    /// The recipe fp8 raises an older opset to 21, and its result can be saved only after `Amp::calibrate`.
     ///
     /// # Errors
     /// As [`Amp::apply`], and if the model's opset lacks the dtype. The model is then unchanged.
@@ -62,8 +71,15 @@ impl OnnxModel {
     /// or to `PATH.1.data` if the original uses that name.
     ///
     /// # Errors
-    /// If a file cannot be written, which leaves all files as they were.
+    /// If a file cannot be written, which leaves all files as they were, or its fp8 scales were not calibrated.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        if self.lacks_scales {
+            let message = format!(
+                "an ONNX file has fixed scales for fp8; give {} like its real inputs, to find them",
+                setting("data")
+            );
+            return Err(Error::setting(message).context(path.as_ref().display()));
+        }
         self.model.write(path.as_ref(), &self.data_files)
     }
 
@@ -80,10 +96,26 @@ impl OnnxModel {
         let placement = amp.place_nodes(&mut program)?;
         let (nodes, values, mut report) = (&placement.nodes, &placement.values, placement.report);
         report.state_bytes_before = self.model.weight_bytes();
-        let casts =
-            self.model.retype(&Precisions { nodes, values, half_constants: placement.half_constants })?;
+        let mut model = self.model.clone();
+        let casts = model.retype(&Precisions { nodes, values, half_constants: placement.half_constants })?;
         report.count_casts_of(&casts, &program);
-        report.state_bytes_after = self.model.weight_bytes();
+        let layers = fp8_layers(&report);
+        if !layers.is_empty() {
+            model.quantise(&layers)?;
+            self.lacks_scales |= report.layers().any(|(_, layer)| layer.recipe.amax.is_none());
+        }
+        report.state_bytes_after = model.weight_bytes();
+        self.model = model;
         Ok(report)
     }
+}
+
+/// By their nodes.
+fn fp8_layers(report: &AmpReport) -> HashMap<&str, Fp8Layer> {
+    let layers = report.layers().filter(|(_, layer)| !layer.narrow.is_empty());
+    let layers = layers.filter_map(|(index, layer)| {
+        let (weight, amax) = (layer.recipe.weight, layer.recipe.amax.unwrap_or_default());
+        Some((report.decisions[index].node.as_deref()?, Fp8Layer { weight, amax, dtype: report.dtype }))
+    });
+    layers.collect()
 }

@@ -36,6 +36,10 @@ class ModeReport:
     #: If it fails: the cause, the op and the fix, in words.
     finding: str | None
     notes: list[str]
+    #: With a recipe, the share of a step's matmul and convolution FLOPs that follow it.
+    narrow_flops: float | None = None
+    #: If any mode has a recipe, the memory that a step takes in this one.
+    planned_bytes: int | None = None
 
 
 class AuditReport:
@@ -61,7 +65,7 @@ class AuditReport:
         #: Likewise its file, line and code.
         self.source = source
         #: The cure, if one was searched for and found.
-        self.policy = patterns and Policy(tuple(patterns[0]), tuple(patterns[1]))
+        self.policy = patterns and Policy(*map(tuple, patterns))
         #: Each mode, without that policy.
         self.modes = [ModeReport(*mode) for mode in native.modes()]
 
@@ -96,7 +100,8 @@ def audit(
     """Runs half precision beside fp32 on the same weights and data, and names the first op at fault.
 
     `data` is batches, one mapping of rows, or files. It takes `steps` batches: by default all of a list,
-    and 8 of anything else. With `cure`, it searches for the ops to keep in fp32.
+    and 8 of anything else. With `cure`, it searches for the ops to keep in fp32, and
+    for the layers to keep out of a recipe.
     A rewrite that is outside the tolerance is no error: see the report's `passed`.
     """
     with native_of(program) as native:

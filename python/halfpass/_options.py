@@ -13,6 +13,7 @@ from ._native import Error, policy_json
 
 Path: TypeAlias = str | os.PathLike[str]
 Patterns: TypeAlias = str | Sequence[str]
+_Lists: TypeAlias = tuple[list[str], list[str], list[str]]
 
 # These take one argument with commas, where other lists repeat their flag.
 _JOINED = {"betas", "modes"}
@@ -25,6 +26,7 @@ class Policy:
 
     fp32: Sequence[str] = ()
     half: Sequence[str] = ()
+    narrow: Sequence[str] = ()
 
     def save(self, path: Path) -> None:
         """Writes the file that the command's `--policy` reads."""
@@ -52,6 +54,11 @@ class AmpOptions(TypedDict, total=False):
     keep_half: Patterns
     policy: Policy | Path | None
     half_io: Patterns
+    recipe: str | None
+    keep_narrow: Patterns
+    grad_rounding: str
+    weight_rounding: str
+    moments: Any
 
 
 class UpdateOptions(TypedDict, total=False):
@@ -121,7 +128,7 @@ class AuditOptions(MeasureOptions, total=False):
     resume: Path
 
 
-def to_flags(options: Mapping[str, Any]) -> tuple[list[str], tuple[list[str], list[str]] | None]:
+def to_flags(options: Mapping[str, Any]) -> tuple[list[str], _Lists | None]:
     """The flags, and beside them the patterns of a policy that is no file. `None` leaves an option out."""
     flags, policy = [], None
     for name, value in options.items():
@@ -129,7 +136,7 @@ def to_flags(options: Mapping[str, Any]) -> tuple[list[str], tuple[list[str], li
         if value is None or (value is False and name in _SWITCHES):
             continue
         if isinstance(value, Mapping) and name == "policy":
-            policy = _patterns(Policy(value.get("fp32", ()), value.get("half", ())))
+            policy = _patterns(Policy(*(value.get(key, ()) for key in ("fp32", "half", "narrow"))))
         elif isinstance(value, Policy) and name == "policy":
             policy = _patterns(value)
         elif value is True and name in _SWITCHES:
@@ -155,7 +162,7 @@ def _text(name: str, value: object) -> str:
         value = os.fsdecode(value)
     if isinstance(value, type):
         value = value.__name__
-    if name.endswith("dtype"):
+    if name.endswith("dtype") or name == "moments":
         return str(value).rpartition(".")[2]
     if getattr(value, "ndim", None) == 0:
         value = value.item()  # type: ignore[attr-defined]
@@ -165,8 +172,8 @@ def _text(name: str, value: object) -> str:
     return text
 
 
-def _patterns(policy: Policy) -> tuple[list[str], list[str]]:
-    return listed(policy.fp32), listed(policy.half)
+def _patterns(policy: Policy) -> _Lists:
+    return listed(policy.fp32), listed(policy.half), listed(policy.narrow)
 
 
 def listed(names: str | Iterable[str] | None) -> list[str]:

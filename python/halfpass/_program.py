@@ -14,7 +14,7 @@ from . import _native
 from ._events import warn
 from ._native import Error
 from ._options import Path, Patterns, RewriteOptions, count, listed, to_flags
-from ._tensors import Array, Tensors, from_native, to_native
+from ._tensors import Array, Data, Tensors, from_native, to_data, to_native
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,6 +35,8 @@ class RewriteReport(Mapping[str, Any]):
 
     def __init__(self, native: _native.Report) -> None:
         self._text, self._explanation, self._facts = native.text, native.explanation, json.loads(native.json)
+        if native.warning:
+            warn(native.warning)
 
     def explain(self) -> str:
         """A line for each op, with its precision and the reason."""
@@ -166,11 +168,22 @@ def _read(
     return Program(native)
 
 
-def rewrite(program: Program, **options: Unpack[RewriteOptions]) -> Program:
-    """Returns the program in mixed precision, as `halfpass rewrite` does. The result has a `report`."""
+def rewrite(
+    program: Program,
+    *,
+    data: Data | None = None,
+    batch_size: int | None = None,
+    **options: Unpack[RewriteOptions],
+) -> Program:
+    """Returns the program in mixed precision, as `halfpass rewrite` does. The result has a `report`.
+
+    `data` calibrates `recipe="fp8"` for an ONNX file. It is batches, one mapping of rows, or files.
+    """
     flags, policy = to_flags(options)
+    size = None if batch_size is None else count("batch_size", batch_size)
     with native_of(program) as native:
-        rewritten, report = native.rewrite(flags, policy)
+        calibration = None if data is None else (to_data(data, program.inputs, None), size)
+        rewritten, report = native.rewrite(flags, policy, calibration)
     return Program(rewritten, RewriteReport(report))
 
 

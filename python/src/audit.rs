@@ -76,8 +76,8 @@ pub fn audit_each(
 #[pyclass(frozen)]
 pub struct AuditReport(halfpass::AuditReport);
 
-/// The mode, whether it passed, its error, that of the gradient, the finding and the notes.
-type Mode = (String, bool, f64, Option<f64>, Option<String>, Vec<String>);
+/// The mode, whether it passed, its error, that of the gradient, the finding, the notes, the narrow FLOPs and the bytes.
+type Mode = (String, bool, f64, Option<f64>, Option<String>, Vec<String>, Option<f64>, Option<usize>);
 
 #[pymethods]
 impl AuditReport {
@@ -93,12 +93,25 @@ impl AuditReport {
     }
 
     fn policy(&self) -> Option<Patterns> {
-        self.0.policy.clone().map(|policy| (policy.fp32, policy.half))
+        self.0.policy.clone().map(|policy| (policy.fp32, policy.half, policy.narrow))
     }
 
     fn modes(&self) -> Vec<Mode> {
         let modes = self.0.modes.iter().cloned();
-        modes.map(|it| (it.mode, it.passed, it.error, it.gradient_error, it.finding, it.notes)).collect()
+        modes
+            .map(|it| {
+                (
+                    it.mode,
+                    it.passed,
+                    it.error,
+                    it.gradient_error,
+                    it.finding,
+                    it.notes,
+                    it.narrow_flops,
+                    it.planned_bytes,
+                )
+            })
+            .collect()
     }
 
     fn text(&self, py: Python) -> PyResult<String> {

@@ -3,14 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use halfpass::{AmpReport, Flags, LoadOptions, Pipeline, Policy, ProgramFile, Result, Target, Var, verify};
+use halfpass::{
+    AmpReport, Data, Flags, LoadOptions, Pipeline, Policy, ProgramFile, Result, SessionOptions, Target, Var,
+    verify,
+};
 use pyo3::prelude::*;
 
 use crate::failure::{as_keyword, of_flags, refusal, work};
+use crate::session::GivenData;
 use crate::tensors::{Given, Returned, give, take};
 
-/// The patterns for fp32, and those for half.
-pub type Patterns = (Vec<String>, Vec<String>);
+/// The patterns for fp32, half and narrow.
+pub type Patterns = (Vec<String>, Vec<String>, Vec<String>);
 
 #[pyclass(frozen)]
 pub struct Program {
@@ -26,6 +30,7 @@ pub struct Report {
     text: String,
     explanation: String,
     json: String,
+    warning: Option<String>,
 }
 
 impl From<&AmpReport> for Report {
@@ -34,6 +39,7 @@ impl From<&AmpReport> for Report {
             text: report.to_string(),
             explanation: report.decisions.iter().map(|decision| format!("{decision}\n")).collect(),
             json: serde_json::to_string(report).unwrap_or_default(),
+            warning: report.idle_recipe(as_keyword),
         }
     }
 }
@@ -44,9 +50,9 @@ impl From<ProgramFile> for Program {
     }
 }
 
-pub fn policy_of((fp32, half): Patterns) -> Policy {
+pub fn policy_of((fp32, half, narrow): Patterns) -> Policy {
     let mut policy = Policy::default();
-    (policy.fp32, policy.half) = (fp32, half);
+    (policy.fp32, policy.half, policy.narrow) = (fp32, half, narrow);
     policy
 }
 
@@ -83,10 +89,24 @@ impl Program {
         })
     }
 
-    fn rewrite(&self, py: Python, flags: Vec<String>, policy: Option<Patterns>) -> PyResult<(Self, Report)> {
+    /// `calibration` is data, and perhaps its batch size.
+    fn rewrite(
+        &self,
+        py: Python,
+        flags: Vec<String>,
+        policy: Option<Patterns>,
+        calibration: Option<(GivenData, Option<usize>)>,
+    ) -> PyResult<(Self, Report)> {
+        let take = |(data, size): (GivenData, Option<usize>)| {
+            data.take().map(|data| size.into_iter().fold(data, Data::batch_size))
+        };
+        let data = calibration.map(take).transpose()?;
         work(py, || {
             let mut pipeline = Flags::new(flags).pipeline(&self.file.program).map_err(of_flags)?;
             pipeline.amp.iter_mut().zip(policy).for_each(|(amp, policy)| amp.policy = policy_of(policy));
+            if let Some((amp, data)) = pipeline.amp.as_mut().zip(data) {
+                amp.calibrate(&self.file.program, data, SessionOptions::default())?;
+            }
             let mut aimed = pipeline.clone();
             aimed.source_target.get_or_insert(self.file.target);
             let (program, report) = aimed.apply(self.file.program.clone())?;

@@ -19,6 +19,9 @@ pub(crate) enum Cause {
     UpdatesLost,
     StateLost,
     UpdateNotFinite,
+    /// These two are a recipe's.
+    Outlier,
+    TooFewBits,
     /// The program fails without any rewrite.
     NotFiniteInFp32,
 }
@@ -38,6 +41,8 @@ impl Cause {
             Self::UpdatesLost => "updates_lost",
             Self::StateLost => "state_lost",
             Self::UpdateNotFinite => "update_not_finite",
+            Self::Outlier => "outlier",
+            Self::TooFewBits => "too_few_bits",
             Self::NotFiniteInFp32 => "not_finite_in_fp32",
         }
     }
@@ -71,10 +76,17 @@ impl Cause {
             }
             Self::StateLost => format!("Keep the ops that update it in fp32 ({keep})"),
             Self::UpdateNotFinite => "Use bf16, or a lower learning rate".to_owned(),
+            Self::Outlier | Self::TooFewBits => {
+                format!("Keep the layer in half precision ({})", setting("keep_half"))
+            }
             Self::UpdatesLost => {
                 format!("Use {}, whose fp32 masters keep small updates", setting_at("level", "o2"))
             }
         }
+    }
+
+    pub fn is_of_recipe(self) -> bool {
+        matches!(self, Self::Outlier | Self::TooFewBits)
     }
 
     /// Whether it lies in the inputs or the program, so that no choice of precision helps.
@@ -97,6 +109,8 @@ impl fmt::Display for Cause {
             Self::UpdatesLost => "updates too small for o3",
             Self::StateLost => "state does not change as in fp32",
             Self::UpdateNotFinite => "the update is not finite",
+            Self::Outlier => "an outlier under one scale with smaller values",
+            Self::TooFewBits => "too few bits in too many layers",
             Self::NotFiniteInFp32 => "not finite even in fp32",
         })
     }

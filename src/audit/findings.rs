@@ -41,6 +41,16 @@ pub(crate) struct Finding {
     pub remedy: String,
     /// The lowest and the highest loss scale that meet the tolerance.
     pub scales: Option<(f64, f64)>,
+    /// For lost updates, the cheapest way to keep them.
+    pub cheapest: Option<&'static str>,
+}
+
+impl Finding {
+    /// One that names no op of the model, and has no remedy yet.
+    pub(super) fn new(cause: Cause, first_bad_op: String, detail: String) -> Self {
+        let (op, kind, value, remedy, scales, is_of_finfo, cheapest) = Default::default();
+        Self { cause, first_bad_op, op, kind, value, detail, remedy, scales, is_of_finfo, cheapest }
+    }
 }
 
 impl Auditor<'_> {
@@ -146,7 +156,18 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
     let (first_bad_op, kind) = (name_op(model, origin), Some(model.kind(op).to_owned()));
     let is_of_finfo =
         matches!(origin, Origin::Constant { constant, .. } if !(1e-37..1e38).contains(&constant.abs()));
-    Finding { cause, first_bad_op, is_of_finfo, op: Some(op), kind, value, detail, remedy, scales }
+    Finding {
+        cause,
+        first_bad_op,
+        is_of_finfo,
+        op: Some(op),
+        kind,
+        value,
+        detail,
+        remedy,
+        scales,
+        cheapest: None,
+    }
 }
 
 /// The op, with the other op or the input that shares the blame.

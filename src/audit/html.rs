@@ -69,6 +69,10 @@ pub(super) fn page(audit: &AuditReport) -> String {
     let AuditReport { title, model, reports, search, .. } = audit;
     let title = format!("Audit of {}", escape(title));
     let mut page = format!("{HEAD}<title>{title}</title>\n<h1>{title}</h1>\n");
+    if let Some(rows) = audit.comparison() {
+        let caption = "The error is the worst of an output, the loss or the logits. The memory is that of a whole step.";
+        page += &part("Side by side", caption, &plain_table(&AuditReport::COMPARISON_HEADINGS, &rows));
+    }
     let root = Group::of(model);
     for (index, report) in reports.iter().enumerate() {
         let fault_id = format!("fault-{index}");
@@ -76,6 +80,16 @@ pub(super) fn page(audit: &AuditReport) -> String {
         let fault = report.finding.as_ref().and_then(|finding| finding.op);
         page += &card(verdict(audit, report.passes()), &audit.heading(report), &audit.fields(report));
         page += &search.as_ref().map_or_else(String::new, |search| policy(audit, search, index));
+        let products = report.product_rows(model);
+        if !products.is_empty() {
+            let caption = "Each quantised product, with its operand that loses more. The outlier is how many times larger \
+                           a row or channel is than a usual one, and the error is what quantising alone does to the result.";
+            page += &part(
+                "Products",
+                caption,
+                &plain_table(&Report::PRODUCT_HEADINGS, &products[..products.len().min(TABLE_ROWS)]),
+            );
+        }
         page += &errors(model, &root, report, fault);
         let link = fault
             .map_or_else(String::new, |_| format!(r##" <a href="#{fault_id}">Go to the op at fault.</a>"##));
@@ -162,7 +176,7 @@ fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
     let (report, spelling) = (&audit.reports[index], audit.spelling);
     let file = audit.policy_file.as_ref().map(|path| path.to_string_lossy());
     match search {
-        Search::Found(cure) if cure.added.is_empty() => String::new(),
+        Search::Found(cure) if cure.is_empty() => String::new(),
         Search::NotFound(_) if report.passes() => String::new(),
         Search::NotFound(reason) => {
             card(verdict(audit, false), "No policy works", &[("why", spell(reason, spelling))])
@@ -175,15 +189,21 @@ fn policy(audit: &AuditReport, search: &Search, index: usize) -> String {
 }
 
 fn table(model: &Model, rows: &[Row]) -> String {
-    let headings: String = Row::HEADINGS.iter().map(|heading| format!("<th>{heading}")).collect();
     let line = |row: &Row| {
         let mut cells = Vec::from_iter(row.cells().iter().map(|cell| escape(cell)));
         let labels = owner(model, row).into_iter().flat_map(|op| [op.module(), op.source()]).flatten();
         cells[0].extend(labels.map(|label| format!("<small>{}</small>", escape(label))));
-        format!("<tr><td>{}\n", cells.join("<td>"))
+        cells
     };
-    format!(
-        "<div class=\"scroll\"><table>\n<tr>{headings}\n{}</table></div>",
-        rows.iter().map(line).collect::<String>()
-    )
+    marked_up_table(&Row::HEADINGS, rows.iter().map(line))
+}
+
+fn plain_table(headings: &[&str], rows: &[Vec<String>]) -> String {
+    marked_up_table(headings, rows.iter().map(|cells| cells.iter().map(|cell| escape(cell)).collect()))
+}
+
+fn marked_up_table(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let headings: String = headings.iter().map(|heading| format!("<th>{heading}")).collect();
+    let lines: String = rows.map(|cells| format!("<tr><td>{}\n", cells.join("<td>"))).collect();
+    format!("<div class=\"scroll\"><table>\n<tr>{headings}\n{lines}</table></div>")
 }

@@ -8,10 +8,11 @@ use super::findings::Finding;
 use super::measurement::Measurement;
 use super::model::Model;
 use super::report::{Report, Row};
+use super::survey::{Loss, Surveyed};
 use crate::ir::Op;
 use crate::train::JsonNumber;
 
-/// For each mode its batches, its tensors and its verdict; then the summary.
+/// For each mode its batches, its tensors, its quantised products and its verdict; then the summary.
 pub(super) fn lines(audit: &AuditReport) -> Vec<Value> {
     let AuditReport { model, reports, .. } = audit;
     let mut lines = Vec::new();
@@ -29,11 +30,17 @@ pub(super) fn lines(audit: &AuditReport) -> Vec<Value> {
             })
         }));
         lines.extend(report.rows(model).map(|row| tensor(&mode, &row)));
+        lines.extend(report.exam.surveys.iter().map(|it| product(model, report, it)));
         let mut verdict = figures(report.measurement());
+        report.planned_bytes.into_iter().for_each(|bytes| verdict["planned_bytes"] = bytes.into());
         verdict["error"] = json!(JsonNumber(report.error()));
         verdict["passed"] = (report.passes() && audit.gap.is_none()).into();
         verdict["finding"] = report.finding.as_ref().map(|it| finding(model, report, it)).into();
         verdict["alternative"] = report.alternative.as_ref().map(figures).into();
+        if let Some((recipe, measurement)) = &report.finer {
+            verdict["alternative"] = figures(measurement);
+            verdict["alternative"]["recipe"] = recipe.name().into();
+        }
         verdict["like"] = report.amp.like.to_string().into();
         verdict["logits"] = logits(model, report);
         verdict["protected"] = protected(model, report);
@@ -65,8 +72,32 @@ fn tensor(mode: &str, row: &Row) -> Value {
     })
 }
 
-fn figures(measurement: &Measurement) -> Value {
+fn product(model: &Model, report: &Report, product: &Surveyed) -> Value {
+    let (rewrite, op) = (&report.exam.rewrite, &model.nodes[product.op].op);
+    let operand = |loss: &Loss| {
+        json!({
+            "name": product.operand_name(model, rewrite, loss.factor),
+            "is": loss.factor.name(),
+            "format": loss.format.to_string(),
+            "clipped": loss.clipped(),
+            "flushed": loss.flushed(),
+            "subnormal": loss.subnormal(),
+            "outlier": JsonNumber(loss.spreads[0].ratio().max(loss.spreads[1].ratio())),
+        })
+    };
     json!({
+        "mode": report.mode(),
+        "product": product.product,
+        "layer": rewrite.report.decisions[product.op].output,
+        "node": op.node,
+        "module": op.module(),
+        "error": JsonNumber(product.error()),
+        "operands": product.operands.each_ref().map(operand),
+    })
+}
+
+fn figures(measurement: &Measurement) -> Value {
+    let mut figures = json!({
         "dtype": measurement.dtype.name(),
         "error": JsonNumber(measurement.error()),
         "gradient_error": measurement.gradient_error().map(JsonNumber),
@@ -74,7 +105,9 @@ fn figures(measurement: &Measurement) -> Value {
         "tolerance": measurement.tolerance,
         "half_flops": measurement.half_flops,
         "loss_scale": measurement.scale(),
-    })
+    });
+    measurement.narrow_flops.into_iter().for_each(|share| figures["narrow_flops"] = share.into());
+    figures
 }
 
 fn logits(model: &Model, report: &Report) -> Value {
@@ -102,7 +135,7 @@ fn protected(model: &Model, report: &Report) -> Value {
 fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
     let op = finding.op.map(|op| &model.nodes[op].op);
     let row = report.rows(model).find(|row| Some(row.value) == finding.value);
-    json!({
+    let mut json = json!({
         "cause": finding.cause.key(),
         "op": finding.kind,
         "node": op.and_then(|op| op.node.as_ref()),
@@ -112,7 +145,9 @@ fn finding(model: &Model, report: &Report, finding: &Finding) -> Value {
         "largest": row.as_ref().map(|row| row.reading.peak),
         "working_scales": finding.scales,
         "message": finding.to_string(),
-    })
+    });
+    finding.cheapest.into_iter().for_each(|name| json["cheapest"] = name.into());
+    json
 }
 
 fn summary(audit: &AuditReport) -> Value {

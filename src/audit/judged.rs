@@ -2,11 +2,22 @@
 
 use super::model::Model;
 use crate::ir::graph::{Use, ValueId};
-use crate::ir::{Role, VarKind};
+use crate::ir::{DType, Recipe, Role, VarKind};
 use crate::ops::{self, Form, Makes};
 
 /// A gradient or a change of state may have this many times the tolerance.
 pub(super) const ALLOWANCE: f64 = 10.0;
+
+/// The default tolerance of a mode, and how many times that a gradient or a change of state may have.
+///
+/// One product has an error of about 0.04 in E4M3 and 0.14 in E2M1. Ten times the tolerance would pass any gradient.
+pub(super) fn usual_limits(dtype: DType, recipe: Option<Recipe>) -> (f64, f64) {
+    match recipe {
+        None => (if dtype == DType::Bf16 { 5e-2 } else { 1e-2 }, ALLOWANCE),
+        Some(Recipe::Fp8 | Recipe::Fp8Row | Recipe::Mxfp8) => (0.125, 4.0),
+        Some(Recipe::Nvfp4) => (0.375, 2.0),
+    }
+}
 
 /// A value that is fetched whole from both runs.
 #[derive(Debug, Clone, Copy)]
@@ -50,10 +61,10 @@ impl Measure {
         matches!(self, Self::Logits { kind: Logits::Inner, .. })
     }
 
-    /// The multiple of the tolerance that it may have.
-    pub fn allowance(self) -> f64 {
+    /// The multiple of the tolerance that it may have, where a gradient may have `of_gradient`.
+    pub fn allowance(self, of_gradient: f64) -> f64 {
         match self {
-            Self::State | Self::Gradient => ALLOWANCE,
+            Self::State | Self::Gradient => of_gradient,
             Self::Logits { kind: Logits::Perhaps, .. } => f64::INFINITY,
             _ => 1.0,
         }

@@ -14,6 +14,8 @@ pub(super) fn text(audit: &AuditReport) -> String {
     let failing = audit.reports.iter().filter(|report| !report.passes()).count();
     let mut parts =
         Vec::from_iter(audit.reports.iter().map(|report| mode(audit, report, ROWS / failing.max(1))));
+    let table = audit.comparison().map(|rows| text::table(&AuditReport::COMPARISON_HEADINGS, 2, rows));
+    parts.extend(table.map(|table| if failing > 0 { table } else { format!("\n{table}") }));
     if let Some(Search::Found(cure)) = &audit.search {
         parts.push(policy(audit, cure));
     }
@@ -23,7 +25,11 @@ pub(super) fn text(audit: &AuditReport) -> String {
 fn mode(audit: &AuditReport, report: &Report, rows: usize) -> String {
     let mut text = audit.heading(report) + "\n";
     text.extend(audit.fields(report).iter().map(|(label, words)| field(label, words)));
-    if !report.passes() {
+    if report.finding.as_ref().is_some_and(|finding| finding.cause.is_of_recipe()) {
+        let mut products = report.product_rows(&audit.model);
+        products.iter_mut().for_each(|cells| cells[0] = shortened(&cells[0]));
+        text += &format!("\n{}", text::table(&Report::PRODUCT_HEADINGS, 4, products.into_iter().take(rows)));
+    } else if !report.passes() {
         let cells = |row: Row| {
             let mut cells = row.cells();
             cells[0] = shortened(row.name);

@@ -2,15 +2,18 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexMap;
+
 use super::distance::{Distance, Raw};
-use super::judged::{Judged, Measure};
+use super::judged::{Judged, Measure, usual_limits};
 use super::measurement::{Grade, Measurement, Step, error_of};
 use super::model::{Rewrite, Subject};
 use super::reading::Reading;
+use super::survey::Surveyed;
 use super::trace::{Probes, Trace, half_types, rounded_inputs};
 use crate::error::Result;
 use crate::ir::{DType, Tensor};
-use crate::passes::{Amp, DynamicScale, LossScale};
+use crate::passes::{Amp, AmpReport, DynamicScale, LossScale};
 use crate::train::data::Batch;
 use crate::train::{Batches, Session};
 
@@ -43,6 +46,8 @@ pub(super) struct Examination {
     pub worst: (usize, Vec<Option<Reading>>),
     pub half_types: Vec<Option<DType>>,
     pub scaled: Vec<bool>,
+    /// Each product that follows a recipe, over all batches.
+    pub surveys: Vec<Surveyed>,
 }
 
 /// A rewrite that is ready to run.
@@ -136,6 +141,7 @@ impl<'s> Auditor<'s> {
         let half_types = half_types(&self.subject.model, &rewrite);
         let (mut measurement, mut scaler) = (self.empty_measurement(&rewrite), self.scaler(amp, &rewrite));
         let (mut readings, mut worst) = (Vec::<Option<Reading>>::new(), (0, Vec::new()));
+        let mut surveys: IndexMap<_, Surveyed> = IndexMap::new();
         let scaled = self.with_trial(&rewrite, Probes::Computed, |this, trial| {
             let mut broken = Vec::new();
             for number in this.steps.clone() {
@@ -146,6 +152,9 @@ impl<'s> Auditor<'s> {
                 } else {
                     let pairs = readings.iter_mut().flatten().zip(latest.iter().flatten());
                     pairs.for_each(|(all, one)| all.merge(one));
+                }
+                for one in trial.trace.surveyed(this.session) {
+                    surveys.entry((one.op, one.product)).and_modify(|all| all.merge(&one)).or_insert(one);
                 }
                 broken.push(latest.iter().flatten().filter(|it| it.new_non_finite > 0.0).count());
                 worst = (measurement.steps.len(), latest);
@@ -163,7 +172,16 @@ impl<'s> Auditor<'s> {
             }
             Ok(trial.trace.scaled.clone())
         })?;
-        Ok(Examination { rewrite, measurement, readings, worst, half_types, scaled })
+        surveys.sort_keys();
+        Ok(Examination {
+            rewrite,
+            measurement,
+            readings,
+            worst,
+            half_types,
+            scaled,
+            surveys: surveys.into_values().collect(),
+        })
     }
 
     fn with_trial<T>(
@@ -199,9 +217,21 @@ impl<'s> Auditor<'s> {
     }
 
     fn empty_measurement(&self, rewrite: &Rewrite) -> Measurement {
-        let (dtype, half_flops) = (rewrite.report.dtype, rewrite.report.half_flops);
-        let tolerance = self.tolerance.unwrap_or(if dtype == DType::Bf16 { 5e-2 } else { 1e-2 });
-        Measurement { dtype, tolerance, half_flops, steps: Vec::new(), planned: self.steps.len() }
+        let AmpReport { dtype, half_flops, recipe, narrow_flops, .. } = rewrite.report;
+        let (usual, allowance) = usual_limits(dtype, recipe);
+        let (tolerance, planned) = (self.tolerance.unwrap_or(usual), self.steps.len());
+        Measurement { dtype, tolerance, allowance, half_flops, narrow_flops, steps: Vec::new(), planned }
+    }
+
+    /// The largest finite magnitude that a value has in fp32 in one step.
+    pub(super) fn peak(&mut self, step: u64, value: usize) -> Result<f64> {
+        self.run_reference(step)?;
+        Ok(self.reference.probed(self.session, value).map_or(0.0, |probed| probed.peak))
+    }
+
+    /// The memory of a whole step in this mode.
+    pub(super) fn planned_bytes(&self, amp: &Amp) -> Result<usize> {
+        self.session.planned_bytes(&self.subject.as_run(amp)?, &self.batch(self.steps[0])?.types())
     }
 
     fn scaler(&self, amp: &Amp, rewrite: &Rewrite) -> Scaler {

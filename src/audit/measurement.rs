@@ -29,7 +29,10 @@ pub(crate) struct Step {
 pub(crate) struct Measurement {
     pub dtype: DType,
     pub tolerance: f64,
+    /// The multiple of that for the gradient and for changes of state.
+    pub(super) allowance: f64,
     pub half_flops: f64,
+    pub narrow_flops: Option<f64>,
     pub steps: Vec<Step>,
     /// A measurement may stop before it has this many steps.
     pub(super) planned: usize,
@@ -79,7 +82,7 @@ impl Step {
 
     /// Whether the model's own sensitivity might excuse an error above `tolerance`.
     pub(super) fn may_be_excused(&self, tolerance: f64) -> bool {
-        let is_over = |part: &(Measure, Distance)| error_of(part) > tolerance * part.0.allowance();
+        let is_over = |part: &(Measure, Distance)| error_of(part) > tolerance * part.0.allowance(ALLOWANCE);
         self.parts.iter().all(|(_, it)| it.is_finite())
             && self.parts.iter().any(|it| !it.0.is_result() && is_over(it))
     }
@@ -138,7 +141,7 @@ impl Measurement {
                     _ => self.steps.iter().map(|step| error_of(&step.parts[part])).fold(0.0, f64::max),
                 },
                 total,
-                limit: self.tolerance * measure.allowance(),
+                limit: self.tolerance * measure.allowance(self.allowance),
                 sensitivity: sensitivities.fold(0.0, f64::max),
                 allowed: 0.0,
             }
@@ -197,7 +200,7 @@ impl Measurement {
     }
 
     pub fn gradient_tolerance(&self) -> f64 {
-        self.tolerance * ALLOWANCE
+        self.tolerance * self.allowance
     }
 
     /// The worst error of a result, or of whatever fails in its stead.

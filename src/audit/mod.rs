@@ -10,6 +10,7 @@ mod cure;
 mod diagnose;
 mod distance;
 mod drawing;
+mod drift;
 mod findings;
 mod gaps;
 mod html;
@@ -20,6 +21,7 @@ mod measure;
 mod measurement;
 mod model;
 mod modules;
+mod narrow;
 mod notes;
 mod outline;
 mod parts;
@@ -27,6 +29,7 @@ mod probe;
 mod reading;
 mod report;
 mod run;
+mod survey;
 mod svg;
 mod torch;
 mod trace;
@@ -68,7 +71,7 @@ pub struct AuditOptions {
     /// Batches to measure; by default 8, or all if there are fewer.
     pub steps: Option<u64>,
     /// The relative L2 error allowed in each output and the loss; the gradient may have ten times that.
-    /// By default 0.01 for fp16 and 0.05 for bf16.
+    /// By default 0.01 for fp16 and 0.05 for bf16. A recipe has its own, and less room for the gradient.
     pub tolerance: Option<f64>,
     /// Whether to search for ops to keep in fp32, and measure that policy.
     pub cure: bool,
@@ -129,6 +132,8 @@ fn audit_one(
     let (program, mut gaps) = Gaps::bridge(program, onnx.as_ref(), &mut data, &options)?;
     options.settle_modes();
     let aimed = options.modes.iter().map(|amp| options.pipeline.aimed(amp, &program));
+    // A recipe's default dtype depends on the target, and a cure must hold under another too.
+    let aimed = aimed.map(|amp| Amp { dtype: Some(amp.dtype_for(&program)), ..amp });
     let amps = gaps.fit(aimed.map(|amp| amp.imitating(options.like)).collect())?;
     let onnx = onnx.filter(|_| amps.iter().any(|amp| amp.target == Target::Onnx));
     let shipped =
@@ -148,6 +153,10 @@ fn audit_one(
         observer.progress(done, total, "comparing with fp32")
     };
     let mut reports = amps.iter().map(|amp| auditor.audit(amp, &mut on_batch)).collect::<Result<Vec<_>>>()?;
+    for report in reports.iter_mut().filter(|_| amps.iter().any(|amp| amp.recipe.is_some())) {
+        // An update that cannot run has no plan, which costs only this figure.
+        report.planned_bytes = auditor.planned_bytes(&report.amp).ok();
+    }
     reports.iter_mut().for_each(|report| report.notes.extend(gaps.notes.iter().cloned()));
     let mut on_trial = || {
         trials += 1;
@@ -173,6 +182,8 @@ impl AuditOptions {
         let steps = self.steps.unwrap_or(STEPS);
         require(steps > 0, "steps", steps, "1 or more")?;
         require(steps <= 1_000_000, "steps", steps, "at most 1000000")?;
+        let has_recipe = self.modes.iter().chain(&self.pipeline.amp).any(|amp| amp.recipe.is_some());
+        require(!has_recipe || self.like == Like::Halfpass, "like", self.like, "halfpass for a recipe")?;
         let check = |it: f64| require(it.is_finite() && it > 0.0, "tolerance", it, "a finite number above 0");
         self.tolerance.map_or(Ok(()), check)
     }

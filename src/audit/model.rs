@@ -8,7 +8,7 @@ use crate::ir::graph::{DefUse, OpId, Use, ValueId};
 use crate::ir::{DType, Op, Program, Role, Var, VarKind, grad_name};
 use crate::ops::{self, Holds};
 use crate::passes::{
-    Amp, AmpReport, Minimize, Opened, Optimizer, OptimizerKind, Pass, Target, forward_only, widen,
+    Amp, AmpReport, Minimize, Opened, Optimizer, OptimizerKind, Pass, Rounding, Target, forward_only, widen,
 };
 use crate::plan::Needed;
 use crate::train::{self, Session, Stage};
@@ -148,9 +148,17 @@ impl Subject {
         self.ran.is_some()
     }
 
+    /// The whole program as `run` would rewrite it.
+    pub(super) fn as_run(&self, amp: &Amp) -> Result<Program> {
+        let mut program = self.source.clone();
+        Amp { target: Target::Halfpass, ..amp.clone() }.apply_in_place(&mut program).map(|_| program)
+    }
+
     pub(super) fn rewrite(&self, amp: &Amp) -> Result<Rewrite> {
         let Some((ran, report)) = &self.ran else {
-            return rewrite(&self.source, self.shipped.as_ref(), amp).map(|(rewrite, _)| rewrite);
+            // The session has no state for Kahan's summation, and `drift` judges the rounding on its own.
+            let amp = Amp { weight_rounding: Rounding::Nearest, ..amp.clone() };
+            return rewrite(&self.source, self.shipped.as_ref(), &amp).map(|(rewrite, _)| rewrite);
         };
         let program = if amp.dtype == Some(DType::Fp32) { &self.source } else { ran };
         Ok(Rewrite::new(program.clone(), report.clone()).0)

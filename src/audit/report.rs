@@ -1,15 +1,14 @@
 //! The audit of one mode, as data. The terminal, the JSON and the HTML page are views of it.
 
 use super::findings::Finding;
-use super::judged::ALLOWANCE;
 use super::measure::{Auditor, Examination};
 use super::measurement::Measurement;
 use super::model::Model;
 use super::reading::Reading;
-use super::{notes, torch};
+use super::{drift, notes, torch};
 use crate::error::Result;
-use crate::ir::{DType, Op, Role};
-use crate::passes::{Amp, Level, Like};
+use crate::ir::{DType, Op, Recipe, Role};
+use crate::passes::{Amp, Level, Like, Rounding};
 use crate::setting::{Spelling, setting, spell};
 
 /// At o3 a mode fails if the lost updates have this share of the whole update's length: half of its square.
@@ -28,6 +27,10 @@ pub(crate) struct Report {
     pub alternative: Option<Measurement>,
     /// If an imitation of PyTorch fails: a more careful way that was measured to pass.
     pub instead: Option<(Like, Measurement)>,
+    /// If a recipe fails: one with finer scales or more bits that was measured to pass.
+    pub finer: Option<(Recipe, Measurement)>,
+    /// The memory of a step, where recipes are compared.
+    pub planned_bytes: Option<usize>,
     /// The relative error of the update, if that fails.
     update_error: Option<f64>,
     pub(super) exam: Examination,
@@ -49,17 +52,21 @@ pub(crate) struct Row<'a> {
 impl Auditor<'_> {
     /// Measures one rewrite on every batch, and diagnoses it if it fails.
     pub fn audit(&mut self, amp: &Amp, on_batch: &mut dyn FnMut() -> Result<()>) -> Result<Report> {
-        let exam = self.examine(amp, on_batch)?;
-        let (finding, notes, alternative, instead, update_error) = Default::default();
+        let amp = self.calibrated(amp)?;
+        let exam = self.examine(&amp, on_batch)?;
+        let (finding, notes, alternative, instead, finer, planned_bytes, update_error) = Default::default();
         let mut report =
-            Report { amp: amp.clone(), finding, notes, alternative, instead, update_error, exam };
+            Report { amp, finding, notes, alternative, instead, finer, planned_bytes, update_error, exam };
         if report.measurement().passes() {
             report.notes = report.remarks(&self.subject.model);
             self.check_update(&mut report)?;
+        } else if let Some(recipe) = report.amp.recipe.filter(|_| !report.exam.surveys.is_empty()) {
+            self.explain_recipe(&mut report, recipe)?;
         } else {
-            report.finding = self.explain(amp, &report.exam)?;
+            report.finding = self.explain(&report.amp, &report.exam)?;
             self.try_others(&mut report);
         }
+        report.notes.extend(report.recipe_notes());
         report.notes.extend(torch::caveats(&self.subject.model, &report));
         report.notes.extend(self.is_synthetic.then(notes::synthetic));
         Ok(report)
@@ -84,7 +91,12 @@ impl Auditor<'_> {
     }
 
     fn check_update(&mut self, report: &mut Report) -> Result<()> {
-        let (amp, tolerance) = (&report.amp, report.measurement().tolerance);
+        let (amp, most) = (&report.amp, MOST_LOST.max(report.measurement().gradient_tolerance()));
+        let harmless = if amp.weight_rounding == Rounding::Nearest {
+            report.measurement().tolerance
+        } else {
+            drift::WORKS
+        };
         let has_no_masters = amp.level == Level::O3 && report.measurement().dtype.is_half();
         if self.subject.model.gradients.is_empty() {
             return Ok(());
@@ -101,10 +113,10 @@ impl Auditor<'_> {
         match self.bad_update(amp, &report.exam) {
             Ok(Some(finding)) => (report.finding, report.update_error) = (Some(finding), Some(f64::INFINITY)),
             Ok(None) if has_no_masters => match self.lost_updates(amp, &report.exam.rewrite)? {
-                Some((error, finding)) if error > MOST_LOST.max(tolerance * ALLOWANCE) => {
+                Some((error, finding)) if error > most => {
                     (report.finding, report.update_error) = (Some(finding), Some(error));
                 }
-                Some((error, finding)) if error > tolerance => {
+                Some((error, finding)) if error > harmless => {
                     report.notes.push(format!("{}. {}", finding.detail, finding.remedy));
                 }
                 _ => {}
@@ -214,6 +226,7 @@ impl Measurement {
         parts.extend(self.state_error().map(|error| format!("state {} ({limit})", figure(error))));
         parts.extend(self.scale().map(|scale| format!("loss scale {}", figure(scale))));
         parts.push(format!("half FLOPs {}", percent(self.half_flops)));
+        parts.extend(self.narrow_flops.map(|share| format!("narrow FLOPs {}", percent(share))));
         parts.join(", ")
     }
 }

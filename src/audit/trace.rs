@@ -6,6 +6,7 @@ use super::distance::Raw;
 use super::judged::{Logits, Measure};
 use super::model::{Model, Rewrite};
 use super::probe::{Probed, probe};
+use super::survey::{Surveyed, survey};
 use crate::error::Result;
 use crate::ir::graph::{Use, ValueId};
 use crate::ir::{DType, Op, Role, VarKind};
@@ -36,6 +37,8 @@ pub(super) struct Trace {
     whole: HashMap<usize, usize>,
     /// For each value that is probed, the first of its two fetches.
     probes: Vec<Option<usize>>,
+    /// For each op with a recipe, its layer and the fetch of its survey.
+    surveys: Vec<(usize, usize)>,
 }
 
 impl Trace {
@@ -66,7 +69,11 @@ impl Trace {
             model.judged.iter().map(|it| (it.value, it.measure)).collect();
         let mut scaled = vec![false; model.values.len()];
         let mut scaled_names: HashSet<&str> = rewrite.report.loss_scale.as_deref().into_iter().collect();
-        let mut kept = Vec::new();
+        let (mut kept, mut surveys) = (Vec::new(), Vec::new());
+        let layers = rewrite.report.layers().filter(|_| wanted != Probes::None);
+        let layers: HashMap<usize, usize> = layers
+            .flat_map(|(op, layer)| layer.gradients.iter().copied().chain([op]).map(move |own| (own, op)))
+            .collect();
         let mut at_end = Vec::from_iter(model.results.iter().map(|&it| (it, model.values[it].name.as_str())));
         let mut nodes = rewrite.positions.iter().zip(0..).peekable();
         for (position, op) in rewrite.model_ops().iter().enumerate() {
@@ -80,6 +87,9 @@ impl Trace {
             }
             stage.push(op);
             let Some((_, node)) = nodes.next_if(|(at, _)| **at == position) else { continue };
+            surveys.extend(
+                layers.get(&node).filter(|_| op.recipe().is_some()).map(|&it| (it, survey(&mut stage, op))),
+            );
             for (name, value) in op.outputs.names().zip(model.writes(node)) {
                 let is_probed = model.values[value].is_probed;
                 scaled[value] = is_probed && is_scaled && model.values[value].is_float;
@@ -101,9 +111,19 @@ impl Trace {
         kept.extend(at_end.into_iter().map(|(value, name)| (value, stage.keep(name))));
         let whole = kept.iter().map(|(value, _)| *value).zip(fetch.len()..).collect();
         fetch.extend(kept.into_iter().map(|(_, name)| name));
+        let (layers, names): (Vec<usize>, Vec<String>) = surveys.into_iter().unzip();
+        let surveys = layers.into_iter().zip(fetch.len()..).collect();
+        fetch.extend(names);
         let (has_scale, block) = (rewrite.report.loss_scale.is_some(), stage.finish());
         let feeds = batch.with_scale(has_scale.then_some(1.0))?.types();
-        Ok(Self { plan: session.compile_block(&block, &feeds, &fetch)?, scaled, has_scale, whole, probes })
+        Ok(Self {
+            plan: session.compile_block(&block, &feeds, &fetch)?,
+            scaled,
+            has_scale,
+            whole,
+            probes,
+            surveys,
+        })
     }
 
     pub fn run(&self, session: &mut Session, step: u64, batch: &Batch, scale: f64) -> Result<()> {
@@ -117,6 +137,14 @@ impl Trace {
 
     pub fn shape(&self, session: &Session, value: usize) -> Vec<usize> {
         session.fetched_shape(self.plan, self.whole[&value])
+    }
+
+    /// What the last run found of the products that follow a recipe.
+    pub fn surveyed(&self, session: &Session) -> Vec<Surveyed> {
+        self.surveys
+            .iter()
+            .flat_map(|&(op, fetch)| Surveyed::read(op, session.fetched(self.plan, fetch).1))
+            .collect()
     }
 
     /// What the last run found of a value.

@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 
 use super::cause::Cause;
 use super::distance::ratio;
+use super::drift::{self, STEPS, Sample};
 use super::findings::Finding;
 use super::measure::{Auditor, Examination};
 use super::model::Rewrite;
@@ -13,7 +14,7 @@ use super::torch;
 use crate::error::Result;
 use crate::ir::{DType, Op, Var, grad_name};
 use crate::ops::{self, Form};
-use crate::passes::{Amp, Like};
+use crate::passes::{Amp, Like, Rounding};
 use crate::train::Stage;
 
 const SAMPLE_SIZE: usize = 4096;
@@ -85,7 +86,8 @@ impl Auditor<'_> {
     }
 
     /// The updates of one fp32 step that rounding to half undoes: their length relative to the whole update's, and
-    /// that in words. `None` if the step changes no half weight.
+    /// that in words. For another rounding than to the nearest, it is the error after many such steps.
+    /// `None` if the step changes no half weight.
     pub(super) fn lost_updates(&mut self, amp: &Amp, rewrite: &Rewrite) -> Result<Option<(f64, Finding)>> {
         let half = rewrite.report.dtype;
         let plain = self.subject.rewrite(&Amp::new(DType::Fp32))?;
@@ -93,13 +95,14 @@ impl Auditor<'_> {
         changes.retain(|change| rewrite.report.masters.iter().any(|(param, _)| param == change.name));
 
         let (mut changed, mut undone, mut squares, mut undone_squares) = (0.0, 0.0, 0.0, 0.0);
-        let mut worst: Option<(f64, &str, f64, f64)> = None;
+        let (mut worst, mut samples): (Option<(f64, &str, f64, f64)>, _) = (None, Vec::new());
         for Change { name, before, after, .. } in changes {
             let count = before.sample.len() as f64;
             let weight = ratio(before.elements, count);
             let (mut sizes, mut steps, mut lost) = (0.0, 0.0, 0.0);
             for (&old, &new) in before.sample.iter().zip(&after.sample) {
                 let (stored, step) = (half.round(old.into()), f64::from(new) - f64::from(old));
+                samples.push(Sample { weight: stored, update: step, count: weight });
                 sizes += stored * stored;
                 steps += step * step;
                 changed += weight * f64::from(step != 0.0);
@@ -115,25 +118,44 @@ impl Auditor<'_> {
             }
         }
         let Some((_, weight, magnitude, step)) = worst.filter(|_| changed > 0.0) else { return Ok(None) };
+        let (error, loss) = match amp.weight_rounding {
+            Rounding::Nearest => (
+                ratio(undone_squares, squares).sqrt(),
+                format!("{} of the updates change nothing in {half}", percent(undone / changed)),
+            ),
+            rounding => {
+                let error = drift::drift(&samples, half, rounding);
+                (
+                    error,
+                    format!(
+                        "with {rounding} rounding, {STEPS} such updates go a way whose error is {}",
+                        figure(error)
+                    ),
+                )
+            }
+        };
         let detail = format!(
-            "{} of the updates change nothing in {half}. The elements of `{weight}` are about {}, and their updates about {}",
-            percent(undone / changed),
+            "{loss}. The elements of `{weight}` are about {}, and their updates about {}",
             figure(magnitude),
             figure(step)
         );
         let update = format!("the update of {weight} from {}", grad_name(weight));
-        let remedy = match amp.like {
-            Like::Half => torch::MASTERS.to_owned(),
-            _ => Cause::UpdatesLost.remedy("", Some(half)),
+        let (cheapest, remedy) = match amp.like {
+            Like::Half => (None, torch::MASTERS.to_owned()),
+            _ => {
+                let (name, advice) = drift::cheapest(&samples, half);
+                (Some(name), advice)
+            }
         };
-        let finding = Finding { remedy, ..self.of_weight(Cause::UpdatesLost, weight, update, detail) };
-        Ok(Some((ratio(undone_squares, squares).sqrt(), finding)))
+        Ok(Some((
+            error,
+            Finding { remedy, cheapest, ..self.of_weight(Cause::UpdatesLost, weight, update, detail) },
+        )))
     }
 
     fn of_weight(&self, cause: Cause, weight: &str, first_bad_op: String, detail: String) -> Finding {
         let value = self.subject.model.values.iter().position(|value| value.name == weight);
-        let (op, kind, remedy, scales, is_of_finfo) = Default::default();
-        Finding { cause, first_bad_op, op, kind, value, detail, remedy, scales, is_of_finfo }
+        Finding { value, ..Finding::new(cause, first_bad_op, detail) }
     }
 
     /// Runs the whole of the first step. With `half_state`, it also finds what a half optimizer would divide by.

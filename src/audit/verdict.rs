@@ -9,7 +9,7 @@ use super::cure::Search;
 use super::gaps::Unmeasured;
 use super::measurement::Measurement;
 use super::model::Model;
-use super::report::{Report, percent};
+use super::report::{Report, figure, percent};
 use super::{html, json, listing};
 use crate::error::{Error, ErrorKind, Result};
 use crate::formats::write_atomic;
@@ -64,6 +64,12 @@ pub struct ModeReport {
     pub error: f64,
     /// The worst relative error of all gradients, taken as one vector.
     pub gradient_error: Option<f64>,
+    /// With a recipe, the share of a step's matmul and convolution FLOPs that follow it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub narrow_flops: Option<f64>,
+    /// If any mode has a recipe, the memory that a step takes in this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub planned_bytes: Option<usize>,
     /// If it fails: the cause, the op and the fix, in words.
     pub finding: Option<String>,
     /// What is worth knowing but does no harm.
@@ -86,6 +92,8 @@ impl AuditReport {
             passed: report.passes() && gap.is_none(),
             error: report.error(),
             gradient_error: report.measurement().gradient_error(),
+            narrow_flops: report.measurement().narrow_flops,
+            planned_bytes: report.planned_bytes,
             finding: report.finding.as_ref().map(ToString::to_string),
             notes: report.notes.clone(),
         };
@@ -156,13 +164,17 @@ impl AuditReport {
         Ok(())
     }
 
-    /// The line that opens a mode's verdict.
-    pub(super) fn heading(&self, report: &Report) -> String {
-        let verdict = match (report.passes(), &self.gap) {
+    fn verdict(&self, report: &Report) -> &'static str {
+        match (report.passes(), &self.gap) {
             (false, _) => "FAILS",
             (true, Some(_)) => "INCOMPLETE",
             (true, None) => "all clear",
-        };
+        }
+    }
+
+    /// The line that opens a mode's verdict.
+    pub(super) fn heading(&self, report: &Report) -> String {
+        let verdict = self.verdict(report);
         let batches = match report.measurement().steps.len() {
             1 => "1 batch".to_owned(),
             count => format!("{count} batches"),
@@ -175,6 +187,7 @@ impl AuditReport {
         let mut fields = vec![("measured", report.measurement().summary())];
         let agreements = report.agreements(&self.model);
         fields.extend(agreements.iter().take(MOST_LOGITS).map(|it| ("logits", it.words())));
+        fields.extend(report.narrow_words(&self.model).map(|words| ("narrow", words)));
         fields.extend(self.gap.iter().map(|gap| ("left out", gap.message.clone())));
         if let Some(finding) = &report.finding {
             fields.push(("cause", finding.cause.to_string()));
@@ -186,6 +199,12 @@ impl AuditReport {
             fields.push(("fix", finding.remedy.clone()));
             let others = report.alternative.iter();
             fields.extend(others.map(|other| ("or", format!("{} passes: {}", other.dtype, other.summary()))));
+            fields.extend(
+                report
+                    .finer
+                    .iter()
+                    .map(|(recipe, other)| ("or", format!("{recipe} passes: {}", other.summary()))),
+            );
             let others = report.instead.iter();
             fields.extend(
                 others.map(|(like, other)| {
@@ -196,10 +215,12 @@ impl AuditReport {
                 op.is_some() && finding.scales.is_none() && !finding.cause.is_beyond_precision();
             if may_be_cured && self.search.is_none() && report.amp.like == Like::Halfpass {
                 let search = (self.spelling)("cure", None);
-                fields.push((
-                    "or",
-                    format!("{search} searches for the ops to keep in fp32, and measures the result"),
-                ));
+                let what = if finding.cause.is_of_recipe() {
+                    "layers to keep in half"
+                } else {
+                    "ops to keep in fp32"
+                };
+                fields.push(("or", format!("{search} searches for the {what}, and measures the result")));
             }
         }
         let protections = Vec::from_iter(report.protections(&self.model).iter().map(|it| {
@@ -210,6 +231,30 @@ impl AuditReport {
         fields.extend((!protections.is_empty()).then(|| ("protected", protections.join("; "))));
         fields.extend(report.notes.iter().map(|note| ("note", note.clone())));
         fields
+    }
+
+    pub(super) const COMPARISON_HEADINGS: [&str; 7] =
+        ["mode", "verdict", "error", "tolerance", "gradient", "narrow FLOPs", "planned MB"];
+
+    /// A row for each mode, if there are several and one has a recipe.
+    pub(super) fn comparison(&self) -> Option<Vec<Vec<String>>> {
+        let row = |report: &Report| {
+            let measurement = report.measurement();
+            let forward =
+                measurement.grades().filter(|it| it.measure.is_result() || it.measure.is_inner_logits());
+            vec![
+                report.mode(),
+                self.verdict(report).to_owned(),
+                figure(forward.map(|grade| grade.error).fold(0.0, f64::max)),
+                measurement.tolerance.to_string(),
+                measurement.gradient_error().map(figure).unwrap_or_default(),
+                percent(measurement.narrow_flops.unwrap_or(0.0)),
+                report.planned_bytes.map(|bytes| figure(bytes as f64 / 1e6)).unwrap_or_default(),
+            ]
+        };
+        let compares =
+            self.reports.len() > 1 && self.reports.iter().any(|report| report.amp.recipe.is_some());
+        compares.then(|| self.reports.iter().map(row).collect())
     }
 
     pub(super) fn worst(&self) -> &Report {

@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::ir::{DType, non_float};
 use crate::kernel::scalar::random;
 use crate::kernel::{
-    Affine, BufferId, Collective, Conv, ConvTarget, Dispatch, Kernel, Loop, Matmul, Node, Pool, PoolKind,
-    Scalar, ScatterAdd, Ty, View,
+    Affine, BufferId, Collective, Conv, ConvTarget, Dispatch, Fp8Matmul, Kernel, Loop, Matmul, Node, Pool,
+    PoolKind, Scalar, ScatterAdd, Ty, View,
 };
 
 #[derive(Default)]
@@ -99,6 +99,7 @@ impl Memory<'_> {
                 attention.after.iter().for_each(|matmul| self.run_kernel(&Kernel::Matmul(matmul.clone())));
                 Vec::new()
             }
+            Kernel::Fp8Matmul(matmul) => self.fp8_matmul(matmul),
             Kernel::Conv(conv) => self.conv(conv),
             Kernel::Pool(pool) => self.pool(pool),
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter),
@@ -190,6 +191,17 @@ impl Memory<'_> {
             (0..k).map(|p| left[(batch * m + i) * k + p] * right[(batch * k + p) * n + j]).sum()
         };
         points(&out.shape).map(|point| dot(point[0], point[1], point[2])).collect()
+    }
+
+    fn fp8_matmul(&self, Fp8Matmul { codes, formats, scales, out }: &Fp8Matmul) -> Vec<f64> {
+        let decoded = |side: usize| {
+            self.values(&codes[side]).into_iter().map(move |code| formats[side].decode(code as u8))
+        };
+        let ([a, b], k) =
+            ([0, 1].map(|side| Vec::from_iter(decoded(side).map(f64::from))), codes[0].shape[2]);
+        let scale: f64 = scales.iter().flat_map(|scale| self.values(scale)).product();
+        let dot = |i: usize, j: usize| (0..k).map(|p| a[i * k + p] * b[j * k + p]).sum::<f64>();
+        points(&out.shape).map(|point| dot(point[1], point[2]) * scale).collect()
     }
 
     fn conv(&self, conv: &Conv) -> Vec<f64> {

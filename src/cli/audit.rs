@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use halfpass::{
     Amp, AuditOptions, Checkpoint, DType, ErrorKind, Level, Like, Pipeline, Program, ProgramFile, Result,
-    Var, World, audit, check_outputs, read_tensors,
+    World, audit, check_outputs, read_tensors,
 };
 
 use super::console::Console;
@@ -22,13 +22,14 @@ Examples:
   halfpass audit model.onnx --data feed.safetensors --policy-out policy.json
   halfpass audit model.onnx --data feed.safetensors --like autocast
   halfpass audit net.json --optimizer adam --resume run.ckpt --data train.npz --modes fp16-o2,bf16-o3
+  halfpass audit net.json --data train.npz --modes bf16-o2,bf16-o2+fp8,bf16-o2+mxfp8,bf16-o2+nvfp4
 
 Exit status: 0 within the tolerance, or if --policy-out found a policy that is; else 1."
 )]
 pub(super) struct Audit {
     #[command(flatten)]
     program: ProgramFlags,
-    /// Search for ops to keep in fp32, measure that policy, and write it for --policy
+    /// Search for ops to keep in fp32 and layers to keep out of a recipe, measure that policy, and write it for --policy
     #[arg(long, value_name = "FILE")]
     policy_out: Option<PathBuf>,
     /// Write the report as one self-contained page
@@ -46,7 +47,8 @@ pub(super) struct Audit {
 /// What to measure, and from which state.
 #[derive(Debug, Args)]
 pub(super) struct AuditFlags {
-    /// What to compare with fp32: fp16 or bf16 with -o1, -o2 or -o3 [default: the program's half type, else fp16]
+    /// What to compare with fp32: fp16 or bf16 with -o1, -o2 or -o3, and perhaps a recipe, as in bf16-o2+mxfp8
+    /// [default: the program's half type, else fp16]
     #[arg(long, value_name = "MODE,...", value_delimiter = ',')]
     modes: Vec<Mode>,
     /// The dtype of a single mode
@@ -62,7 +64,7 @@ pub(super) struct AuditFlags {
     #[arg(long, value_name = "N", value_parser = at_least_one::<u64>)]
     steps: Option<u64>,
     /// The relative L2 error allowed in each output and the loss; the gradient may have ten times that
-    /// [default: 0.01 for fp16, 0.05 for bf16]
+    /// [default: 0.01 for fp16, 0.05 for bf16; recipes have their own]
     #[arg(long, value_name = "N", value_parser = tolerance)]
     tolerance: Option<f64>,
     /// Values for any parameters or other state, by name; loaded after startup
@@ -141,7 +143,7 @@ impl AuditFlags {
             let own = [("--level", self.level.is_some()), ("--target", self.target.target.is_some())];
             refuse(&own, &format!("does nothing with --like {}", self.like))?;
         }
-        options.modes = self.amps(program)?;
+        options.modes = self.amps()?;
         options.pipeline.source_target = self.target.target;
         options.modes.iter_mut().for_each(|amp| amp.target = self.target.target.unwrap_or_default());
         // The audit lends a backward pass to any program with a loss.
@@ -158,16 +160,10 @@ impl AuditFlags {
     }
 
     /// One rewrite for each mode. fp32 is what they are compared with, so it counts only if it is alone.
-    fn amps(&self, program: &Program) -> Result<Vec<Amp>> {
-        let own = || {
-            program.params().chain(program.main.vars()).filter_map(Var::dtype).find(|dtype| dtype.is_half())
-        };
+    fn amps(&self) -> Result<Vec<Amp>> {
         let mut modes = self.modes.clone();
         if modes.is_empty() {
-            modes.push(Mode::new(
-                self.dtype.or_else(own).unwrap_or(DType::Fp16),
-                self.level.unwrap_or_default(),
-            ));
+            modes.push(Mode::new(self.dtype, self.level.unwrap_or_default()));
         } else if modes.len() > 1 {
             modes.retain(|mode| *mode != Mode::FP32);
         }

@@ -23,7 +23,7 @@ Examples:
 pub(super) struct Bench {
     #[command(flatten)]
     program: ProgramFlags,
-    /// What to time: fp32, or fp16 or bf16 with -o1, -o2 or -o3
+    /// What to time: fp32, or fp16 or bf16 with -o1, -o2 or -o3, and perhaps a recipe, as in bf16-o2+mxfp8
     #[arg(
         long,
         value_name = "MODE,...",

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
-use halfpass::{Amp, AmpReport, Pipeline, Program, Result, Target};
+use halfpass::{Amp, AmpReport, Pipeline, Program, Result, SessionOptions, Target};
 use serde::Serialize;
 use similar::{Algorithm, TextDiff};
 
 use super::console::Console;
 use super::flags::{
-    AmpFlags, OutputFlags, ParallelFlags, PipelineFlags, ProgramFlags, TargetFlag, paths, refuse,
+    AmpFlags, DataFlags, OutputFlags, ParallelFlags, PipelineFlags, ProgramFlags, TargetFlag, paths, refuse,
 };
 
 /// After this long, the search for the shortest diff settles for a longer one.
@@ -28,6 +28,7 @@ Examples:
   halfpass rewrite main.pdmodel --startup startup.pdmodel -o half.pdmodel --startup-out init.pdmodel
   halfpass rewrite net.json --optimizer adam --dtype bf16 --clip-norm 1 -o half.json
   halfpass rewrite model.onnx -o half.onnx
+  halfpass rewrite model.onnx --recipe fp8 --data inputs.safetensors -o fp8.onnx
   halfpass rewrite net.json --keep-fp32 softmax --explain"
 )]
 #[command(mut_arg("output", |flag| flag.required_unless_present_any(["explain", "diff", "json"])))]
@@ -53,6 +54,8 @@ pub(super) struct Rewrite {
     target: TargetFlag,
     #[command(flatten)]
     parallel: ParallelFlags,
+    #[command(flatten, next_help_heading = "Calibration of fp8 in ONNX")]
+    data: DataFlags,
 }
 
 #[derive(Serialize)]
@@ -66,11 +69,16 @@ struct JsonReport<'a> {
 impl Rewrite {
     pub fn execute(self, console: &mut Console) -> Result<()> {
         let (pipeline, amp) = (self.pipeline.pipeline()?, self.amp.amp()?);
-        self.output.check(&self.program, &paths(&self.amp.tuning.policy))?;
+        self.output.check(&self.program, &[paths(&self.amp.tuning.policy), self.data.files(&[])].concat())?;
+        self.data.check(&[])?;
+        if amp.recipe.is_none() || self.output.output.is_some() && self.output.onnx()?.is_none() {
+            refuse(&self.data.given(), "only calibrates --recipe fp8 for an ONNX output; leave it out")?;
+        }
         let (report, diff) = match self.output.onnx()? {
-            Some(path) => (self.rewrite_onnx(&amp, path, console)?, None),
+            Some(path) => (self.rewrite_onnx(amp, path, console)?, None),
             None => self.rewrite_program(pipeline, amp, console)?,
         };
+        report.idle_recipe(super::flags::as_flag).into_iter().for_each(|note| console.note(note));
         if self.json {
             return console.json(&JsonReport { report: &report, diff: diff.as_deref() });
         }
@@ -124,7 +132,7 @@ impl Rewrite {
     }
 
     /// Edits the model's own graph, where other outputs are written from its translation.
-    fn rewrite_onnx(&self, amp: &Amp, path: &Path, console: &Console) -> Result<AmpReport> {
+    fn rewrite_onnx(&self, mut amp: Amp, path: &Path, console: &Console) -> Result<AmpReport> {
         let mut file = self.program.open_verified(&self.program.options(true), console)?;
         let mut model = self.program.take_onnx(&mut file, path)?;
         let is_other = self.target.target.is_some_and(|target| target != Target::Onnx);
@@ -133,7 +141,12 @@ impl Rewrite {
         self.parallel.refuse_all(FORWARD_ONLY)?;
         self.amp.tuning.refuse_scaling(FORWARD_ONLY)?;
         refuse(&[("--diff", self.diff)], "compares listings, which an ONNX file lacks; use --explain")?;
-        let report = model.rewrite_from(file.program, amp).map_err(|error| self.program.blame(error))?;
+        if self.data.is_given() {
+            let sized = self.program.open_for_data(&self.data.data, self.data.batch_size, console)?;
+            let calibrated = amp.calibrate(&sized.program, self.data.data(), SessionOptions::default());
+            calibrated.map_err(|error| self.program.blame(error))?;
+        }
+        let report = model.rewrite_from(file.program, &amp).map_err(|error| self.program.blame(error))?;
         model.save(path)?;
         Ok(report)
     }

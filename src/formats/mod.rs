@@ -46,7 +46,7 @@ pub(crate) use self::{
     safetensors::{read_safetensors, read_safetensors_metadata},
 };
 use crate::error::{Error, ErrorKind, Result};
-use crate::ir::{Program, Tensor};
+use crate::ir::{Op, Program, Tensor};
 use crate::setting::setting;
 
 /// Tensors by name.
@@ -251,6 +251,12 @@ pub(crate) fn open(main: &Path, startup: Option<&Path>, dims: onnx::Dims) -> Res
 }
 
 fn save(program: &Program, format: Format, main: &Path, startup: Option<&Path>) -> Result<()> {
+    if let (Format::Paddle | Format::Pir, Some(recipe)) =
+        (format, program.main.nested_ops().find_map(Op::recipe))
+    {
+        let message = format!("Paddle cannot hold the recipe {recipe}; write halfpass's own JSON");
+        return Err(Error::setting(message).context(main.display()));
+    }
     match (format, startup) {
         (Format::Paddle, _) => paddle::save(program, main, startup),
         (Format::Pir, _) => pir::save(program, main, startup),

@@ -23,13 +23,11 @@ impl FloatFormat {
     pub const FP64: Self = Self { exponent_bits: 11, mantissa_bits: 52, round: |value| value };
 
     /// The binary exponent of the largest finite number.
-    #[cfg(feature = "run")]
     pub fn max_exponent(self) -> i32 {
         (1 << (self.exponent_bits - 1)) - 1
     }
 
     /// The binary exponent of the smallest normal number.
-    #[cfg(feature = "run")]
     pub fn min_exponent(self) -> i32 {
         1 - self.max_exponent()
     }

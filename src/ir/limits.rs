@@ -26,6 +26,8 @@ pub(crate) struct GraphLimits {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct NodeLimits {
     pub takes_bf16: bool,
+    /// Whether it is a product of two inputs in the main graph, which can be quantised on their way in.
+    pub takes_fp8: bool,
     /// Whether all its floating inputs have one dtype, so that not even a norm's scale can stay fp32.
     pub ties_inputs: bool,
 }

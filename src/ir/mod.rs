@@ -7,6 +7,7 @@ mod dtype;
 mod float;
 pub(crate) mod graph;
 mod limits;
+mod narrow;
 mod op;
 mod place;
 mod program;
@@ -21,6 +22,8 @@ pub use dtype::{DType, TensorType};
 #[cfg(feature = "run")]
 pub(crate) use float::{FloatFormat, non_float};
 pub(crate) use limits::{GraphLimits, NodeLimits};
+pub use narrow::Recipe;
+pub(crate) use narrow::{Factor, NarrowFormat, Product};
 pub(crate) use op::{Dialect, Origin};
 pub use op::{Op, Role, Slots};
 pub(crate) use place::{Place, common_module, enclosing};

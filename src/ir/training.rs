@@ -38,6 +38,9 @@ pub(crate) struct Training {
     /// Each half parameter with its persistable fp32 master.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub masters: Vec<(String, String)>,
+    /// Each half parameter with the state that keeps what its roundings have lost.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub compensations: Vec<(String, String)>,
     /// Present if the ranks sum their gradients.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_parallel: Option<Ranks>,

@@ -1,7 +1,7 @@
 //! Collects the buffers and kernels that ops lower to.
 
 use super::expr::{Flattener, access};
-use super::{Buffer, BufferId, Expr, Kernel, Loop, Reduce, Scalar, Store, Ty, View};
+use super::{Buffer, BufferId, Expr, Kernel, Loop, QuantisedProduct, Reduce, Scalar, Store, Ty, View};
 use crate::ir::{DType, Tensor};
 
 /// Lowering writes only buffers that it has just made, each element once. The plan finds what may share memory.
@@ -12,6 +12,10 @@ pub(crate) struct Emitter {
     pub checks: Vec<RangeCheck>,
     /// What a forward op leaves for its gradient, under the buffer that passes between the two.
     pub traces: std::collections::HashMap<BufferId, std::rc::Rc<dyn std::any::Any>>,
+    /// Whether the device has [`Kernel::Fp8Matmul`].
+    pub multiplies_fp8: bool,
+    /// The matmuls so far that followed a recipe.
+    pub quantised: Vec<QuantisedProduct>,
 }
 
 /// A test of indices that runs on the device; the host reads its result after the step.

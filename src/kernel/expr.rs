@@ -85,6 +85,7 @@ impl Expr {
         let ty = match op {
             Unary::Not => Ty::Bool,
             Unary::Neg | Unary::Abs => self.ty().max(Ty::Int),
+            Unary::Narrow(_) | Unary::Encode(_) | Unary::Decode(_) => Ty::F32,
             _ => self.ty().max(Ty::F32),
         };
         Self::new(Node::Unary(op, 0), vec![self.to(ty)])

@@ -1,7 +1,7 @@
 //! The loop kernel: a small SSA program evaluated at every point of an index space.
 
 use super::{BufferId, Scalar, Ty};
-use crate::ir::DType;
+use crate::ir::{DType, NarrowFormat};
 
 /// Evaluates `nodes` at every point of `shape` and writes `stores`.
 ///
@@ -95,6 +95,12 @@ pub(crate) enum Unary {
     Erf,
     Sin,
     Cos,
+    /// What the format holds of an fp32. It saturates.
+    Narrow(NarrowFormat),
+    /// The code of that, as an fp32.
+    Encode(NarrowFormat),
+    /// Takes only such a code.
+    Decode(NarrowFormat),
 }
 
 /// `And` and `Or` take bools, `Eq` and `Ne` anything, `Pow` floats, and the rest any numbers.
@@ -231,6 +237,22 @@ impl Loop {
             varies.push(!folded && (own || node.operands().any(|operand| varies[operand])));
         }
         varies
+    }
+
+    /// Whether it makes codes of a format below 16 bits.
+    pub fn encodes(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node, Node::Unary(Unary::Encode(_), _)))
+    }
+
+    pub fn decodes(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node, Node::Unary(Unary::Decode(_), _)))
+    }
+
+    /// Whether it touches such a format in any way.
+    pub fn is_narrow(&self) -> bool {
+        self.encodes()
+            || self.decodes()
+            || self.nodes.iter().any(|node| matches!(node, Node::Unary(Unary::Narrow(_), _)))
     }
 
     /// Every load and lookup.

@@ -15,6 +15,7 @@ mod collective;
 mod emit;
 mod expr;
 mod loops;
+mod narrow;
 pub(crate) mod scalar;
 mod tuning;
 mod view;
@@ -25,6 +26,7 @@ pub(crate) use collective::{Collective, Exchange, awaited_collectives};
 pub(crate) use emit::{Emitter, RangeCheck};
 pub(crate) use expr::Expr;
 pub(crate) use loops::{Access, Affine, Binary, Loop, Node, NodeId, Reduce, Store, Unary};
+pub(crate) use narrow::{Fp8Matmul, QuantisedOperand, QuantisedProduct};
 pub(crate) use scalar::{Scalar, Ty};
 pub(crate) use tuning::Tuning;
 pub(crate) use view::{Buffer, BufferId, View, dense_strides, offset_of};
@@ -49,6 +51,8 @@ pub(crate) enum Kernel {
     Matmul(Matmul),
     /// Only plans for a device that has this kernel hold one.
     Attention(Box<Attention>),
+    /// The same goes for this one.
+    Fp8Matmul(Box<Fp8Matmul>),
     Conv(Conv),
     Pool(Pool),
     ScatterAdd(ScatterAdd),
@@ -91,6 +95,7 @@ impl Kernel {
             Self::Group(bodies) => bodies,
             Self::Matmul(matmul) => matmul.epilogue.as_slice(),
             Self::Attention(_)
+            | Self::Fp8Matmul(_)
             | Self::Conv(_)
             | Self::Pool(_)
             | Self::ScatterAdd(_)
@@ -103,6 +108,7 @@ impl Kernel {
         match self {
             Self::Loop(_) | Self::Group(_) | Self::Attention(_) => (Vec::new(), None),
             Self::Matmul(Matmul { a, b, out, .. }) => (vec![a, b], Some(out)),
+            Self::Fp8Matmul(it) => (it.codes.iter().chain(&it.scales).collect(), Some(&it.out)),
             Self::Conv(Conv { target, x, filter, y, .. }) => match target {
                 ConvTarget::Output => (vec![x, filter], Some(y)),
                 ConvTarget::Input => (vec![y, filter], Some(x)),
@@ -149,6 +155,10 @@ impl Kernel {
                     views.push(keys);
                     loops.push(plain);
                 }
+            }
+            Self::Fp8Matmul(matmul) => {
+                let Fp8Matmul { codes, scales, out, .. } = &mut **matmul;
+                views.extend(codes.iter_mut().chain(scales).chain([out]));
             }
             Self::Conv(Conv { x, filter, y, .. }) => views.extend([x, filter, y]),
             Self::Pool(Pool { x, y, x_grad, .. }) => views.extend([x, y].into_iter().chain(x_grad)),

@@ -111,6 +111,9 @@ impl Scalar {
             (Unary::Erf, _) => libm::erf(x),
             (Unary::Sin, _) => x.sin(),
             (Unary::Cos, _) => x.cos(),
+            (Unary::Narrow(format), _) => format.round(x as f32).into(),
+            (Unary::Encode(format), _) => format.encode(x as f32).into(),
+            (Unary::Decode(format), _) => format.decode(x as u8).into(),
         };
         Self::F64(result).convert(self.ty())
     }

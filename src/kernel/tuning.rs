@@ -8,6 +8,8 @@ pub(crate) struct Tuning {
     pub runs_attention: fn(&Attention) -> bool,
     /// Whether the matmuls at the end of an attention may have epilogues.
     pub attention_epilogues: bool,
+    /// Whether the device multiplies fp8 under one scale for each tensor.
+    pub multiplies_fp8: bool,
     /// A loop computes an element again for itself, to save storing it, if that takes at most this much arithmetic.
     pub most_repeated_operations: usize,
     /// An output layer is not cut into blocks of rows that are smaller than this.
@@ -21,6 +23,7 @@ impl Tuning {
     pub const PLAIN: Self = Self {
         runs_attention: |_| false,
         attention_epilogues: false,
+        multiplies_fp8: false,
         most_repeated_operations: 10,
         fewest_block_bytes: 0,
         pads_from: None,

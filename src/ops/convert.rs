@@ -12,6 +12,7 @@ pub(super) fn defs() -> Vec<OpDef> {
         copy("memcpy", "A copy; every tensor stays on the device that runs the step.")
             .attr("dst_place_type", 0),
         cast(),
+        super::rounding::stochastic_round(),
         scale(),
     ]
 }

@@ -114,6 +114,9 @@ pub(crate) struct OpDef {
     pub forward: Option<String>,
     /// Takes a place among the program's random streams.
     pub random: bool,
+    /// Its random numbers do not depend on the rank, so that all ranks keep the same state.
+    #[cfg_attr(not(feature = "run"), expect(dead_code))]
+    pub is_same_on_all_ranks: bool,
     /// The numbers in its attributes that enter its results, so that half precision must hold them.
     pub constants: fn(&Call) -> Vec<f64>,
     /// Floating-point operations of a matmul or convolution, counting an unknown axis as the given size.
@@ -139,6 +142,7 @@ impl OpDef {
             gradient: None,
             forward: None,
             random: false,
+            is_same_on_all_ranks: false,
             constants: |_| Vec::new(),
             flops: None,
         }
@@ -203,6 +207,10 @@ impl OpDef {
 
     pub fn random(self) -> Self {
         Self { random: true, ..self }
+    }
+
+    pub fn same_on_all_ranks(self) -> Self {
+        Self { is_same_on_all_ranks: true, ..self }
     }
 
     pub fn constants(self, constants: fn(&Call) -> Vec<f64>) -> Self {

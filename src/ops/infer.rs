@@ -3,7 +3,8 @@
 use std::ops::Deref;
 
 use super::{Call, Holds, OpResult};
-use crate::ir::{EMPTY, TensorType};
+use crate::collections::HashMap;
+use crate::ir::{Block, EMPTY, Role, TensorType, VarKind};
 
 /// The types of variables, by name.
 pub(crate) type Types<'a> = &'a dyn Fn(&str) -> Option<&'a TensorType>;
@@ -87,4 +88,30 @@ impl<'a> Infer<'a> {
         let names = self.call.op.outputs.get(slot).iter().map(String::as_str);
         self.outputs.extend(names.zip(types).filter(|(name, _)| *name != EMPTY));
     }
+}
+
+/// The types in a verified block's forward pass if each open axis of its data has `size`, where they are not as declared.
+///
+/// An open axis need not be the batch's: a reshape may have merged that with the tokens'.
+pub(crate) fn types_at(block: &Block, size: u64) -> HashMap<&str, TensorType> {
+    let is_open = |name: &str| block.ty(name).is_some_and(|ty| ty.shape.contains(&-1));
+    let data = block.vars().filter(|var| var.kind == VarKind::Data && is_open(&var.name));
+    let mut known: HashMap<&str, TensorType> =
+        data.filter_map(|var| Some((var.name.as_str(), var.ty.clone()?))).collect();
+    known
+        .values_mut()
+        .flat_map(|ty| &mut ty.shape)
+        .filter(|axis| **axis < 0)
+        .for_each(|axis| *axis = size as i64);
+    for op in block.ops.iter().filter(|op| op.role == Role::Forward && op.outputs.names().any(is_open)) {
+        let Some(def) = super::find(&op.kind).filter(|_| op.blocks.is_empty()) else { continue };
+        let (call, types) = (Call { op, def }, |name: &str| known.get(name).or(block.ty(name)));
+        if call.faults().is_empty() {
+            let outputs = Infer::new(call, &types).run().unwrap_or_default().into_iter();
+            let own = |(name, ty): (&str, _)| Some((op.outputs.names().find(|it| *it == name)?, ty));
+            let outputs = Vec::from_iter(outputs.filter_map(own));
+            known.extend(outputs);
+        }
+    }
+    known
 }

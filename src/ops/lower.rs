@@ -126,7 +126,11 @@ impl<'a> Lower<'a> {
 
     /// A uniform fp32 in `[0, 1)` for each element of `shape`. An op may take two independent draws, 0 and 1.
     pub fn uniform(&self, shape: &[usize], draw: u32) -> Expr {
-        Expr::random(Expr::load(&self.random.key), self.random.index * 2 + draw, shape)
+        Expr::random(self.random_key(), self.random.index * 2 + draw, shape)
+    }
+
+    pub fn random_key(&self) -> Expr {
+        Expr::load(&self.random.key)
     }
 }
 

@@ -125,12 +125,13 @@ pub(super) fn retype(block: &mut Block, name: &str, dtype: DType) {
     }
 }
 
-/// Makes every half variable and op of a block fp32, and changes nothing else.
+/// Makes every half variable and op of a block fp32, with no recipe, and changes nothing else.
 pub(crate) fn widen(block: &mut Block) {
     let half = block.vars().filter(|var| var.dtype().is_some_and(DType::is_half));
     Vec::from_iter(half.map(|var| var.name.clone())).iter().for_each(|name| retype(block, name, DType::Fp32));
     for op in &mut block.ops {
         retype_attrs(op, DType::is_half, DType::Fp32);
+        op.clear_recipe();
         if op.kind == "cast"
             && op.attrs.get("in_dtype").and_then(|it| it.as_dtype()).is_some_and(DType::is_half)
         {

@@ -23,9 +23,11 @@ mod schedule;
 mod sparse;
 mod update;
 
+#[cfg(feature = "run")]
+pub(crate) use amp::Layer;
 pub use amp::{
-    Amp, AmpReport, Decision, DynamicScale, Level, Like, LossScale, Policy, Reason, Target, append_cast_op,
-    copy_to_master_param, create_master_params_grads, master_param_to_train_param,
+    Amp, AmpReport, Decision, DynamicScale, Level, Like, LossScale, Policy, Reason, Rounding, Target,
+    append_cast_op, copy_to_master_param, create_master_params_grads, master_param_to_train_param,
 };
 pub use backward::{ParamGrad, append_backward};
 #[cfg(feature = "run")]

@@ -114,7 +114,7 @@ impl Pipeline {
     /// `amp` with the target that it has for this program, as that goes into the rewrite.
     pub(crate) fn aimed(&self, amp: &Amp, program: &Program) -> Amp {
         let ships = |target: &Target| {
-            amp.target == Target::default() && !program.trains() && target.check(program, amp.dtype).is_ok()
+            amp.target == Target::default() && !program.trains() && target.check(program, amp).is_ok()
         };
         Amp { target: self.source_target.filter(ships).unwrap_or(amp.target), ..amp.clone() }
     }

@@ -70,6 +70,7 @@ fn kind(kernel: &Kernel) -> &'static str {
     match kernel {
         Kernel::Loop(_) | Kernel::Group(_) => "loop",
         Kernel::Matmul(_) => "matmul",
+        Kernel::Fp8Matmul(_) => "fp8 matmul",
         Kernel::Attention(_) => "attention",
         Kernel::Conv(_) => "conv",
         Kernel::Pool(_) => "pool",

@@ -135,7 +135,7 @@ pub(super) fn lives(work: &Work) -> Vec<Option<RangeInclusive<usize>>> {
             lives[out.0] = Some(start..=work.tasks.len());
         }
     }
-    for buffer in work.feeds.iter().chain(&work.key) {
+    for buffer in work.feeds.iter().chain(&work.keys) {
         lives[buffer.0] = lives[buffer.0].as_ref().map(|life| 0..=*life.end());
     }
     lives

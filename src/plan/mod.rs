@@ -16,6 +16,7 @@ mod padding;
 mod prune;
 mod rematerialize;
 mod runnable;
+mod stash;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -61,8 +62,12 @@ impl Plan {
     pub fn new(mut work: Work, options: Options) -> Self {
         let tuning = options.tuning.unwrap_or(Tuning::CPU);
         prune::prune(&mut work);
-        let graph =
-            if options.fusion { fusion::fuse(&mut work, tuning) } else { graph::Graph::take(&mut work) };
+        let graph = if options.fusion {
+            fusion::fuse(&mut work, tuning)
+        } else {
+            stash::stash(&mut work);
+            graph::Graph::take(&mut work)
+        };
         work.tasks = order::order(&work, graph, options.fusion);
         if options.recompute {
             rematerialize::rematerialize(&mut work);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::graph::{Direction, Graph};
 use super::work::{Task, Work};
-use crate::kernel::{BufferId, Kernel};
+use crate::kernel::{BufferId, Kernel, Loop};
 
 /// An output up to this size costs nothing worth counting when it is made early.
 const SMALL_BYTES: usize = 1 << 14;
@@ -75,6 +75,8 @@ impl Queue {
             let read = task.reads().map(scratch_bytes).max().unwrap_or(0);
             let is_light =
                 if group { can_share(task) && made <= SMALL_BYTES.max(read / 16) } else { made == 0 };
+            // The quantised copies of all weights would be made at once.
+            let is_light = is_light && !task.body().is_some_and(Loop::is_narrow);
             let can_wait = later[id].iter().all(|&next| matches!(classes[next], Class::Idle | Class::Update));
             classes[id] = match is_light {
                 false => Class::Heavy,

@@ -24,7 +24,11 @@ pub(super) fn prune(work: &mut Work) {
                 attention.body.stores.retain(|store| !unused.contains(&store.to.buffer));
                 attention.body.drop_unused_nodes();
             }
-            Kernel::Conv(_) | Kernel::Pool(_) | Kernel::ScatterAdd(_) | Kernel::Collective(_) => {}
+            Kernel::Fp8Matmul(_)
+            | Kernel::Conv(_)
+            | Kernel::Pool(_)
+            | Kernel::ScatterAdd(_)
+            | Kernel::Collective(_) => {}
         }
         // Other ranks wait for a collective whether or not this one needs its result.
         let is_needed = task.collective().is_some() || task.kernel.writes().any(|buffer| needed[buffer.0]);

@@ -167,7 +167,7 @@ impl<'a> Forward<'a> {
             buffers: empty.clone().chain(empty).collect(),
             storage: old.storage.iter().copied().chain(vec![Storage::Scratch; count]).collect(),
             tasks: old.tasks[..self.turn].to_vec(),
-            key: old.key,
+            keys: old.keys.clone(),
             feeds: old.feeds.clone(),
             fetches: old.fetches.clone(),
             checks: old.checks.clone(),

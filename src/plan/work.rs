@@ -14,8 +14,8 @@ pub(crate) struct Work {
     /// For each buffer.
     pub storage: Vec<Storage>,
     pub tasks: Vec<Task>,
-    /// What the host writes before a step: the random key, and one buffer for each data variable.
-    pub key: Option<BufferId>,
+    /// What the host writes before a step: this rank's random key, that of all ranks, and each data variable.
+    pub keys: Vec<BufferId>,
     pub feeds: Vec<BufferId>,
     /// Row-major.
     pub fetches: Vec<View>,

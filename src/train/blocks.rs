@@ -5,7 +5,7 @@ use super::engine::PlanId;
 use super::session::{Plan, Purpose};
 use super::{Session, Stage, StepReport};
 use crate::error::Result;
-use crate::ir::{Block, DType, Op, Role};
+use crate::ir::{Block, DType, Op, Program, Role};
 use crate::passes::Opened;
 
 impl Session {
@@ -22,6 +22,12 @@ impl Session {
         fetch: &[String],
     ) -> Result<PlanId> {
         self.engine.compile(block, feeds, fetch)
+    }
+
+    /// The memory that a step of another program would take on this device, with its outputs and its loss.
+    pub(crate) fn planned_bytes(&self, program: &Program, feeds: &FeedTypes) -> Result<usize> {
+        let outputs = program.outputs.iter().filter(|_| !program.trains());
+        self.engine.planned_bytes(program, feeds, &Vec::from_iter(outputs.chain(&program.loss).cloned()))
     }
 
     /// Runs with the random numbers of `step`, and leaves the results for [`Self::fetched`].

@@ -22,6 +22,20 @@ pub(crate) struct PlanId(usize);
 /// Gives the data of the run after this one, or nothing if that is not known.
 pub(crate) type NextFeed<'a> = &'a mut dyn FnMut() -> Vec<Bytes>;
 
+/// What the random numbers of a step follow from.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Keys {
+    pub own: u64,
+    /// The same on all ranks.
+    pub shared: u64,
+}
+
+impl From<u64> for Keys {
+    fn from(key: u64) -> Self {
+        Self { own: key, shared: key }
+    }
+}
+
 /// The size of a plan.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stats {
@@ -110,8 +124,20 @@ impl Engine {
         feed: &BTreeMap<String, TensorType>,
         fetch: &[String],
     ) -> Result<PlanId> {
-        let work = plan::lower(&self.state, block, feed, fetch)?;
+        let work = plan::lower(&self.state, block, feed, fetch, self.device.tuning())?;
         self.compile_work(work, block.nested_ops().count())
+    }
+
+    /// The memory that a step of another program would take here. Nothing is allocated.
+    pub fn planned_bytes(
+        &self,
+        program: &Program,
+        feed: &BTreeMap<String, TensorType>,
+        fetch: &[String],
+    ) -> Result<usize> {
+        let state = State::of(program)?;
+        let work = plan::lower(&state, &program.main, feed, fetch, self.device.tuning())?;
+        Ok(state.bytes.saturating_add(scratch_bytes(&Plan::new(work, self.options))))
     }
 
     /// As [`Self::compile`], for the kernels of `ops` ops that the caller has lowered, and perhaps added to.
@@ -243,13 +269,13 @@ impl Engine {
     /// Runs one step, allocating nothing and waiting for the device at most once.
     ///
     /// `feed` has the bytes of each data variable, in the order of the map that the plan was compiled with.
-    pub fn run(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<()> {
-        self.run_before(id, key, feed, &mut Vec::new)
+    pub fn run(&mut self, id: PlanId, keys: impl Into<Keys>, feed: &[&[u8]]) -> Result<()> {
+        self.run_before(id, keys.into(), feed, &mut Vec::new)
     }
 
     /// As [`Self::run`]. A device that prefetches asks for the next run's feed, and takes it in while it computes.
-    pub fn run_before(&mut self, id: PlanId, key: u64, feed: &[&[u8]], next: NextFeed) -> Result<()> {
-        let executable = self.begin(id, key, feed)?;
+    pub fn run_before(&mut self, id: PlanId, keys: Keys, feed: &[&[u8]], next: NextFeed) -> Result<()> {
+        let executable = self.begin(id, keys, feed)?;
         self.device.run(executable)?;
         if let Some(tensors) = self.device.prefetches().then(next).filter(|tensors| !tensors.is_empty()) {
             self.device.prefetch(tensors);
@@ -258,8 +284,8 @@ impl Engine {
     }
 
     /// As [`Self::run`], timing each kernel.
-    pub fn profile(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<Vec<KernelTime>> {
-        let executable = self.begin(id, key, feed)?;
+    pub fn profile(&mut self, id: PlanId, keys: Keys, feed: &[&[u8]]) -> Result<Vec<KernelTime>> {
+        let executable = self.begin(id, keys, feed)?;
         let times = self.device.profile(executable)?;
         self.end(id, feed)?;
         let tasks = self.plan(id).work.tasks.iter().zip(times);
@@ -273,7 +299,7 @@ impl Engine {
             .collect())
     }
 
-    fn begin(&mut self, id: PlanId, key: u64, feed: &[&[u8]]) -> Result<ExecutableId> {
+    fn begin(&mut self, id: PlanId, keys: Keys, feed: &[&[u8]]) -> Result<ExecutableId> {
         self.bad_index = None;
         let executable = self.load(id)?;
         if !self.loaded(id).has_run {
@@ -284,9 +310,13 @@ impl Engine {
         if !sizes.eq(feed.iter().map(|bytes| bytes.len())) {
             return Err(Error::data("the batch does not have the sizes that the step was planned for"));
         }
-        let key = key.to_le_bytes();
-        let inputs =
-            plan.work.key.iter().zip([&key[..]]).chain(plan.work.feeds.iter().zip(feed.iter().copied()));
+        let [own, shared] = [keys.own, keys.shared].map(u64::to_le_bytes);
+        let inputs = plan
+            .work
+            .keys
+            .iter()
+            .zip([&own[..], &shared])
+            .chain(plan.work.feeds.iter().zip(feed.iter().copied()));
         for (buffer, bytes) in inputs.filter(|(buffer, _)| plan.memory.places[buffer.0] != Place::Nowhere) {
             self.device.write(addresses[buffer.0], bytes)?;
         }

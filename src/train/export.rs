@@ -88,13 +88,13 @@ impl Session {
             };
             is_worth_keeping && !serves_training.contains(name)
         };
-        let masters: HashSet<&String> = training.masters.iter().map(|(_, master)| master).collect();
+        let added: HashSet<&String> =
+            training.masters.iter().chain(&training.compensations).map(|it| &it.1).collect();
         // In Paddle, the flat copy of a recurrent layer shares memory with its weights. Here it goes stale.
         let flat: HashSet<&String> =
             program.startup.ops.iter().flat_map(|op| op.outputs.get("FusedOutput")).collect();
         let mut exported = Exported::default();
-        for var in self.initialised().filter(|var| !masters.contains(&var.name) && !flat.contains(&var.name))
-        {
+        for var in self.initialised().filter(|var| !added.contains(&var.name) && !flat.contains(&var.name)) {
             if var.kind == VarKind::Param || needed.contains(var.name.as_str()) {
                 exported.needed.push(var.name.clone());
             } else if is_kept(var) {

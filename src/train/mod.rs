@@ -3,6 +3,7 @@
 mod advice;
 mod bench;
 mod blocks;
+mod calibrate;
 pub(crate) mod checkpoint;
 pub(crate) mod data;
 mod device;

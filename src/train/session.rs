@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::data::{Batch, FeedTypes, Input};
 use super::domain::domains;
-use super::engine::{Engine, EngineOptions, NextFeed, PlanId};
+use super::engine::{Engine, EngineOptions, Keys, NextFeed, PlanId};
 use super::evaluate::Metrics;
 use super::ranks::require_same_program;
 use super::variants::{MOST_KEPT, Variants};
@@ -418,8 +418,9 @@ impl Session {
         (0..plan.fetches).map(|index| self.engine.fetched_tensor(plan.id, index)).collect()
     }
 
-    pub(super) fn key(&self, step: u64) -> u64 {
-        derive_key(derive_key(Stream::Step.key(self.options.seed), step), self.options.world.rank as u64)
+    pub(super) fn key(&self, step: u64) -> Keys {
+        let shared = derive_key(Stream::Step.key(self.options.seed), step);
+        Keys { own: derive_key(shared, self.options.world.rank as u64), shared }
     }
 
     pub(super) fn forward(&mut self) -> &Forward {

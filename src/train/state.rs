@@ -6,7 +6,7 @@ use super::ranks::RANK_MARK;
 use super::session::mean;
 use super::{LoadReport, Session};
 use crate::error::{Error, Result, suggest};
-use crate::ir::{Role, Tensor, TensorType, Var, VarKind};
+use crate::ir::{DType, Role, Tensor, TensorType, Var, VarKind};
 
 impl Session {
     /// The value of a parameter or other persistable variable.
@@ -49,6 +49,13 @@ impl Session {
             for target in std::iter::once(name.as_str()).chain(partner.copied()) {
                 let ty = self.persistable(target)?;
                 loads.push((target.to_owned(), fitted(name, tensor, ty)?, ty.dtype));
+            }
+        }
+        // What an old weight was owed is not owed to a new one.
+        for (param, compensation) in &self.training.compensations {
+            if let Some(new) = weights.get(param).filter(|_| !weights.contains_key(compensation)) {
+                let zeros = Tensor::from_bytes(DType::Bf16, new.shape(), vec![0; 2 * new.len()])?;
+                loads.push((compensation.clone(), zeros, DType::Bf16));
             }
         }
         let written = self.written_by_main();

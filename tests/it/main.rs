@@ -27,6 +27,8 @@ mod manual;
 #[cfg(feature = "cli")]
 mod minimize;
 #[cfg(feature = "cli")]
+mod narrow;
+#[cfg(feature = "cli")]
 mod onnx;
 mod onnx_output;
 mod parallel;

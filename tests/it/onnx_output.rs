@@ -12,7 +12,7 @@ use crate::support::{Sandbox, fixture, floats, number, relative_error};
 const CASES: [&str; 4] = ["mlp", "cnn", "tiny_gpt2", "tiny_bert"];
 
 /// Runs a script of `tests/onnx` in the sandbox, and returns what it prints.
-fn python(sandbox: &Sandbox, script: &str, arguments: &[String]) -> String {
+pub fn python(sandbox: &Sandbox, script: &str, arguments: &[String]) -> String {
     let python = std::env::var("HALFPASS_ONNX_PYTHON")
         .expect("scripts/test installs ONNX and sets HALFPASS_ONNX_PYTHON");
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/onnx").join(script);

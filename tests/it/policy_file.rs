@@ -14,9 +14,22 @@ fn the_frozen_sample_is_read_and_written_again() {
     assert_eq!(policy.half, ["reduce_mean"]);
     assert_eq!(Policy::from_json(&policy.to_json()).unwrap(), policy);
     assert_eq!(Policy::from_json(&SAMPLE.replace(": 1,", ": 1.0,")).unwrap(), policy);
+    assert!(policy.to_json().contains(r#""version": 1"#), "the last release must still read it");
     assert!(
-        Policy::from_json(&SAMPLE.replace(": 1,", ": 2,")).unwrap_err().to_string().contains("version 2")
+        Policy::from_json(&SAMPLE.replace(": 1,", ": 3,")).unwrap_err().to_string().contains("version 3")
     );
+}
+
+#[test]
+fn version_2_has_narrow_layers_and_single_products() {
+    const SAMPLE: &str = include_str!("../data/formats/policy_version2.json");
+    let policy = Policy::from_json(SAMPLE).unwrap();
+    assert_eq!(policy.fp32, ["softmax"]);
+    assert_eq!(policy.half, ["module:blocks.0.down", "weight_grad:fc2"]);
+    assert_eq!(policy.narrow, ["head"]);
+    assert_eq!(policy.to_json(), SAMPLE);
+    let error = Policy::from_json(&SAMPLE.replace(": 2,", ": 1,")).unwrap_err().to_string();
+    assert!(error.contains("`narrow` came with version 2"), "{error}");
 }
 
 #[test]

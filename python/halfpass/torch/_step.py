@@ -82,8 +82,8 @@ class Step:
         flags, policy = to_flags(given)
         self._pipeline = _native.Pipeline(flags, policy)
         # fp32 has nothing to do, unless it is to widen a half model or to scale the loss.
-        self._is_plain = {"--dtype=fp32", "--dtype=float32"} & {it.lower() for it in flags} and not given.get(
-            "loss_scale"
+        self._is_plain = {"--dtype=fp32", "--dtype=float32"} & {it.lower() for it in flags} and not (
+            given.get("loss_scale") or given.get("recipe")
         )
         self._model, self._optimizer, self._loss = model, optimizer, loss
         self._survey: Survey | None = None

@@ -2,8 +2,9 @@
 //!
 //! `units` groups the ops that play the same part in repeated blocks, and finds those that other batches may overflow.
 //! `search` adds what the error asks for, `weights` leaves weights in half where that does no harm, and `patterns`
-//! names the result.
+//! names the result. Under a recipe, `layers` then finds what must leave that.
 
+mod layers;
 mod patterns;
 mod search;
 mod units;
@@ -29,7 +30,7 @@ use crate::setting::setting;
 const HELD_OUT: usize = 4;
 
 pub(crate) enum Search {
-    Found(Cure),
+    Found(Box<Cure>),
     /// Says why no policy works.
     NotFound(String),
 }
@@ -39,8 +40,8 @@ pub(crate) struct Cure {
     pub policy: Policy,
     /// The patterns that the search added to `fp32`.
     pub added: Vec<String>,
-    /// Those that it added to `half`, which name weights.
-    added_half: Vec<String>,
+    /// Those that it added to `half`: first for weights, then for layers and products that leave a recipe.
+    added_half: [Vec<String>; 2],
     /// How many ops `added` keeps in fp32.
     kept: usize,
     /// With the policy, for each mode, on all batches.
@@ -53,9 +54,15 @@ pub(crate) struct Cure {
 }
 
 impl Cure {
+    pub fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.added_half[1].is_empty()
+    }
+
     /// Takes the policy that a search on another part of the data has made of this one.
     pub fn widen_to(&mut self, policy: &Policy) {
-        self.for_others.extend(policy.fp32.iter().filter(|it| !self.policy.fp32.contains(it)).cloned());
+        let is_new = |it: &&String| !self.policy.fp32.contains(it) && !self.policy.half.contains(it);
+        let layers = policy.half.iter().filter(|it| !it.starts_with(Policy::WEIGHT));
+        self.for_others.extend(policy.fp32.iter().chain(layers).filter(is_new).cloned());
         self.policy = policy.clone();
     }
 }
@@ -116,6 +123,7 @@ impl Trials<'_, '_> {
         let mut unseen = Some(unseen).filter(|_| batches > 0);
         let mut held_out = HeldOut::Nothing;
         loop {
+            plain = self.calibrated(&plain, &seen)?;
             let added = match self.choose(&plain, &seen)? {
                 Ok(added) => added,
                 Err(reason) => return Ok(Search::NotFound(reason)),
@@ -128,6 +136,7 @@ impl Trials<'_, '_> {
                     continue;
                 }
             }
+            let amps = self.calibrated(&amps, steps)?;
             let mut measurements = self.measure(&amps, steps)?;
             if let Some((failed, amp)) = measurements.iter().zip(&amps).find(|(it, _)| !it.passes()) {
                 let mode = amp.mode(failed.dtype);
@@ -142,8 +151,10 @@ impl Trials<'_, '_> {
             let is_kept = |it: &&Decision| matches!(&it.reason, Reason::Policy { pattern } if added.fp32.contains(pattern));
             let kept = rewrites[0].report.decisions.iter().filter(is_kept).count();
             let policy = with(&amps[0], &amps[0].keep).policy;
-            let Policy { fp32: added, half: added_half, .. } = added;
-            return Ok(Search::Found(Cure {
+            let Policy { fp32: added, half, .. } = added;
+            let added_half =
+                <(Vec<_>, Vec<_>)>::into(half.into_iter().partition(|it| it.starts_with(Policy::WEIGHT)));
+            return Ok(Search::Found(Box::new(Cure {
                 policy,
                 added,
                 added_half,
@@ -152,7 +163,7 @@ impl Trials<'_, '_> {
                 half_weights,
                 held_out,
                 for_others: Vec::new(),
-            }));
+            })));
         }
     }
 
@@ -190,7 +201,14 @@ impl Trials<'_, '_> {
     fn choose(&mut self, plain: &[Amp], steps: &[u64]) -> Result<Result<Policy, String>> {
         let (mut added, mut exams) = (Policy::default(), Vec::new());
         self.auditor.steps = steps.to_vec();
-        for amp in plain {
+        let has_layers = |amp: &Amp| Ok(self.auditor.subject.rewrite(amp)?.report.layers().next().is_some());
+        let has_layers = plain.iter().map(has_layers).collect::<Result<Vec<bool>>>()?;
+        let narrow = Vec::from_iter(plain.iter().zip(&has_layers).filter(|it| *it.1).map(|it| it.0));
+        // What half precision needs comes first, whatever the recipe adds.
+        let plain = Vec::from_iter(
+            plain.iter().zip(has_layers).map(|(amp, has)| if has { amp.all_wide() } else { amp.clone() }),
+        );
+        for amp in &plain {
             let exam = self.auditor.examine(amp, &mut || Ok(()))?;
             let Some(patterns) = search::search(self, &exam, &with(amp, &added))? else {
                 return Ok(Err(why_none_works(amp, exam.rewrite.report.dtype)));
@@ -203,7 +221,21 @@ impl Trials<'_, '_> {
             added.half =
                 weights::search(self, &exams, &Vec::from_iter(plain.iter().map(|it| with(it, &added))))?;
         }
+        for amp in narrow {
+            let Some(patterns) = layers::search(self, &with(amp, &added))? else {
+                return Ok(Err(format!(
+                    "{} beats any policy for the layers that it names, so drop it",
+                    setting("keep_narrow")
+                )));
+            };
+            added.half.extend(patterns);
+        }
         Ok(Ok(added))
+    }
+
+    fn calibrated(&mut self, amps: &[Amp], steps: &[u64]) -> Result<Vec<Amp>> {
+        self.auditor.steps = steps.to_vec();
+        amps.iter().map(|amp| self.auditor.calibrated(amp)).collect()
     }
 
     fn measure(&mut self, amps: &[Amp], steps: &[u64]) -> Result<Vec<Measurement>> {
@@ -237,7 +269,9 @@ fn ours(amp: &Amp) -> Amp {
 fn why_none_works(amp: &Amp, dtype: DType) -> String {
     let rounded = amp.policy.half.iter().find(|pattern| pattern.starts_with(Policy::WEIGHT));
     let hint = match rounded {
-        _ if !amp.keep.half.is_empty() => format!("; {} beats any policy, so drop it", setting("keep_half")),
+        _ if amp.keep.half.iter().any(|it| Policy::of_product(it).is_none()) => {
+            format!("; {} beats any policy, so drop it", setting("keep_half"))
+        }
         Some(pattern) => format!("; the given policy rounds weights, so take `{pattern}` out of it"),
         None => String::new(),
     };
@@ -248,5 +282,6 @@ fn with(amp: &Amp, added: &Policy) -> Amp {
     let mut amp = amp.clone();
     amp.policy.fp32.extend_from_slice(&added.fp32);
     amp.policy.half.extend_from_slice(&added.half);
+    amp.policy.narrow.extend_from_slice(&added.narrow);
     amp
 }

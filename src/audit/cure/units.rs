@@ -55,7 +55,8 @@ impl Unit {
 impl Units {
     pub fn of(subject: &Subject, exam: &Examination) -> Self {
         let model = &subject.model;
-        let types = |name: &str| subject.reference.main.ty(name);
+        let sized = ops::types_at(&subject.reference.main, 1);
+        let types = |name: &str| sized.get(name).or(subject.reference.main.ty(name));
         let mut units: IndexMap<&str, Unit> = IndexMap::new();
         for (index, decision) in exam.rewrite.report.decisions.iter().enumerate() {
             if decision.role == Role::Backward || !subject.own_outputs.contains(&decision.output) {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Cure, HeldOut};
 use crate::audit::report::{Report, figure, percent};
-use crate::passes::Like;
+use crate::passes::{Amp, Like, Policy, Rounding};
 use crate::setting::Spelling;
 use crate::text;
 use crate::train::JsonNumber;
@@ -13,11 +13,22 @@ impl Cure {
     /// Completes "found a policy, which".
     pub fn heading(&self) -> String {
         let (ops, names) = (text::count(self.kept as u64, "op"), text::names(&self.added));
-        match self.added.len() {
-            0 => "needs to keep no more ops in fp32".to_owned(),
-            count if count == self.kept => format!("keeps {ops} in fp32: {names}"),
-            count => format!("keeps {ops} in fp32 by {}: {names}", text::count(count as u64, "pattern")),
-        }
+        let in_fp32 = match self.added.len() {
+            0 => None,
+            count if count == self.kept => Some(format!("keeps {ops} in fp32: {names}")),
+            count => {
+                Some(format!("keeps {ops} in fp32 by {}: {names}", text::count(count as u64, "pattern")))
+            }
+        };
+        let wide = &self.added_half[1];
+        let products = wide.iter().filter(|it| Policy::of_product(it).is_some()).count();
+        let counts = [(wide.len() - products, "layer"), (products, "single product")];
+        let counts =
+            Vec::from_iter(counts.into_iter().filter(|it| it.0 > 0).map(|it| text::count(it.0 as u64, it.1)));
+        let in_half = (!wide.is_empty())
+            .then(|| format!("keeps {} out of the recipe: {}", counts.join(" and "), text::names(wide)));
+        let parts = Vec::from_iter(in_fp32.into_iter().chain(in_half));
+        if parts.is_empty() { "needs to keep no more ops in fp32".to_owned() } else { parts.join("; and ") }
     }
 
     /// The labelled lines for `report`, which is mode `index`. `file` is where the policy was saved.
@@ -35,6 +46,15 @@ impl Cure {
             like => given("like", &like),
         };
         let mut settings = vec![given("dtype", &measurement.dtype), how];
+        settings.extend(report.amp.recipe.map(|recipe| given("recipe", &recipe)));
+        let Amp { grad_rounding, weight_rounding, moments, .. } = report.amp;
+        settings.extend(
+            grad_rounding.filter(|_| report.amp.recipe.is_some()).map(|it| given("grad_rounding", &it)),
+        );
+        settings.extend(
+            (weight_rounding != Rounding::Nearest).then(|| given("weight_rounding", &weight_rounding)),
+        );
+        settings.extend(moments.is_half().then(|| given("moments", &moments)));
         settings.push(spelling("policy", file));
         settings.extend(
             measurement
@@ -43,11 +63,16 @@ impl Cure {
                 .flat_map(|it| [given("loss_scale", &"dynamic"), given("init_scale", it)]),
         );
         let weights = self.half_weights.get(index).map(|&it| format!(", half weights {}", percent(it)));
-        let mut fields = vec![(report.mode(), measurement.summary() + &weights.unwrap_or_default())];
+        let figures = measurement.summary() + &weights.unwrap_or_default();
+        // With its recipe, a mode is too long for a label.
+        let mut fields = match report.amp.recipe {
+            Some(recipe) => vec![(recipe.to_string(), figures)],
+            None => vec![(report.mode(), figures)],
+        };
         fields.push(("use".to_owned(), settings.join(" ")));
         if index + 1 == self.measurements.len() {
-            if !self.added_half.is_empty() {
-                let names = text::names(&self.added_half);
+            if !self.added_half[0].is_empty() {
+                let names = text::names(&self.added_half[0]);
                 fields
                     .push(("weights".to_owned(), format!("ops in fp32 still read half weights, by {names}")));
             }
@@ -72,7 +97,7 @@ impl Cure {
         };
         json!({
             "added": self.added,
-            "added_half": self.added_half,
+            "added_half": self.added_half.concat(),
             "half_weights": self.half_weights.iter().copied().reduce(f64::min),
             "held_out_batches": batches,
             "held_out_error": error,

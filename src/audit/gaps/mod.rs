@@ -166,6 +166,7 @@ impl Gaps {
             for (patterns, amp) in self.patterns.iter_mut().zip([&*amp, &fitted]) {
                 patterns.fp32.extend(amp.policy.fp32.iter().chain(&amp.keep.fp32).cloned());
                 patterns.half.extend(amp.policy.half.iter().chain(&amp.keep.half).cloned());
+                patterns.narrow.extend(amp.policy.narrow.iter().chain(&amp.keep.narrow).cloned());
             }
             *amp = fitted;
         }
@@ -175,9 +176,12 @@ impl Gaps {
     /// Makes a policy for the part one for the whole program. `added` is what the search added to it.
     pub fn widen(&self, policy: &mut Policy, added: &[String]) {
         let [given, fitted] = &self.patterns;
-        let sides =
-            [(&mut policy.fp32, &given.fp32, &fitted.fp32), (&mut policy.half, &given.half, &fitted.half)];
-        for ((patterns, given, fitted), added) in sides.into_iter().zip([added, &[]]) {
+        let sides = [
+            (&mut policy.fp32, &given.fp32, &fitted.fp32),
+            (&mut policy.half, &given.half, &fitted.half),
+            (&mut policy.narrow, &given.narrow, &fitted.narrow),
+        ];
+        for ((patterns, given, fitted), added) in sides.into_iter().zip([added, &[], &[]]) {
             patterns.retain(|it| !fitted.contains(it) || given.contains(it) || added.contains(it));
             for pattern in given {
                 patterns.extend((!patterns.contains(pattern)).then(|| pattern.clone()));

@@ -11,7 +11,7 @@ use super::memory::{Buffers, Pointer};
 use super::pooling::Pool;
 use super::scatter::ScatterAdd;
 use super::{Isa, ThreadPool};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ir::DType;
 use crate::kernel::{Dispatch, Kernel};
 
@@ -68,6 +68,9 @@ impl Compiled {
             }
             Kernel::Attention(attention) => {
                 Code::Attention(Box::new(Attention::new(attention, isa, threads, buffers)?))
+            }
+            Kernel::Fp8Matmul(_) => {
+                return Err(Error::device("the plan is for a device that multiplies fp8"));
             }
             Kernel::Conv(conv) => {
                 let operands =

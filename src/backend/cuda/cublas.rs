@@ -84,7 +84,7 @@ impl Cublas {
         }
     }
 
-    fn check(&self, status: Status, action: impl std::fmt::Display) -> Result<()> {
+    pub fn check(&self, status: Status, action: impl std::fmt::Display) -> Result<()> {
         if status == 0 {
             return Ok(());
         }

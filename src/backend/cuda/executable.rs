@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use super::compiled::Compiled;
 use super::cublas::Blas;
-use super::cudnn::Convolver;
+use super::cublaslt::BlasLt;
+use super::cudnn::Dnn;
 use super::driver::{Context, Memory};
 use super::lower::{Argument, Launch, Lowered, SCRATCH, TABLE, TICKETS};
 use super::nccl::Nccl;
 use super::stream::{Graph, Stream};
 use super::traffic::Traffic;
+use super::trial::Vetted;
 use crate::backend::Address;
 use crate::error::Result;
 
@@ -30,7 +32,8 @@ pub(super) struct Executable {
 pub(super) struct Queue<'a> {
     pub stream: &'a Stream,
     pub blas: Option<&'a Blas>,
-    pub convolver: &'a Convolver,
+    pub blas_lt: &'a Vetted<BlasLt>,
+    pub cudnn: &'a Vetted<Dnn>,
     pub nccl: Option<&'a Nccl>,
 }
 
@@ -117,7 +120,8 @@ impl Executable {
                 queue.stream.launch(self.compiled.functions[*kernel], *blocks, *threads, arguments)
             },
             Launch::Gemm(gemm) => queue.blas.expect("loading a matrix product sets up cuBLAS").multiply(gemm),
-            Launch::Convolution(convolution, pointers) => queue.convolver.enqueue(convolution, *pointers),
+            Launch::Fp8Matmul(problem, pointers) => queue.blas_lt.enqueue(problem, pointers),
+            Launch::Convolution(convolution, pointers) => queue.cudnn.enqueue(convolution, pointers),
         });
         outcome.map_err(|error| error.context(label))
     }

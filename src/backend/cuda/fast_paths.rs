@@ -9,6 +9,7 @@ const VARIABLE: &str = "HALFPASS_CUDA_OFF";
 pub(super) struct FastPaths {
     pub attention: bool,
     pub cudnn: bool,
+    pub fp8: bool,
     pub graphs: bool,
     pub occupancy: bool,
     pub padding: bool,
@@ -16,8 +17,15 @@ pub(super) struct FastPaths {
 }
 
 impl FastPaths {
-    pub const ALL: Self =
-        Self { attention: true, cudnn: true, graphs: true, occupancy: true, padding: true, prefetch: true };
+    pub const ALL: Self = Self {
+        attention: true,
+        cudnn: true,
+        fp8: true,
+        graphs: true,
+        occupancy: true,
+        padding: true,
+        prefetch: true,
+    };
 
     pub fn from_environment() -> Result<Self> {
         Self::without(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy())
@@ -25,10 +33,11 @@ impl FastPaths {
 
     fn without(names: &str) -> Result<Self> {
         let mut paths = Self::ALL;
-        let Self { attention, cudnn, graphs, occupancy, padding, prefetch } = &mut paths;
+        let Self { attention, cudnn, fp8, graphs, occupancy, padding, prefetch } = &mut paths;
         let mut switches = [
             ("attention", attention),
             ("cudnn", cudnn),
+            ("fp8", fp8),
             ("graphs", graphs),
             ("occupancy", occupancy),
             ("padding", padding),

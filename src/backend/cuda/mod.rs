@@ -6,6 +6,8 @@ mod cache;
 mod compiled;
 #[expect(unsafe_code, reason = "calls cuBLAS")]
 mod cublas;
+#[expect(unsafe_code, reason = "calls cuBLASLt")]
+mod cublaslt;
 mod cudnn;
 #[expect(unsafe_code, reason = "calls the driver")]
 mod driver;
@@ -47,11 +49,12 @@ pub(crate) use probe::{has_gpu, probe};
 
 use self::cache::Cache;
 use self::cublas::{Blas, Cublas};
-use self::cudnn::Convolver;
+use self::cublaslt::BlasLt;
+use self::cudnn::Dnn;
 use self::driver::{Context, Driver, Memory, Module};
 use self::executable::{Executable, Queue};
 use self::fast_paths::FastPaths;
-use self::lower::{Launch, Target};
+use self::lower::{ByLibraries, Launch, Target};
 use self::nccl::Nccl;
 use self::nvrtc::Nvrtc;
 use self::prefetch::Prefetch;
@@ -59,6 +62,7 @@ use self::proof::Proof;
 use self::staging::Staging;
 use self::stream::Stream;
 use self::traffic::Traffic;
+use self::trial::Vetted;
 use super::{Address, Device, ExecutableId, RegionId, World};
 use crate::error::{Error, Result};
 use crate::kernel::{Dispatch, Tuning};
@@ -89,7 +93,8 @@ pub(crate) struct Cuda {
     prefetch: Prefetch,
     /// Slow to set up, so it waits for the first matrix product.
     blas: Option<Blas>,
-    convolver: Convolver,
+    blas_lt: Vetted<BlasLt>,
+    cudnn: Vetted<Dnn>,
     stream: Stream,
     context: Arc<Context>,
 }
@@ -120,7 +125,8 @@ impl Cuda {
             staging: Staging::new(&context),
             prefetch: Prefetch::new(&context)?,
             blas: None,
-            convolver: Convolver::default(),
+            blas_lt: Vetted::default(),
+            cudnn: Vetted::default(),
             stream: Stream::new(&context)?,
             context,
         })
@@ -176,7 +182,8 @@ impl Cuda {
             Queue {
                 stream: &self.stream,
                 blas: self.blas.as_ref(),
-                convolver: &self.convolver,
+                blas_lt: &self.blas_lt,
+                cudnn: &self.cudnn,
                 nccl: self.nccl.as_ref(),
             },
         ))
@@ -207,6 +214,7 @@ impl Device for Cuda {
         Tuning {
             runs_attention: if fuses { lower::runs_attention } else { Tuning::PLAIN.runs_attention },
             attention_epilogues: true,
+            multiplies_fp8: self.paths.fp8 && self.target.sm >= 89,
             most_repeated_operations: MOST_REPEATED_OPERATIONS,
             fewest_block_bytes: FEWEST_BLOCK_BYTES,
             pads_from: self.paths.padding.then_some(FEWEST_PADDED_PRODUCTS),
@@ -268,8 +276,11 @@ impl Device for Cuda {
 
     fn load(&mut self, dispatches: &[Dispatch], buffers: &[Address]) -> Result<ExecutableId> {
         self.context.bind()?;
-        let by_cudnn = self.plan_convolutions(dispatches)?;
-        let lowered = lower::lower(dispatches, buffers, self.target, by_cudnn)?;
+        let by_libraries = ByLibraries {
+            convolutions: self.plan_convolutions(dispatches)?,
+            fp8_matmuls: self.plan_fp8_matmuls(dispatches)?,
+        };
+        let lowered = lower::lower(dispatches, buffers, self.target, by_libraries)?;
         let multiplies = lowered.dispatches.iter().flatten().any(|launch| matches!(launch, Launch::Gemm(_)));
         if multiplies && self.blas.is_none() {
             self.blas = Some(Blas::new(self.cublas, &self.context, &self.stream, self.target.sm)?);

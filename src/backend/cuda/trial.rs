@@ -14,7 +14,7 @@ use super::lower::element;
 use super::sys;
 use crate::collections::HashMap;
 use crate::error::{Error, Result};
-use crate::ir::DType;
+use crate::ir::{DType, NarrowFormat};
 use crate::kernel::scalar::random;
 
 const SAMPLES: usize = 256;
@@ -37,8 +37,8 @@ pub(super) trait Library {
 
     fn trial(problem: &Self::Problem) -> Trial;
 
-    /// `pointers` are those of the tensors, then that of the workspace.
-    fn enqueue(&self, plan: &Self::Plan, pointers: [u64; 4]) -> Result<()>;
+    /// `pointers` are those of the tensors, the workspace and the scalars.
+    fn enqueue(&self, plan: &Self::Plan, pointers: &[u64]) -> Result<()>;
 
     fn discard(&self, plan: Self::Plan);
 }
@@ -46,46 +46,97 @@ pub(super) trait Library {
 /// A problem's tensors, and our own way to compute an element of its result.
 pub(super) struct Trial {
     /// They are dense.
-    pub tensors: [(DType, Vec<usize>); 3],
+    pub tensors: [(Element, Vec<usize>); 3],
     /// Which of them is the result.
     pub written: usize,
+    /// Numbers that the library reads from the device.
+    pub scalars: Vec<f32>,
     /// The source of `reference`, a type such as `compare` in `trial.cu` describes.
     pub file: &'static str,
     pub reference: &'static str,
     pub numbers: Vec<usize>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Element {
+    Float(DType),
+    Code(NarrowFormat),
+}
+
+impl Element {
+    fn size(self) -> usize {
+        if let Self::Float(dtype) = self { dtype.size() } else { 1 }
+    }
+
+    fn name(self) -> String {
+        match self {
+            Self::Float(dtype) => element(dtype).to_owned(),
+            Self::Code(format) => format!("Code<{format}>"),
+        }
+    }
+}
+
 /// A library, with its plan and workspace for each problem that it has passed, and nothing for each that it failed.
 pub(super) struct Vetted<L: Library> {
     plans: HashMap<L::Problem, Option<(L::Plan, usize)>>,
-    library: L,
+    /// It is slow to load, so it waits for its first problem. Then it may turn out to be missing.
+    library: Option<Option<L>>,
+}
+
+impl<L: Library> Default for Vetted<L> {
+    fn default() -> Self {
+        Self { plans: HashMap::default(), library: None }
+    }
 }
 
 impl<L: Library> Vetted<L> {
-    pub fn new(library: L) -> Self {
-        Self { plans: HashMap::default(), library }
-    }
-
-    pub fn enqueue(&self, problem: &L::Problem, pointers: [u64; 4]) -> Result<()> {
-        let (plan, _) = self.plans[problem].as_ref().expect("only a problem that passed is launched");
-        self.library.enqueue(plan, pointers)
+    pub fn enqueue(&self, problem: &L::Problem, pointers: &[u64]) -> Result<()> {
+        let (Some(Some(library)), Some(Some((plan, _)))) = (&self.library, self.plans.get(problem)) else {
+            unreachable!("only a problem that passed is launched")
+        };
+        library.enqueue(plan, pointers)
     }
 }
 
 impl<L: Library> Drop for Vetted<L> {
     fn drop(&mut self) {
-        self.plans.drain().filter_map(|(_, plan)| plan).for_each(|(plan, _)| self.library.discard(plan));
+        if let Some(Some(library)) = &self.library {
+            self.plans.drain().filter_map(|(_, plan)| plan).for_each(|(plan, _)| library.discard(plan));
+        }
     }
 }
 
 impl Cuda {
     /// Tries the problems that are new, and returns the workspace of each that has passed. The others get a note.
+    ///
+    /// `place` is where the device keeps the library, and `work` names what it does.
     pub(super) fn vet<L: Library>(
         &mut self,
-        vetted: &mut Vetted<L>,
+        place: fn(&mut Self) -> &mut Vetted<L>,
+        open: impl FnOnce(&Self) -> Result<L>,
+        work: &str,
         problems: &[L::Problem],
     ) -> Result<HashMap<L::Problem, usize>> {
-        let Vetted { plans, library } = vetted;
+        if problems.is_empty() {
+            return Ok(HashMap::default());
+        }
+        let mut vetted = std::mem::take(place(self));
+        let library = vetted.library.get_or_insert_with(|| {
+            open(self)
+                .map_err(|error| self.notes.push(format!("{work} run on halfpass's own kernels: {error}")))
+                .ok()
+        });
+        let passed = library.as_ref().map(|library| self.try_all(library, &mut vetted.plans, problems));
+        *place(self) = vetted;
+        passed.transpose().map(Option::unwrap_or_default)
+    }
+
+    fn try_all<L: Library>(
+        &mut self,
+        library: &L,
+        plans: &mut HashMap<L::Problem, Option<(L::Plan, usize)>>,
+        problems: &[L::Problem],
+    ) -> Result<HashMap<L::Problem, usize>> {
         let (mut modules, mut failures) = (HashMap::default(), IndexMap::<String, Vec<_>>::new());
         for problem in problems {
             if plans.contains_key(problem) {
@@ -94,7 +145,7 @@ impl Cuda {
             // An earlier fault is not the library's.
             self.stream.synchronize()?;
             let outcome = library.plan(problem).and_then(|(plan, workspace)| {
-                let enqueue = |pointers| library.enqueue(&plan, pointers);
+                let enqueue = |pointers: &[u64]| library.enqueue(&plan, pointers);
                 match self.try_out(&L::trial(problem), workspace, &mut modules, enqueue) {
                     Ok(()) => Ok((plan, workspace)),
                     Err(error) => {
@@ -128,7 +179,7 @@ impl Cuda {
         trial: &Trial,
         workspace_bytes: usize,
         modules: &mut HashMap<String, Module>,
-        enqueue: impl Fn([u64; 4]) -> Result<()>,
+        enqueue: impl Fn(&[u64]) -> Result<()>,
     ) -> Result<()> {
         let source = trial.source();
         if !modules.contains_key(&source) {
@@ -139,14 +190,24 @@ impl Cuda {
         // One for each place, and the last for the whole result.
         let mut faults = vec![0; places.len() + 1];
         let [a, b, c] = [0, 1, 2].map(|index| lens[index] * trial.tensors[index].0.size());
-        let sizes = [a, b, c, workspace_bytes, size_of_val(&places[..]), faults.len()];
+        // Libraries want each at a multiple of 16 bytes.
+        let scalars = Vec::from_iter(trial.scalars.iter().map(|&scalar| [scalar; 4]));
+        let sizes =
+            [a, b, c, workspace_bytes, size_of_val(&places[..]), faults.len(), size_of_val(&scalars[..])];
         let memory =
             sizes.iter().map(|&bytes| Memory::new(&self.context, bytes)).collect::<Result<Vec<_>>>()?;
-        let [a, b, c, workspace, at_places, at_faults] = std::array::from_fn(|index| memory[index].pointer());
+        let [a, b, c, workspace, at_places, at_faults, at_scalars] =
+            std::array::from_fn(|index| memory[index].pointer());
+        let pointers = Vec::from_iter(
+            [a, b, c, workspace].into_iter().chain((at_scalars..).step_by(16).take(scalars.len())),
+        );
 
         let mut run = || {
             self.staging.upload(&self.stream, at_places, bytemuck::cast_slice(&places))?;
             self.staging.upload(&self.stream, at_faults, &faults)?;
+            if !scalars.is_empty() {
+                self.staging.upload(&self.stream, at_scalars, bytemuck::cast_slice(&scalars))?;
+            }
             let launch = |name: &str, threads: usize, block: usize, arguments: &[u64]| {
                 let (function, blocks) = (modules[&source].function(name)?, threads.div_ceil(block));
                 // SAFETY: `modules` outlives the wait below, and `Trial::source` gives each kernel these arguments.
@@ -167,10 +228,10 @@ impl Cuda {
             }
             // The first run may load kernels.
             let no_capture = self.context.exclusive();
-            enqueue([a, b, c, workspace])?;
+            enqueue(&pointers)?;
             drop(no_capture);
             if self.paths.graphs {
-                self.stream.capture(|| enqueue([a, b, c, workspace]))?;
+                self.stream.capture(|| enqueue(&pointers))?;
             }
             let (result, len) = (memory[trial.written].pointer(), lens[trial.written]);
             let scan = [result, len as u64, at_faults + places.len() as u64];
@@ -201,7 +262,7 @@ impl Trial {
         };
         let (prelude, loops) = (include_str!("kernels/prelude.cu"), include_str!("kernels/loops.cu"));
         let mut source = [prelude, loops, self.file, include_str!("kernels/trial.cu")].join("\n");
-        let types = self.tensors.each_ref().map(|&(dtype, _)| element(dtype));
+        let types = self.tensors.each_ref().map(|(element, _)| element.name());
         for (index, ty) in types.iter().enumerate() {
             source += &kernel(&format!("generate_{index}"), 2, &format!("generate<{ty}, {index}>"));
             source += &kernel(&format!("scan_{index}"), 3, &format!("scan<{ty}>"));

@@ -3,6 +3,7 @@
 mod attention;
 mod kernels;
 mod loops;
+mod narrow;
 mod running;
 mod self_test;
 mod sizes;

@@ -2,9 +2,10 @@
 
 use super::running::Spread;
 use super::sizes::{self, Layer, Values};
-use super::{Case, attention, conv, group, matmul, norms, pool, random_loop, scatter_add};
+use super::{Case, attention, conv, group, matmul, narrow, norms, pool, random_loop, scatter_add};
 use crate::backend::Device;
 use crate::ir::DType::{self, Bf16, Fp16, Fp32, Fp64};
+use crate::ir::NarrowFormat::{E2M1, E4M3, E5M2, E8M0};
 use crate::kernel::{Exchange, Kernel};
 
 /// Cases that are compiled together.
@@ -49,12 +50,23 @@ pub(super) fn topics(device: &dyn Device) -> Vec<Topic> {
         heads.into_iter().map(|(dtype, length, features, back)| attention(dtype, length, features, back));
     let runs = device.tuning().runs_attention;
     let heads = heads.filter(|case| matches!(&case.dispatches[0].kernel, Kernel::Attention(it) if runs(it)));
+    let fp8_products = [
+        ([E4M3, E4M3], Bf16, [40, 32, 64]),
+        ([E5M2, E4M3], Fp16, [33, 48, 16]),
+        ([E4M3, E5M2], Fp32, [16, 16, 272]),
+    ];
+    let fp8_products = fp8_products.into_iter().filter(|_| device.tuning().multiplies_fp8);
     let mut topics = vec![
         Topic::new("loops", (0..24).map(|seed| random_loop(seed, 1500))),
         Topic::new("groups of loops", groups),
         Topic::new("rows with several passes", seeded(1, |_, dtype| norms(dtype, 5, 150)).chain(passes)),
         Topic::new("split reductions and large grids", reductions.into_iter().chain([sizes::large_grid()])),
         Topic::new("products", seeded(4, |seed, dtype| matmul(seed, dtype, 24)).chain(products())),
+        Topic::new("formats below 16 bits", [E4M3, E5M2, E2M1, E8M0].map(narrow::casts)),
+        Topic::new(
+            "fp8 products",
+            fp8_products.map(|(formats, dtype, sides)| narrow::fp8_product(formats, dtype, sides)),
+        ),
         Topic::new("pooling", seeded(4, |seed, dtype| pool(seed, dtype, 6))),
         Topic::spread("64-bit indices", sizes::far_loops()),
         Topic::spread("64-bit strides of products", sizes::far_product()),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
-use halfpass::{Amp, DType, DynamicScale, Level, LossScale, Policy, Result, Target};
+use halfpass::{Amp, DType, DynamicScale, Level, LossScale, Policy, Recipe, Result, Rounding, Target};
 
 use super::refuse;
 
@@ -12,7 +12,8 @@ use super::refuse;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Mixed precision")]
 pub(in crate::cli) struct AmpFlags {
-    /// fp16 or bf16; fp32 widens a half program. `rewrite` defaults to the program's half type, else fp16
+    /// fp16 or bf16; fp32 widens a half program. `rewrite` defaults to the program's half type, else fp16,
+    /// and a recipe to bf16
     #[arg(long, value_name = "DTYPE", value_parser = float_dtype)]
     dtype: Option<DType>,
     /// Weights in fp32 (o1), in half with fp32 masters (o2), or in half alone (o3) [default: o2]
@@ -59,7 +60,24 @@ pub(in crate::cli) struct AmpTuning {
     /// Make the inputs and outputs that match half too, such as a key cache; repeatable
     #[arg(long, value_name = "GLOB")]
     half_io: Vec<String>,
+    /// Quantise the matmuls with a weight, but for the first and the last: fp8, fp8-row, mxfp8 or nvfp4
+    #[arg(long, help_heading = BELOW_16_BITS)]
+    pub recipe: Option<Recipe>,
+    /// Quantise the layers whose output or module matches too; '*' takes all, and --keep-half leaves one out; repeatable
+    #[arg(long, value_name = "GLOB", help_heading = BELOW_16_BITS)]
+    keep_narrow: Vec<String>,
+    /// How a recipe rounds gradients: nearest or stochastic [default: stochastic for nvfp4, else nearest]
+    #[arg(long, value_name = "HOW", help_heading = BELOW_16_BITS)]
+    grad_rounding: Option<Rounding>,
+    /// How o3 stores an update: nearest, stochastic or kahan [default: nearest]
+    #[arg(long, value_name = "HOW", help_heading = BELOW_16_BITS)]
+    weight_rounding: Option<Rounding>,
+    /// The dtype of the optimizer's moments: fp32 or bf16 [default: fp32]
+    #[arg(long, value_name = "DTYPE", help_heading = BELOW_16_BITS)]
+    moments: Option<DType>,
 }
+
+const BELOW_16_BITS: &str = "Fewer bits";
 
 /// For commands whose rewrite another runtime may execute.
 #[derive(Debug, Args)]
@@ -71,30 +89,37 @@ pub(in crate::cli) struct TargetFlag {
     pub target: Option<Target>,
 }
 
-/// A dtype with a level, such as `bf16-o2`.
+/// A dtype with a level and perhaps a recipe, such as `bf16-o2` or `bf16-o2+mxfp8`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::cli) struct Mode {
-    dtype: DType,
+    /// `None` leaves it to the rewrite.
+    dtype: Option<DType>,
     level: Level,
+    recipe: Option<Recipe>,
 }
 
 impl AmpFlags {
-    /// The rewrite that the flags ask for; without `--dtype`, to the program's own half type or fp16.
+    /// The rewrite that the flags ask for; without `--dtype`, to the rewrite's own default.
     pub fn amp(&self) -> Result<Amp> {
+        let mode =
+            Mode { dtype: self.dtype, level: self.level.unwrap_or_default(), recipe: self.tuning.recipe };
         if self.dtype == Some(DType::Fp32) {
             let no_check = self.tuning.no_overflow_check && self.tuning.loss_scale.is_none();
             let level = [("--level", self.level.is_some()), ("--no-overflow-check", no_check)];
-            refuse(&[&level[..], &self.tuning.placement_flags()].concat(), "does nothing with --dtype fp32")?;
+            let placement =
+                self.tuning.placement_flags().map(|(flag, given)| (flag, given && mode.recipe.is_none()));
+            refuse(&[&level[..], &placement].concat(), "does nothing with --dtype fp32")?;
         }
-        self.tuning.check_scaler(&[self.dtype.unwrap_or(DType::Fp16)])?;
-        self.tuning.amp(self.dtype, self.level.unwrap_or_default())
+        self.tuning.check(&[mode])?;
+        self.tuning.amp(mode)
     }
 
-    /// As [`Self::amp`], but there is no rewrite without `--dtype`.
+    /// As [`Self::amp`], but there is no rewrite without `--dtype` or `--recipe`.
     pub fn optional_amp(&self) -> Result<Option<Amp>> {
-        if self.dtype.is_some() {
+        if self.dtype.is_some() || self.tuning.recipe.is_some() {
             return self.amp().map(Some);
         }
+        refuse(&self.tuning.recipe_flags(), NEEDS_RECIPE)?;
         refuse(&[("--level", self.level.is_some())], NEEDS_DTYPE)?;
         refuse(&self.tuning.all_flags(), NEEDS_DTYPE)?;
         Ok(None)
@@ -102,19 +127,24 @@ impl AmpFlags {
 }
 
 const NEEDS_DTYPE: &str = "does nothing without --dtype fp16 or bf16; a rewritten program keeps its settings";
+const NEEDS_RECIPE: &str = "does nothing without --recipe";
 
 impl AmpTuning {
     /// One rewrite for each mode. The fp32 mode is the plain baseline, which no flag touches.
     pub fn amps(&self, modes: &[Mode]) -> Result<Vec<Amp>> {
-        let halves: Vec<DType> =
-            modes.iter().map(|mode| mode.dtype).filter(|dtype| dtype.is_half()).collect();
-        if halves.is_empty() {
+        if modes.iter().any(|mode| mode.recipe.is_some()) {
+            let reason = "is for all modes, and some have their own; write it into those that should take it";
+            refuse(&[("--recipe", self.recipe.is_some())], reason)?;
+        }
+        let is_baseline = |mode: &Mode| *mode == Mode::FP32 && (modes.len() > 1 || self.recipe.is_none());
+        let with_recipe = |mode: &Mode| Mode { recipe: mode.recipe.or(self.recipe), ..*mode };
+        let others = Vec::from_iter(modes.iter().filter(|mode| !is_baseline(mode)).map(with_recipe));
+        if others.is_empty() {
             refuse(&self.all_flags(), "does nothing when the only mode is fp32")?;
         }
-        self.check_scaler(&halves)?;
-        let amp = |mode: &Mode| match mode.dtype {
-            DType::Fp32 => Ok(Amp::new(DType::Fp32)),
-            dtype => self.amp(Some(dtype), mode.level),
+        self.check(&others)?;
+        let amp = |mode: &Mode| {
+            if is_baseline(mode) { Ok(Amp::new(DType::Fp32)) } else { self.amp(with_recipe(mode)) }
         };
         modes.iter().map(amp).collect()
     }
@@ -128,19 +158,20 @@ impl AmpTuning {
     }
 
     pub fn refuse_scaling(&self, reason: &str) -> Result<()> {
-        let mut flags = [&self.scale_flags()[..], &self.scaler_flags()].concat();
+        let mut flags =
+            [&self.scale_flags()[..], &self.scaler_flags(), &self.update_flags(), &self.recipe_flags()[1..]]
+                .concat();
         // Asking for no scale where there is none contradicts nothing.
         flags[0].1 &= self.loss_scale != Some(LossScale::None);
         refuse(&flags, reason)
     }
 
-    fn amp(&self, dtype: Option<DType>, level: Level) -> Result<Amp> {
+    fn amp(&self, mode: Mode) -> Result<Amp> {
         let is_tuned = self.scaler_flags().iter().any(|(_, given)| *given);
         let mut amp = Amp::default();
-        amp.dtype = dtype;
-        amp.level = level;
+        (amp.dtype, amp.level, amp.recipe) = (mode.dtype, mode.level, mode.recipe);
         amp.loss_scale = self.loss_scale;
-        if is_tuned && self.is_dynamic(dtype.unwrap_or(DType::Fp16)) {
+        if is_tuned && self.is_dynamic(mode) {
             let mut scale = DynamicScale::default();
             scale.init = self.init_scale;
             scale.min = self.min_scale;
@@ -153,22 +184,45 @@ impl AmpTuning {
         (amp.keep.fp32, amp.keep.half) = (self.keep_fp32.clone(), self.keep_half.clone());
         amp.overflow_check = !self.no_overflow_check;
         amp.half_io = self.half_io.clone();
+        (amp.keep.narrow, amp.grad_rounding) = (self.keep_narrow.clone(), self.grad_rounding);
+        amp.weight_rounding = self.weight_rounding.filter(|_| mode.level == Level::O3).unwrap_or_default();
+        amp.moments = self.moments.unwrap_or(amp.moments);
         Ok(amp)
     }
 
-    fn is_dynamic(&self, dtype: DType) -> bool {
-        self.loss_scale.map_or(dtype == DType::Fp16, |scale| matches!(scale, LossScale::Dynamic(_)))
+    fn is_dynamic(&self, mode: Mode) -> bool {
+        let is_fp16 = mode.dtype.map_or(mode.recipe.is_none(), |dtype| dtype == DType::Fp16);
+        self.loss_scale.map_or(is_fp16, |scale| matches!(scale, LossScale::Dynamic(_)))
     }
 
-    fn check_scaler(&self, dtypes: &[DType]) -> Result<()> {
-        if dtypes.iter().any(|&dtype| self.is_dynamic(dtype)) {
-            return Ok(());
-        }
-        refuse(&self.scaler_flags(), "does nothing unless the scale is dynamic; use --loss-scale dynamic")
+    /// Refuses the flags that none of the modes has a use for.
+    fn check(&self, modes: &[Mode]) -> Result<()> {
+        let unless = |uses: &dyn Fn(&Mode) -> bool, flags: &[(&str, bool)], reason: &str| {
+            if modes.iter().any(uses) { Ok(()) } else { refuse(flags, reason) }
+        };
+        let not_dynamic = "does nothing unless the scale is dynamic; use --loss-scale dynamic";
+        unless(&|mode| self.is_dynamic(*mode), &self.scaler_flags(), not_dynamic)?;
+        unless(&|mode| mode.recipe.is_some(), &self.recipe_flags(), NEEDS_RECIPE)?;
+        let rounding =
+            [("--weight-rounding", self.weight_rounding.is_some_and(|it| it != Rounding::Nearest))];
+        unless(
+            &|mode| mode.level == Level::O3,
+            &rounding,
+            "is for half weights without masters; add --level o3",
+        )
     }
 
     fn all_flags(&self) -> Vec<(&'static str, bool)> {
-        [&self.scale_flags()[..], &self.scaler_flags(), &self.placement_flags()].concat()
+        [&self.scale_flags()[..], &self.scaler_flags(), &self.placement_flags(), &self.update_flags()]
+            .concat()
+    }
+
+    fn recipe_flags(&self) -> [(&'static str, bool); 2] {
+        [("--keep-narrow", !self.keep_narrow.is_empty()), ("--grad-rounding", self.grad_rounding.is_some())]
+    }
+
+    fn update_flags(&self) -> [(&'static str, bool); 2] {
+        [("--weight-rounding", self.weight_rounding.is_some()), ("--moments", self.moments.is_some())]
     }
 
     fn scale_flags(&self) -> [(&'static str, bool); 2] {
@@ -196,10 +250,10 @@ impl AmpTuning {
 }
 
 impl Mode {
-    pub const FP32: Self = Self { dtype: DType::Fp32, level: Level::O2 };
+    pub const FP32: Self = Self { dtype: Some(DType::Fp32), level: Level::O2, recipe: None };
 
-    pub fn new(dtype: DType, level: Level) -> Self {
-        Self { dtype, level }
+    pub fn new(dtype: Option<DType>, level: Level) -> Self {
+        Self { dtype, level, recipe: None }
     }
 
     pub fn check_distinct(modes: &[Self]) -> Result<()> {
@@ -212,11 +266,18 @@ impl FromStr for Mode {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (dtype, level) = text.trim().split_once('-').map_or((text.trim(), None), |it| (it.0, Some(it.1)));
+        const FORM: &str = "a mode is fp32, or fp16 or bf16 followed by -o1, -o2 or -o3, \
+                            and perhaps by +fp8, +fp8-row, +mxfp8 or +nvfp4";
+        if let Ok(recipe) = text.trim().parse() {
+            return Ok(Self { dtype: None, level: Level::default(), recipe: Some(recipe) });
+        }
+        let (text, recipe) = text.trim().split_once('+').map_or((text.trim(), None), |it| (it.0, Some(it.1)));
+        let recipe = recipe.map(str::parse).transpose().map_err(|_| FORM)?;
+        let (dtype, level) = text.split_once('-').map_or((text, None), |it| (it.0, Some(it.1)));
         match (float_dtype(dtype), level.map(str::parse)) {
-            (Ok(dtype), None) => Ok(Self { dtype, level: Level::default() }),
-            (Ok(dtype), Some(Ok(level))) if dtype.is_half() => Ok(Self { dtype, level }),
-            _ => Err("a mode is fp32, or fp16 or bf16 followed by -o1, -o2 or -o3"),
+            (Ok(dtype), None) => Ok(Self { dtype: Some(dtype), level: Level::default(), recipe }),
+            (Ok(dtype), Some(Ok(level))) if dtype.is_half() => Ok(Self { dtype: Some(dtype), level, recipe }),
+            _ => Err(FORM),
         }
     }
 }

@@ -32,6 +32,14 @@ impl DataFlags {
         refuse(&[("--label-column", self.label_column.is_some() && !has_files)], "needs a CSV file to read")
     }
 
+    pub fn given(&self) -> [(&'static str, bool); 3] {
+        [
+            ("--data", !self.data.is_empty()),
+            ("--synthetic", self.synthetic),
+            ("--batch-size", self.batch_size.is_some()),
+        ]
+    }
+
     pub fn is_given(&self) -> bool {
         self.synthetic || !self.data.is_empty()
     }

@@ -28,7 +28,12 @@ pub(super) fn as_flag(name: &str, value: Option<&str>) -> String {
         "cure" => "policy-out FILE".to_owned(),
         _ => name.replace('_', "-"),
     };
-    value.map_or_else(|| format!("--{flag}"), |value| format!("--{flag} {value}"))
+    match value {
+        None => format!("--{flag}"),
+        // A shell would expand it.
+        Some(pattern) if pattern.contains(['*', '?']) => format!("--{flag} '{pattern}'"),
+        Some(value) => format!("--{flag} {value}"),
+    }
 }
 
 /// An error that gives exit status 2.

@@ -119,7 +119,11 @@ impl Run {
 
         self.amp.tuning.check_against(file.program.trains() || pipeline.minimize.is_some())?;
         pipeline.data_parallel = self.parallel.pass_to_run(&file.program, &pipeline, console)?;
-        let (program, _) = pipeline.apply(file.program)?;
+        let (program, report) = pipeline.apply(file.program)?;
+        report
+            .and_then(|report| report.idle_recipe(super::flags::as_flag))
+            .into_iter()
+            .for_each(|note| console.note(note));
         let checkpoint = self.state.read_checkpoint()?;
         let mut how = self.device.options(console.world, checkpoint.as_ref());
         how.fetch.clone_from(&self.fetch);

@@ -14,4 +14,4 @@ mod write;
 pub(crate) use import::Dims;
 pub(crate) use model::Model;
 pub(super) use wire::is_model;
-pub(crate) use write::Precisions;
+pub(crate) use write::{Fp8Layer, Precisions};

@@ -82,6 +82,12 @@ fn count_fields(mut bytes: &[u8], kind: Kind, depth: usize) -> usize {
 }
 
 impl NodeProto {
+    /// A standard node without a name or attributes.
+    pub fn new(kind: &str, inputs: &[&str], output: &str) -> Self {
+        let input = inputs.iter().map(|&name| name.to_owned()).collect();
+        Self { op_type: Some(kind.to_owned()), input, output: vec![output.to_owned()], ..Self::default() }
+    }
+
     pub fn attr(&self, name: &str) -> Option<&AttributeProto> {
         self.attribute.iter().find(|attr| attr.name() == name)
     }
@@ -98,10 +104,21 @@ impl NodeProto {
 }
 
 impl AttributeProto {
+    /// `kind` is ONNX's number for the field that holds the value.
+    fn named(name: &str, kind: i32) -> Self {
+        Self { name: Some(name.to_owned()), kind: Some(kind), ..Self::default() }
+    }
+
+    pub fn int(name: &str, value: i64) -> Self {
+        Self { i: Some(value), ..Self::named(name, 2) }
+    }
+
+    pub fn text(name: &str, value: &str) -> Self {
+        Self { s: Some(value.as_bytes().to_vec().into()), ..Self::named(name, 3) }
+    }
+
     pub fn tensor(name: &str, value: Box<TensorProto>) -> Self {
-        /// ONNX's number for this kind of attribute.
-        const TENSOR: i32 = 4;
-        Self { name: Some(name.to_owned()), kind: Some(TENSOR), t: Some(value), ..Self::default() }
+        Self { t: Some(value), ..Self::named(name, 4) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sums of products over labelled axes: `einsum`, and the ops that are one equation of it.
 
 use super::equation::{Equation, Label};
+use super::recipe::{LayerRecipe, quantisers};
 use super::terms::{Term, evaluate, order};
 use crate::ir::{DType, TensorType};
 use crate::kernel::{Expr, View};
@@ -36,6 +37,7 @@ fn products(name: &str, summary: &str) -> OpDef {
         .output("Out")
         .precision(Precision::Half)
         .form(Form::Matmul)
+        .takes_recipe()
         .shape_rule(|cx| {
             let (_, out) = checked(cx)?;
             for slot in ["InnerCache", "XShape"] {
@@ -58,7 +60,8 @@ fn products(name: &str, summary: &str) -> OpDef {
             let (equation, operands) = operands(cx)?;
             let terms = operands.iter().zip(&equation.operands).map(|(view, labels)| Term::of(view, labels));
             let ((dtype, shape), labels) = (cx.output_type("Out")?, &equation.result);
-            let out = evaluate(cx.emit, terms.collect(), labels, dtype).spread(labels, &shape);
+            let narrow = quantisers(cx, None)?;
+            let out = evaluate(cx.emit, terms.collect(), labels, dtype, narrow).spread(labels, &shape);
             cx.set("Out", out);
             cx.set_all("InnerCache", operands.clone());
             cx.set_all("XShape", operands);
@@ -86,6 +89,7 @@ fn checked(cx: &Infer) -> OpResult<(Equation, TensorType)> {
     if types.len() > MOST_OPERANDS {
         return Err(format!("it has more than {MOST_OPERANDS} operands; split it"));
     }
+    LayerRecipe::check(cx, &Vec::from_iter(types.iter().map(|ty| ty.dtype)))?;
     let equation = Equation::parse(text, &Vec::from_iter(types.iter().map(|ty| &ty.shape[..])));
     // The user of `mv` or `dot` wrote no equation, and their sums do not broadcast.
     let equation = match slots {
@@ -130,8 +134,9 @@ fn backward(cx: &mut Lower) -> OpResult {
     for (place, (operand, labels)) in operands.iter().zip(&equation.operands).enumerate() {
         let mut factors = terms.clone();
         factors[place] = Term::of(&grad, &equation.result);
-        let sum =
-            evaluate(cx.emit, factors, &terms[place].labels, operand.dtype).spread(labels, &operand.shape);
+        let narrow = quantisers(cx, Some(place))?;
+        let sum = evaluate(cx.emit, factors, &terms[place].labels, operand.dtype, narrow)
+            .spread(labels, &operand.shape);
         let coordinate = |axis: usize| Expr::coordinate(axis, labels.len());
         let first_use = |axis: usize| Some((axis, labels[..axis].iter().position(|it| *it == labels[axis])?));
         let repeats = (0..labels.len()).filter_map(first_use);

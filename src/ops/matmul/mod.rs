@@ -2,8 +2,13 @@
 
 mod einsum;
 mod equation;
+mod quantise;
+mod recipe;
 mod terms;
 
+use self::quantise::Quantiser;
+pub(crate) use self::recipe::LayerRecipe;
+use self::recipe::quantisers;
 use super::rules::{broadcast, merged, padded, product, signed, stretches, unsigned};
 use super::{Call, Gradient, Infer, Linear, Lower, OpDef, OpResult, Precision};
 use crate::ir::{DType, TensorType};
@@ -61,7 +66,8 @@ fn addmm() -> OpDef {
         })
         .lowering(|cx| {
             let (term, x, y) = (cx.input("Input")?, cx.input("X")?, cx.input("Y")?);
-            let product = contract(cx.emit, &x, &y, &[], x.dtype.widened());
+            let narrow = quantisers(cx, None)?;
+            let product = contract_narrow(cx.emit, [&x, &y], &[], x.dtype.widened(), narrow);
             cx.fill("Out", Expr::load(&product) * cx.float("Alpha") + Expr::load(&term) * cx.float("Beta"))
         })
         .gradient(Gradient::op(&INPUTS, &["Out"], &INPUTS).lowering(|cx| {
@@ -114,7 +120,9 @@ impl Form {
 
     /// The result's shape, and the length of each sum.
     fn infer(&self, cx: &Infer) -> OpResult<(Vec<i64>, i64)> {
-        let (x, y) = (&cx.floating("X")?.shape, &cx.floating("Y")?.shape);
+        let (x, y) = (cx.floating("X")?, cx.floating("Y")?);
+        LayerRecipe::check(cx, &[x.dtype, y.dtype])?;
+        let (x, y) = (&x.shape, &y.shape);
         let oriented = |side: usize, shape: &[i64]| -> OpResult<(Vec<i64>, i64, i64)> {
             let (mut batch, transposed) =
                 self.stacked(side, shape).map_err(|why| cx.about(OPERANDS[side], &why))?;
@@ -155,11 +163,11 @@ impl Form {
     }
 
     /// `alpha * a x b`, summed over the batch axes where `batch` has size 1.
-    fn multiply(&self, emit: &mut Emitter, a: &View, b: &View, batch: &[usize]) -> View {
+    fn multiply(&self, emit: &mut Emitter, [a, b]: [&View; 2], batch: &[usize], narrow: Narrow) -> View {
         if self.alpha == 1.0 {
-            return contract(emit, a, b, batch, a.dtype);
+            return contract_narrow(emit, [a, b], batch, a.dtype, narrow);
         }
-        let wide = contract(emit, a, b, batch, a.dtype.widened());
+        let wide = contract_narrow(emit, [a, b], batch, a.dtype.widened(), narrow);
         let out = emit.alloc(a.dtype, &wide.shape);
         emit.map(&out, Expr::load(&wide) * self.alpha);
         out
@@ -167,7 +175,8 @@ impl Form {
 
     fn forward(&self, cx: &mut Lower) -> OpResult {
         let ([a, b], batch) = self.operands(cx)?;
-        let out = self.multiply(cx.emit, &a, &b, &batch);
+        let narrow = quantisers(cx, None)?;
+        let out = self.multiply(cx.emit, [&a, &b], &batch, narrow);
         cx.set_reshaped("Out", &out)
     }
 
@@ -184,10 +193,12 @@ impl Form {
             // The gradient lies in memory as its operand does, so that the optimizer walks both together.
             let batch = &operand.shape[..rows];
             let by_columns = operand.memory_order().last() == Some(&rows);
+            let narrow = quantisers(cx, Some(side))?;
             let result = if by_columns {
-                transpose(&self.multiply(cx.emit, &transpose(&right), &transpose(&left), batch))
+                let narrow = narrow.map(|[left, right]| [right, left]);
+                transpose(&self.multiply(cx.emit, [&transpose(&right), &transpose(&left)], batch, narrow))
             } else {
-                self.multiply(cx.emit, &left, &right, batch)
+                self.multiply(cx.emit, [&left, &right], batch, narrow)
             };
             let transposed = self.transposed[side] && cx.input(OPERANDS[side])?.rank() > 1;
             cx.set_reshaped(slot, &if transposed { transpose(&result) } else { result })?;
@@ -203,6 +214,7 @@ fn matrix_op(name: &str, summary: &str) -> OpDef {
         .output("Out")
         .precision(Precision::Half)
         .form(super::Form::Matmul)
+        .takes_recipe()
         .linear(|_| Linear::InEach(&OPERANDS))
         .shape_rule(|cx| {
             let (shape, _) = Form::of(cx).infer(cx)?;
@@ -225,6 +237,19 @@ pub(super) fn transpose(view: &View) -> View {
 
 /// The dense `[batch.., m, n]` product of two stacks of one rank, summed over the batch axes that `batch` lacks.
 pub(super) fn contract(emit: &mut Emitter, a: &View, b: &View, batch: &[usize], dtype: DType) -> View {
+    contract_narrow(emit, [a, b], batch, dtype, None)
+}
+
+/// The quantisers of a product's left and right operand, if it follows a recipe.
+type Narrow = Option<[Quantiser; 2]>;
+
+fn contract_narrow(
+    emit: &mut Emitter,
+    [a, b]: [&View; 2],
+    batch: &[usize],
+    dtype: DType,
+    narrow: Narrow,
+) -> View {
     let (rows, columns) = (batch.len(), batch.len() + 1);
     let out = emit.alloc(dtype, &[batch, &[a.shape[rows], b.shape[columns]]].concat());
     if out.len() == 0 || a.len() == 0 || b.len() == 0 {
@@ -250,7 +275,11 @@ pub(super) fn contract(emit: &mut Emitter, a: &View, b: &View, batch: &[usize], 
         )
     };
     let stack = View::dense(out.buffer, dtype, &[a.shape[0], a.shape[1], b.shape[2]]);
-    emit.kernels.push(Kernel::Matmul(Matmul { a, b, out: stack, epilogue: None }));
+    let matmul = Matmul { a, b, out: stack, epilogue: None };
+    match narrow {
+        Some(quantisers) => quantise::multiply(emit, matmul, &quantisers),
+        None => emit.kernels.push(Kernel::Matmul(matmul)),
+    }
     out
 }
 

@@ -1,7 +1,7 @@
 //! Multiplies tensors with labelled axes, two at a time.
 
-use super::contract;
 use super::equation::Label;
+use super::{Narrow, contract_narrow};
 use crate::ir::DType;
 use crate::kernel::{Emitter, Expr, View};
 
@@ -91,17 +91,25 @@ pub(super) fn order(mut terms: Vec<Vec<Label>>, result: &[Label], size: impl Fn(
 }
 
 /// The product of the terms, summed over all labels but `result`. Only the last step rounds to `dtype`.
-pub(super) fn evaluate(emit: &mut Emitter, mut terms: Vec<Term>, result: &[Label], dtype: DType) -> Term {
+///
+/// Only two terms can be `narrow`.
+pub(super) fn evaluate(
+    emit: &mut Emitter,
+    mut terms: Vec<Term>,
+    result: &[Label],
+    dtype: DType,
+    mut narrow: Narrow,
+) -> Term {
     let size = |label| terms.iter().find_map(|it| Some(it.view.shape[it.axis(&label)?])).unwrap_or(1) as f64;
     for step in order(terms.iter().map(|term| term.labels.clone()).collect(), result, size) {
         let (y, dtype) =
             (terms.remove(step.terms[1]), if terms.len() == 1 { dtype } else { dtype.widened() });
-        terms[step.terms[0]] = multiply(emit, &terms[step.terms[0]], &y, &step.kept, dtype);
+        terms[step.terms[0]] = multiply(emit, &terms[step.terms[0]], &y, &step.kept, dtype, narrow.take());
     }
     summed(emit, &[&terms[0]], result, dtype)
 }
 
-fn multiply(emit: &mut Emitter, x: &Term, y: &Term, kept: &[Label], dtype: DType) -> Term {
+fn multiply(emit: &mut Emitter, x: &Term, y: &Term, kept: &[Label], dtype: DType, narrow: Narrow) -> Term {
     let (shared, own): (Vec<Label>, Vec<Label>) = x.labels.iter().partition(|label| y.labels.contains(label));
     let (stack, inner): (Vec<Label>, Vec<Label>) = shared.iter().partition(|label| kept.contains(label));
     let rows = Vec::from_iter(own.into_iter().filter(|label| kept.contains(label)));
@@ -113,11 +121,13 @@ fn multiply(emit: &mut Emitter, x: &Term, y: &Term, kept: &[Label], dtype: DType
         .all(|term| term.view.dtype == x.view.dtype && term.labels.iter().all(|it| needed.contains(it)));
     let operand_dtype = if is_whole { x.view.dtype } else { dtype.widened() };
     let [x, y] = [x, y].map(|term| summed(emit, &[term], &needed, operand_dtype));
-    if !dtype.is_float() || inner.is_empty() || rows.is_empty() && columns.is_empty() {
+    let is_no_matmul = !dtype.is_float() || inner.is_empty() || rows.is_empty() && columns.is_empty();
+    if is_no_matmul && narrow.is_none() {
         return summed(emit, &[&x, &y], kept, dtype);
     }
     let (a, b) = (x.matrices(emit, [&stack, &rows, &inner]), y.matrices(emit, [&stack, &inner, &columns]));
-    let product = contract(emit, &a, &b, &a.shape[..1], if is_whole { dtype } else { operand_dtype });
+    let product =
+        contract_narrow(emit, [&a, &b], &a.shape[..1], if is_whole { dtype } else { operand_dtype }, narrow);
     let shape = [x.sizes(&stack), x.sizes(&rows), y.sizes(&columns)].concat();
     Term { view: emit.reshape(&product, &shape), labels: [stack, rows, columns].concat() }
 }

@@ -12,6 +12,15 @@ impl Op {
     pub(crate) fn is_optimizer(&self) -> bool {
         self.outputs.first("ParamOut").is_some()
     }
+
+    /// The state that an optimizer keeps for each element of its parameter, and updates in place.
+    pub(crate) fn moments(&self) -> impl Iterator<Item = &str> {
+        let is_moment = |(slot, name): &(&str, &str)| {
+            let is_other = ["Param", "MasterParam"].contains(slot) || NUMBERS.contains(slot);
+            self.is_optimizer() && !is_other && self.outputs.first(&updated(slot)) == Some(name)
+        };
+        self.inputs.entries().filter(is_moment).map(|(_, name)| name)
+    }
 }
 
 pub(super) fn defs() -> Vec<OpDef> {

@@ -120,7 +120,9 @@ fn every_op_has_every_piece() {
         // Only Paddle's builds for CUDA register it.
         let is_registered = entries.iter().any(|entry| entry.op == *name) || name == "c_gen_nccl_id";
         // The table feeds every input as data, and the bounds of a range must be known beforehand.
-        let tested_in_programs = planned || name == "range" || name == "linspace";
+        // Nothing outside draws the same random numbers, so `tests/it/narrow` holds a rounding to its statistics.
+        let tested_in_programs =
+            planned || ["range", "linspace", "stochastic_round"].contains(&name.as_str());
         let differentiable = def.gradient.is_some() || def.forward.is_some();
         let pieces = [
             ("a lowering", def.lowering.is_some() || planned),

@@ -15,6 +15,8 @@ use crate::passes::phases::Handover;
 #[derive(Default)]
 pub(super) struct Model {
     pub ops: Vec<Op>,
+    /// Where each op of the original is among them, while bodies are open.
+    pub positions: Vec<usize>,
     /// New and changed declarations of data and temporaries.
     pub vars: Vec<Var>,
     /// The position of the op that seeds the loss's gradient.
@@ -179,6 +181,7 @@ impl<'a> Writer<'a> {
         if self.flow.phases.seed == Some(index) {
             self.model.seed = Some(self.model.ops.len());
         }
+        self.model.positions.push(self.model.ops.len());
         self.model.ops.push(op);
         self.model.ops.extend(after);
     }
@@ -237,7 +240,8 @@ impl<'a> Writer<'a> {
         let gradients: HashSet<&str> =
             flow.phases.gradients.iter().map(|gradient| gradient.name.as_str()).collect();
         let reader = Op::new("").with_role(Role::Backward);
-        let mut aliases: HashMap<String, String> = self.storage.masters.clone().into_iter().collect();
+        let mut aliases: HashMap<String, String> =
+            self.storage.masters.clone().into_iter().chain(self.storage.moments.clone()).collect();
         for read in flow.update_ops().flat_map(|op| flow.graph.reads(op)) {
             let name = flow.graph.name(read.value);
             let Some((dtype, holder)) =

@@ -3,13 +3,15 @@
 //! 1. `flow` describes what each op needs of each value, and `lineage` where the values come from;
 //! 2. `rules` finds the ops that have no choice, with `uses`, and `target` adds the limits of the runtime;
 //! 3. `placement` settles the rest with a minimum `cut`, and `storage` gives every variable its dtype;
-//! 4. `casts` edits the model, `startup` the initialisers, and `update` and `scaler` everything after the gradients.
+//! 4. `casts` edits the model, `startup` the initialisers, and `update` and `scaler` everything after the gradients;
+//! 5. `narrow` gives layers a recipe below 16 bits, if there is one.
 
 mod casts;
 mod cut;
 mod flow;
 mod like;
 mod lineage;
+mod narrow;
 mod options;
 #[cfg(feature = "run")]
 mod part;
@@ -21,13 +23,16 @@ mod scaler;
 mod startup;
 mod steps;
 mod storage;
+mod store;
 mod target;
 mod update;
 mod uses;
 mod weights;
 
 pub use like::Like;
-pub use options::{Amp, DynamicScale, Level, LossScale};
+#[cfg(feature = "run")]
+pub(crate) use narrow::Layer;
+pub use options::{Amp, DynamicScale, Level, LossScale, Rounding};
 use placement::{NodePlacement, Placement};
 pub use policy::Policy;
 pub use report::{AmpReport, Decision, Reason};
@@ -100,6 +105,7 @@ impl Amp {
         let has_master = |param: &str| placement.storage.masters.contains_key(param);
         sparse::refuse_remaining(&program.main, settings.loss_scale != LossScale::None, has_master)?;
         let mut model = casts::rewrite(&placement, settings.target, &mut names);
+        narrow::attach(&placement.layers, &placement.flow, &mut model.ops, &model.positions);
         let Placement { storage, mut report, .. } = placement;
 
         let mut editor = Editor { program, names, role: Role::Backward };

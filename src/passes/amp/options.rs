@@ -5,18 +5,20 @@ use std::str::FromStr;
 
 use wildmatch::WildMatch;
 
+use super::narrow::Known;
 use super::{Like, Policy, Target};
 use crate::collections::HashSet;
 use crate::error::{Error, Result, suggest};
-use crate::ir::{DType, Program, Var};
+use crate::ir::{DType, Program, Recipe, Var};
 use crate::passes::{is_positive, require};
-use crate::setting::setting;
+use crate::setting::{setting, setting_at};
 
 /// The pass that rewrites a program to mixed precision. Start from [`Amp::new`] and set fields.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Amp {
     /// fp16 or bf16; fp32 widens the program instead. By default the program's own half type, else fp16.
+    /// With a recipe it is bf16, but for an ONNX file, since few runtimes have that.
     pub dtype: Option<DType>,
     /// How weights are kept.
     pub level: Level,
@@ -32,6 +34,15 @@ pub struct Amp {
     pub target: Target,
     /// Patterns of the inputs and outputs that become half too, such as a key cache; `*` and `?` are wildcards.
     pub half_io: Vec<String>,
+    /// Quantises the matmuls with a weight to 8 or 4 bits, but for the first and the last.
+    pub recipe: Option<Recipe>,
+    /// How a recipe rounds gradients: by default stochastically in nvfp4, and else to the nearest.
+    pub grad_rounding: Option<Rounding>,
+    /// How an update is stored in a weight that has no master, and so only for [`Level::O3`].
+    pub weight_rounding: Rounding,
+    /// The dtype of the optimizer's moments: fp32, or bf16, which is rounded stochastically.
+    pub moments: DType,
+    pub(crate) known: Known,
     /// Only an audit asks for other precisions than ours.
     pub(crate) like: Like,
 }
@@ -47,6 +58,19 @@ pub enum Level {
     O2,
     /// In half precision alone; the master is a temporary, so small updates are lost.
     O3,
+}
+
+/// How a number goes into fewer bits.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// To the nearest, ties to even.
+    #[default]
+    Nearest,
+    /// Up or down at random, so that the mean is exact. The seed and the step decide.
+    Stochastic,
+    /// To the nearest, keeping what is lost in two more bytes for the next update. Only for weights.
+    Kahan,
 }
 
 /// What the loss's gradient is multiplied by, to keep small gradients from vanishing.
@@ -130,6 +154,9 @@ pub(super) struct Settings {
     pub loss_scale: LossScale,
     pub overflow_check: bool,
     pub target: Target,
+    pub recipe: Option<Recipe>,
+    pub weight_rounding: Rounding,
+    pub moments: DType,
     /// The inputs and outputs that the patterns match.
     pub half_io: HashSet<String>,
 }
@@ -146,6 +173,11 @@ impl Default for Amp {
             keep,
             target,
             half_io,
+            recipe: None,
+            grad_rounding: None,
+            weight_rounding: Rounding::Nearest,
+            moments: DType::Fp32,
+            known: Known::default(),
             like: Like::Halfpass,
         }
     }
@@ -166,16 +198,18 @@ impl Amp {
                 .filter_map(|var| var.dtype())
                 .find(|dtype| dtype.is_half())
         };
-        self.dtype.or_else(own).unwrap_or(DType::Fp16)
+        let of_recipe = self.recipe.filter(|_| self.target != Target::Onnx).map(|_| DType::Bf16);
+        self.dtype.or(of_recipe).or_else(own).unwrap_or(DType::Fp16)
     }
 
-    /// The name of this rewrite to `dtype`, such as `fp16-o2`.
+    /// The name of this rewrite to `dtype`, such as `fp16-o2` or `bf16-o2+mxfp8`.
     #[cfg(feature = "run")]
     pub(crate) fn mode(&self, dtype: DType) -> String {
+        let recipe = self.recipe.map(|recipe| format!("+{recipe}")).unwrap_or_default();
         match self.like {
-            _ if !dtype.is_half() => dtype.to_string(),
-            Like::Halfpass => format!("{dtype}-{}", self.level),
-            like => format!("{dtype}-{like}"),
+            _ if !dtype.is_half() => format!("{dtype}{recipe}"),
+            Like::Halfpass => format!("{dtype}-{}{recipe}", self.level),
+            like => format!("{dtype}-{like}{recipe}"),
         }
     }
 
@@ -214,9 +248,40 @@ impl Amp {
             LossScale::Dynamic(dynamic) => dynamic.check()?,
         }
         let overflow_check = self.overflow_check && (dtype.is_half() || self.loss_scale.is_some());
-        self.target.check(program, Some(dtype))?;
+        self.check_state(dtype)?;
+        self.target.check(program, self)?;
+        let Self { level, target, recipe, weight_rounding, moments, .. } = *self;
         let half_io = self.matched_io(program)?;
-        Ok(Settings { dtype, level: self.level, loss_scale, overflow_check, target: self.target, half_io })
+        Ok(Settings {
+            dtype,
+            level,
+            loss_scale,
+            overflow_check,
+            target,
+            recipe,
+            weight_rounding,
+            moments,
+            half_io,
+        })
+    }
+
+    fn check_state(&self, dtype: DType) -> Result<()> {
+        let Self { weight_rounding, moments, .. } = *self;
+        let of_gradients = self.grad_rounding.unwrap_or_default();
+        require(of_gradients != Rounding::Kahan, "grad_rounding", of_gradients, "nearest or stochastic")?;
+        require([DType::Fp32, DType::Bf16].contains(&moments), "moments", moments, "fp32 or bf16")?;
+        let needs = if weight_rounding != Rounding::Nearest && (self.level != Level::O3 || !dtype.is_half()) {
+            format!(
+                "{} is for half weights without masters; add {}",
+                setting("weight_rounding"),
+                setting_at("level", "o3")
+            )
+        } else if moments.is_half() && !dtype.is_half() {
+            format!("{} needs {} or fp16", setting_at("moments", moments), setting_at("dtype", "bf16"))
+        } else {
+            return Ok(());
+        };
+        Err(Error::setting(needs))
     }
 
     /// The program's temporaries must be declared.
@@ -259,6 +324,27 @@ impl FromStr for Level {
             .into_iter()
             .find(|level| level.to_string().eq_ignore_ascii_case(text));
         known.ok_or_else(|| Error::setting(format!("unknown level `{text}`: use o1, o2 or o3")))
+    }
+}
+
+impl fmt::Display for Rounding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Nearest => "nearest",
+            Self::Stochastic => "stochastic",
+            Self::Kahan => "kahan",
+        })
+    }
+}
+
+impl FromStr for Rounding {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut known = [Self::Nearest, Self::Stochastic, Self::Kahan].into_iter();
+        known.find(|rounding| rounding.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            Error::setting(format!("unknown rounding `{text}`: use nearest, stochastic or kahan"))
+        })
     }
 }
 

@@ -14,6 +14,8 @@ struct Decided {
     /// By the outputs of each forward op; `None` for a name that several write.
     precisions: HashMap<String, Option<DType>>,
     half_io: HashSet<String>,
+    /// The outputs of the first and the last layer under a recipe.
+    ends: Option<[String; 2]>,
 }
 
 impl Amp {
@@ -27,6 +29,7 @@ impl Amp {
         let is_left =
             |name: &&String| part.outputs.contains(name) || part.data().any(|var| var.name == **name);
         amp.half_io = in_whole.half_io.iter().filter(is_left).cloned().collect();
+        amp.known.ends.clone_from(&in_whole.ends);
         let in_part = amp.decide(part)?;
         let other_ops = Vec::from_iter(other.iter().flat_map(|it| it.main.nested_ops()));
         amp.retain_patterns(|is_half, pattern| {
@@ -53,7 +56,7 @@ impl Amp {
                 _ => stands_in || wanted.is_some_and(|wanted| wanted != *found),
             };
             if is_pinned {
-                let Policy { fp32, half } = &mut amp.policy;
+                let Policy { fp32, half, .. } = &mut amp.policy;
                 if wanted.is_some_and(DType::is_half) { half } else { fp32 }.push(name.to_owned());
             }
         }
@@ -61,9 +64,9 @@ impl Amp {
     }
 
     fn retain_patterns(&mut self, mut keep: impl FnMut(bool, &str) -> bool) {
-        for Policy { fp32, half } in [&mut self.policy, &mut self.keep] {
+        for Policy { fp32, half, narrow } in [&mut self.policy, &mut self.keep] {
             fp32.retain(|pattern| keep(false, pattern));
-            half.retain(|pattern| keep(true, pattern));
+            [half, narrow].into_iter().for_each(|patterns| patterns.retain(|pattern| keep(true, pattern)));
         }
     }
 
@@ -74,11 +77,14 @@ impl Amp {
         let flow = Flow::new(&program, &phases, settings.target);
         let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
         amp.retain_patterns(|is_half, pattern| {
-            let counts = Policy::select(pattern, &ops)
+            let of_product = Policy::of_product(pattern).filter(|_| is_half).map(|(_, rest)| rest);
+            let counts = Policy::select(of_product.unwrap_or(pattern), &ops)
                 .iter()
                 .any(|&op| !is_half || flow.sites[op].precision.is_some());
-            let alone =
-                Amp { policy: Policy { fp32: vec![pattern.to_owned()], half: Vec::new() }, ..Amp::default() };
+            let alone = Amp {
+                policy: Policy { fp32: vec![pattern.to_owned()], ..Policy::default() },
+                ..Amp::default()
+            };
             let counts = counts || weights::chosen(&flow, &alone).is_ok_and(|chosen| !chosen.is_empty());
             patterns.extend(counts.then(|| (is_half, pattern.to_owned())));
             counts
@@ -90,6 +96,8 @@ impl Amp {
                 precisions.entry(name.to_owned()).and_modify(|it| *it = None).or_insert(precision);
             }
         }
-        Ok(Decided { patterns, precisions, half_io: settings.half_io })
+        let output = |(site, _): &(usize, _)| Some(flow.sites[*site].op.outputs.first("Out")?.to_owned());
+        let ends = placement.layers.first().and_then(output).zip(placement.layers.last().and_then(output));
+        Ok(Decided { patterns, precisions, half_io: settings.half_io, ends: ends.map(Into::into) })
     }
 }

@@ -2,6 +2,7 @@
 
 use super::cut::{self, Side, Tie};
 use super::flow::{ASSUMED_SIZE, Flow, Need};
+use super::narrow::{self, Layer};
 use super::options::Settings;
 use super::rules::{self, Verdict};
 use super::storage::Storage;
@@ -26,6 +27,8 @@ pub(super) struct Placement<'a> {
     pub precisions: Vec<Option<DType>>,
     pub storage: Storage,
     verdicts: Vec<Verdict>,
+    /// With a recipe, each layer by its site.
+    pub layers: Vec<(usize, Layer)>,
     pub report: AmpReport,
 }
 
@@ -60,12 +63,13 @@ impl<'a> Placement<'a> {
         followed.into_iter().for_each(|(op, dtype)| precisions[op] = dtype);
         follow_readers(&flow, &verdicts.ops, &storage, &mut precisions, settings.dtype);
         storage.settle_weights(&flow, &precisions, settings, names);
-        let report = AmpReport::begin(&flow, &verdicts.ops, &precisions, settings);
-        Ok(Self { flow, precisions, storage, verdicts: verdicts.ops, report })
+        let layers = narrow::choose(&flow, &verdicts.ops, &precisions, amp, settings.dtype)?;
+        let report = AmpReport::begin(&flow, &verdicts.ops, &precisions, &layers, settings);
+        Ok(Self { flow, precisions, storage, verdicts: verdicts.ops, layers, report })
     }
 
     pub fn by_node(self) -> NodePlacement {
-        let Self { flow, precisions, storage, verdicts, report } = self;
+        let Self { flow, precisions, storage, verdicts, report, .. } = self;
         let leaders = Vec::from_iter(
             flow.nodes().into_iter().filter_map(|ops| Some((flow.sites[ops[0]].op.node.clone()?, ops[0]))),
         );

@@ -8,7 +8,8 @@ use wildmatch::WildMatch;
 use crate::error::{Error, ErrorKind, Result, suggest};
 use crate::ir::{Op, enclosing};
 
-const VERSION: u32 = 1;
+/// The first has no `narrow`, and no patterns of products.
+const VERSIONS: [u32; 2] = [1, 2];
 
 /// Patterns of ops to keep in one precision. `*` and `?` are wildcards.
 ///
@@ -16,6 +17,9 @@ const VERSION: u32 = 1;
 /// If no op has such a label, or after `module:`, it is matched against the op's module and those around it.
 /// An op's gradient follows the op, and fp32 beats half.
 /// After `weight:`, a pattern means the weights that such ops read, or else the weights of that name.
+///
+/// Under a recipe, `half` leaves a layer out and beats `narrow`. In those two, a pattern after `forward:`, `input_grad:`
+/// or `weight_grad:` means only that product of the layer.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Policy {
@@ -23,6 +27,8 @@ pub struct Policy {
     pub fp32: Vec<String>,
     /// Ops that run in half precision.
     pub half: Vec<String>,
+    /// Layers that follow the recipe, if there is one, although they are the first or the last.
+    pub narrow: Vec<String>,
 }
 
 /// Precisions chosen for single ops. An op's gradient follows the op, and fp32 beats half.
@@ -31,13 +37,15 @@ pub struct Policy {
 /// If no op has such a label, or after `module:`, it is the path of a module, and means all ops inside.
 /// `*` and `?` are wildcards. It must match some op.
 /// After `weight:`, a pattern means the weights that such ops read, or else the weights of that name.
+/// From version 2, a pattern in `half` or `narrow` after `forward:`, `input_grad:` or `weight_grad:` means
+/// only that product of a layer under a recipe.
 #[derive(Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "halfpass policy, version 1"))]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(title = "halfpass policy, versions 1 and 2"))]
 #[serde(deny_unknown_fields)]
 struct Stored {
     #[serde(rename = "$schema", default, skip_serializing)]
     _schema: Option<String>,
-    #[cfg_attr(test, schemars(extend("const" = VERSION)))]
+    #[cfg_attr(test, schemars(extend("enum" = VERSIONS)))]
     version: serde_json::Number,
     /// Patterns of the ops that stay in fp32.
     #[serde(default)]
@@ -45,10 +53,13 @@ struct Stored {
     /// Patterns of the ops that run in half precision.
     #[serde(default)]
     half: Vec<String>,
+    /// From version 2: patterns of the layers that follow a recipe although they are the first or the last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    narrow: Vec<String>,
 }
 
 impl Policy {
-    /// Reads `{"version": 1, "fp32": [...], "half": [...]}`.
+    /// Reads `{"version": 1, "fp32": [...], "half": [...]}`, or version 2, which may also have `narrow`.
     ///
     /// # Errors
     /// If the text is anything else.
@@ -59,26 +70,32 @@ impl Policy {
         let value: serde_json::Value = serde_json::from_str(text)
             .map_err(|error| bad(format!("{error}; {example}")).with_source(error))?;
         match value.get("version").and_then(serde_json::Value::as_f64) {
-            Some(version) if version == f64::from(VERSION) => {}
+            Some(1.0) if value.get("narrow").is_some() => {
+                return Err(bad("`narrow` came with version 2; set `version` to that".to_owned()));
+            }
+            Some(version) if VERSIONS.map(f64::from).contains(&version) => {}
             Some(other) => {
                 return Err(bad(format!(
-                    "the policy has version {other}, but this release reads only {VERSION}"
+                    "the policy has version {other}, but this release reads only 1 and 2"
                 )));
             }
-            None => return Err(bad(format!("the key `version` must be the number {VERSION}; {example}"))),
+            None => return Err(bad(format!("the key `version` must be the number 1 or 2; {example}"))),
         }
         let stored: Stored = serde_json::from_str(text)
             .map_err(|error| bad(format!("{error}; {example}")).with_source(error))?;
-        Ok(Self { fp32: stored.fp32, half: stored.half })
+        Ok(Self { fp32: stored.fp32, half: stored.half, narrow: stored.narrow })
     }
 
-    /// The text that [`Self::from_json`] reads, with one pattern a line.
+    /// The text that [`Self::from_json`] reads, with one pattern a line. It has the oldest version that can hold it.
     pub fn to_json(&self) -> String {
+        let is_of_recipe =
+            !self.narrow.is_empty() || self.half.iter().any(|it| Self::of_product(it).is_some());
         let stored = Stored {
             _schema: None,
-            version: VERSION.into(),
+            version: VERSIONS[usize::from(is_of_recipe)].into(),
             fp32: self.fp32.clone(),
             half: self.half.clone(),
+            narrow: self.narrow.clone(),
         };
         serde_json::to_string_pretty(&stored).unwrap_or_default() + "\n"
     }

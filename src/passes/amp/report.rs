@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::casts::Model;
 use super::flow::{ASSUMED_SIZE, Flow, Site};
+use super::narrow::{Layer, Wide};
 use super::options::Settings;
 use super::placement::CAST_BYTES;
 use super::rules::Verdict;
@@ -14,9 +15,10 @@ use super::storage::Storage;
 use super::{Level, Target};
 use crate::collections::{HashMap, HashSet};
 use crate::ir::graph::OpId;
-use crate::ir::{DType, Program, Role, Training, Var, VarKind};
-use crate::ops::Infer;
+use crate::ir::{DType, Program, Recipe, Role, Training, Var, VarKind};
+use crate::ops::{Infer, types_at};
 use crate::passes::blocks::Marker;
+use crate::setting::{Spelling, setting_at, spell};
 use crate::text::escape_controls;
 
 /// The outcome of [`super::Amp::apply`]. Its `Display` is a short summary.
@@ -49,6 +51,12 @@ pub struct AmpReport {
     /// The share, from 0 to 1, of matmul and convolution FLOPs that run in half precision.
     /// It counts ops that cannot run here too, where their FLOPs can be worked out.
     pub half_flops: f64,
+    /// The recipe below 16 bits, if there is one.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "recipe_name")]
+    pub recipe: Option<Recipe>,
+    /// With a recipe, the share of those FLOPs that follow it. The backward pass counts too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub narrow_flops: Option<f64>,
     /// The size of the weights that unknown ops read, and that therefore keep their dtypes.
     pub unknown_weight_bytes: u64,
     /// The size of all parameters and state before the rewrite.
@@ -79,6 +87,9 @@ pub struct Decision {
     /// Why.
     #[serde(flatten)]
     pub reason: Reason,
+    /// Under a recipe, what becomes of a matmul with a weight.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) layer: Option<Box<Layer>>,
 }
 
 /// Why an op has its precision. `Display` gives the words.
@@ -226,7 +237,8 @@ impl Display for Decision {
             escape_controls(&self.op),
             escape_controls(self.node.as_ref().unwrap_or(&self.output)),
             self.reason
-        )
+        )?;
+        self.layer.iter().try_for_each(|layer| write!(f, "; {layer}"))
     }
 }
 
@@ -235,9 +247,17 @@ impl AmpReport {
         flow: &Flow,
         verdicts: &[Verdict],
         precisions: &[Option<DType>],
+        layers: &[(usize, Layer)],
         settings: &Settings,
     ) -> Self {
         let (mut half_flops, mut all_flops, mut decisions) = (0.0, 0.0, Vec::new());
+        let (mut narrow_flops, mut step_flops) = (0.0, 0.0);
+        let sized = types_at(&flow.program.main, ASSUMED_SIZE);
+        let mut layers: HashMap<usize, Layer> = layers.iter().cloned().collect();
+        let markers =
+            Vec::from_iter((0..flow.sites.len()).filter(|&site| Marker::of(flow.sites[site].op).is_some()));
+        let gradients = layers.values_mut().flat_map(|layer| &mut layer.gradients);
+        gradients.for_each(|site| *site -= markers.partition_point(|marker| marker < site));
         let leaders = flow.nodes().into_iter().map(|ops| ops[0]);
         let leaders: HashMap<_, _> = leaders.map(|leader| (&flow.sites[leader].op.node, leader)).collect();
         for (index, site) in flow.sites.iter().enumerate().filter(|(_, site)| Marker::of(site.op).is_none()) {
@@ -258,7 +278,10 @@ impl AmpReport {
             } else {
                 Reason::Forward { of: main_output(&flow.sites[leader]) }
             };
-            let op = site.op;
+            let (op, layer) = (site.op, layers.remove(&index));
+            let gradients = site.followers.iter().flat_map(|op| flow.sites[op.0].op.outputs.names()).take(2);
+            let (narrow, wide) =
+                layer.as_ref().map_or((0, 1 + gradients.count()), |it| (it.narrow.len(), it.wide.len()));
             decisions.push(Decision {
                 op: op.kind.clone(),
                 output: main_output(site),
@@ -266,15 +289,18 @@ impl AmpReport {
                 role: op.role,
                 precision,
                 reason,
+                layer: layer.map(Box::new),
             });
 
-            let types = |name: &str| flow.program.main.ty(name);
+            let types = |name: &str| sized.get(name).or(flow.program.main.ty(name));
             let flops = site
                 .call
                 .or(flow.meaning(OpId(index)).filter(|call| call.def.is_outline))
                 .and_then(|call| (call.def.flops?)(&Infer::new(call, &types), ASSUMED_SIZE).ok())
                 .unwrap_or(0.0);
             all_flops += flops;
+            narrow_flops += flops * narrow as f64;
+            step_flops += flops * (narrow + wide) as f64;
             half_flops += if precision.is_some_and(DType::is_half) { flops } else { 0.0 };
         }
         let state_bytes = state_bytes(flow.program);
@@ -294,6 +320,10 @@ impl AmpReport {
             casts: 0,
             cast_bytes: 0,
             half_flops: if all_flops > 0.0 { half_flops / all_flops } else { 0.0 },
+            recipe: settings.recipe,
+            narrow_flops: settings
+                .recipe
+                .map(|_| if step_flops > 0.0 { narrow_flops / step_flops } else { 0.0 }),
             state_bytes_before: state_bytes,
             state_bytes_after: state_bytes,
             decisions,
@@ -317,6 +347,7 @@ impl AmpReport {
                 role: op.role,
                 precision,
                 reason,
+                layer: None,
             }
         };
         let decisions =
@@ -332,11 +363,40 @@ impl AmpReport {
             casts: 0,
             cast_bytes: 0,
             half_flops: 0.0,
+            recipe: None,
+            narrow_flops: None,
             unknown_weight_bytes: 0,
             state_bytes_before: 0,
             state_bytes_after: 0,
             decisions,
         }
+    }
+
+    /// Says so if the rewrite has a recipe that no layer follows.
+    pub fn idle_recipe(&self, spelling: Spelling) -> Option<String> {
+        self.why_idle().map(|words| spell(&words, spelling))
+    }
+
+    pub(crate) fn why_idle(&self) -> Option<String> {
+        let recipe = self.recipe.filter(|_| self.layers().all(|(_, layer)| layer.narrow.is_empty()))?;
+        let is_end =
+            |(_, layer): (usize, &Layer)| matches!(layer.why, Some(Wide::FirstLayer | Wide::LastLayer));
+        let why = match self.layers().count() {
+            0 => "the program has no matmul of an activation with a weight".to_owned(),
+            _ if self.layers().any(is_end) => {
+                format!("the first and the last stay wide without {}", setting_at("keep_narrow", "*"))
+            }
+            _ => "all are kept wide".to_owned(),
+        };
+        Some(format!("no layer runs in {recipe}: {why}"))
+    }
+
+    /// Each layer under a recipe, with the position of its decision.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = (usize, &Layer)> {
+        self.decisions
+            .iter()
+            .enumerate()
+            .filter_map(|(index, decision)| Some((index, decision.layer.as_deref()?)))
     }
 
     pub(super) fn count_casts(&mut self, model: &Model) {
@@ -400,6 +460,15 @@ impl Display for AmpReport {
         };
         writeln!(f, "  casts          {}, moving {} a step{apart}", self.casts, Bytes(self.cast_bytes))?;
         writeln!(f, "  half FLOPs     {:.1}% of matmul and convolution", self.half_flops * 100.0)?;
+        if let Some((recipe, share)) = self.recipe.zip(self.narrow_flops) {
+            let narrow = self.layers().filter(|(_, layer)| !layer.narrow.is_empty()).count();
+            writeln!(
+                f,
+                "  {recipe:<14} {narrow} of {} layers, {:.1}% of those FLOPs",
+                self.layers().count(),
+                share * 100.0
+            )?;
+        }
         if self.unknown_weight_bytes > 0 {
             let held = Bytes(self.unknown_weight_bytes);
             writeln!(
@@ -459,6 +528,10 @@ fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
 
 fn role_name<S: Serializer>(role: &Role, serializer: S) -> Result<S::Ok, S::Error> {
     role.name().serialize(serializer)
+}
+
+fn recipe_name<S: Serializer>(recipe: &Option<Recipe>, serializer: S) -> Result<S::Ok, S::Error> {
+    recipe.map(Recipe::name).serialize(serializer)
 }
 
 fn dtype_name<S: Serializer>(dtype: &Option<DType>, serializer: S) -> Result<S::Ok, S::Error> {

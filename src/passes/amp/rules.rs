@@ -102,12 +102,14 @@ fn by_class(flow: &Flow, op: OpId) -> Verdict {
     }
 }
 
-fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<usize>> {
+pub(super) fn matched_leaders(flow: &Flow, pattern: &str, class: Precision) -> Result<Vec<usize>> {
     let ops = Vec::from_iter(flow.sites.iter().map(|site| site.op));
     let matched: Vec<(usize, &Site)> =
         Policy::select(pattern, &ops).into_iter().map(|op| (op, &flow.sites[op])).collect();
+    let is_for_others = pattern.starts_with(Policy::WEIGHT)
+        || class == Precision::Half && Policy::of_product(pattern).is_some();
     // The session's own program has vouched for the pattern, and this one may lack its ops, as evaluation lacks dropout.
-    if matched.is_empty() && (pattern.starts_with(Policy::WEIGHT) || flow.program.sizing.held.is_some()) {
+    if matched.is_empty() && (is_for_others || flow.program.sizing.held.is_some()) {
         return Ok(Vec::new());
     }
     if matched.is_empty() {

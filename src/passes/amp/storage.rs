@@ -9,7 +9,7 @@ use super::{Amp, Level, weights};
 use crate::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::ir::graph::{OpId, ValueId};
-use crate::ir::{DType, Names, Role, Var, VarKind};
+use crate::ir::{DType, Names, Op, Role, Var, VarKind};
 use crate::ops::Precision;
 
 pub(super) struct Storage {
@@ -21,6 +21,8 @@ pub(super) struct Storage {
     updated: HashSet<String>,
     /// The master of each half weight that is updated, in the order of declaration.
     pub masters: IndexMap<String, String>,
+    /// Each half moment of an optimizer, with the fp32 temporary that the update works on.
+    pub moments: IndexMap<String, String>,
     /// At o3 a master is a temporary.
     pub masters_last: bool,
     pub weights_may_be_half: bool,
@@ -44,10 +46,13 @@ impl Storage {
             undecided: HashSet::default(),
             updated: uses.updated.iter().map(|name| (*name).to_owned()).collect(),
             masters: IndexMap::new(),
+            moments: IndexMap::new(),
             masters_last: settings.level != Level::O3,
             weights_may_be_half: settings.level != Level::O1 && settings.dtype.is_half(),
         };
         let outputs: HashSet<&str> = flow.program.outputs.iter().map(String::as_str).collect();
+        let update = flow.update_ops().flat_map(|op| flow.program.main.ops[op.0].nested());
+        let moments: HashSet<&str> = update.flat_map(Op::moments).collect();
         for var in flow.program.main.vars() {
             let name = var.name.as_str();
             let Some(dtype) = var.dtype().filter(|&dtype| is_movable(dtype)) else { continue };
@@ -77,6 +82,14 @@ impl Storage {
                 }
                 VarKind::Temp if is_loss => DType::Fp32,
                 VarKind::Temp if !outputs.contains(name) => continue,
+                VarKind::State
+                    if settings.moments.is_half()
+                        && moments.contains(name)
+                        && !uses.in_model.contains(name) =>
+                {
+                    storage.moments.insert(name.to_owned(), String::new());
+                    settings.moments
+                }
                 VarKind::State
                     if uses.updated.contains(name)
                         || !uses.in_model.contains(name) && uses.in_update.contains(name) =>
@@ -151,6 +164,7 @@ impl Storage {
                 *dtype = held.dtypes.get(name).copied().unwrap_or(*dtype);
             }
         }
+        self.moments.iter_mut().for_each(|(name, wide)| *wide = names.fresh(&format!("{name}.fp32")));
         for var in flow.program.params() {
             if self.updated.contains(&var.name) && self.pinned(&var.name).is_some_and(DType::is_half) {
                 self.masters.insert(var.name.clone(), names.fresh(&format!("{}.master", var.name)));

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Reason;
 use super::flow::Flow;
 use super::rules::Verdict;
+use super::{Amp, Reason, Rounding};
 use crate::error::{Error, Result};
-use crate::ir::{DType, Op, Program};
+use crate::ir::{DType, Op, Program, Recipe};
 use crate::ops::Precision;
 use crate::setting::setting_at;
 
@@ -55,8 +55,25 @@ fn paddle_needs_cudnn(kind: &str) -> bool {
 }
 
 impl Target {
-    /// Refuses a program or a dtype that the target cannot hold at all.
-    pub(crate) fn check(self, program: &Program, dtype: Option<DType>) -> Result<()> {
+    /// Refuses a program or a setting that the target cannot hold at all.
+    pub(crate) fn check(self, program: &Program, amp: &Amp) -> Result<()> {
+        let recipe = amp.recipe.filter(|&recipe| (self, recipe) != (Self::Onnx, Recipe::Fp8));
+        let beyond = [
+            recipe.map(|recipe| setting_at("recipe", recipe)),
+            (amp.weight_rounding == Rounding::Stochastic)
+                .then(|| setting_at("weight_rounding", amp.weight_rounding)),
+            amp.moments.is_half().then(|| setting_at("moments", amp.moments)),
+        ];
+        if let Some(setting) = beyond.into_iter().flatten().next().filter(|_| self != Self::Halfpass) {
+            let other = if self == Self::Onnx {
+                format!("use {}, or ", setting_at("recipe", Recipe::Fp8))
+            } else {
+                String::new()
+            };
+            return Err(Error::setting(format!(
+                "the target {self} cannot hold {setting}; {other}write halfpass's own JSON, or run it here"
+            )));
+        }
         let message = match &program.graph_limits {
             _ if self != Self::Onnx => return Ok(()),
             None => {
@@ -65,7 +82,7 @@ impl Target {
             Some(_) if program.loss.is_some() => {
                 "an ONNX file holds only the forward pass; choose another target for a program with a loss"
             }
-            Some(limits) if dtype == Some(DType::Bf16) && !limits.has_bf16 => {
+            Some(limits) if amp.dtype == Some(DType::Bf16) && !limits.has_bf16 => {
                 return Err(Error::program(format!(
                     "ONNX has bf16 only from opset 13, and this is older; \
                      use {}, or export the model again with opset 22 or later",

@@ -3,9 +3,10 @@
 use super::casts::Model;
 use super::options::Settings;
 use super::storage::Storage;
-use super::{LossScale, scaler};
+use super::store::Storer;
+use super::{LossScale, Rounding, scaler};
 use crate::collections::HashSet;
-use crate::ir::{DType, Op, Rewritten, Role, Training, Var, VarKind};
+use crate::ir::{Block, DType, Op, Rewritten, Role, Training, Var, VarKind};
 use crate::passes::edit::{Editor, cast, retype_attrs, unary, widen};
 use crate::passes::guard::{defer_state_writes, make_conditional};
 use crate::passes::phases::Phases;
@@ -50,8 +51,9 @@ pub(super) fn assemble(
         .filter(|_| !gradients.is_empty())
         .map(|(seed, initial)| scaler::scale_seed(editor, seed, initial, training));
     let checks = settings.overflow_check && !gradients.is_empty();
-    let changes_update = checks || loss_scale.is_some() || !storage.masters.is_empty();
-    training.rewritten = (changes_update || settings.dtype.is_half())
+    let changes_update =
+        checks || loss_scale.is_some() || !storage.masters.is_empty() || !storage.moments.is_empty();
+    training.rewritten = (changes_update || settings.dtype.is_half() || settings.recipe.is_some())
         .then_some(Rewritten { dtype: settings.dtype, update: changes_update });
     if !checks {
         if let Some(loss_scale) = &loss_scale {
@@ -61,7 +63,7 @@ pub(super) fn assemble(
                 loss_scale,
             );
         }
-        return append_on_masters(editor, update, storage);
+        return append_on_masters(editor, update, storage, settings, training);
     }
 
     let model_ops = std::mem::take(&mut editor.program.main.ops);
@@ -72,7 +74,7 @@ pub(super) fn assemble(
     let clean = editor.apply("step_is_clean", unary("logical_not", &found));
     let start = editor.program.main.ops.len();
     deferred.iter().for_each(|(state, pending)| editor.copy(pending, state));
-    append_on_masters(editor, update, storage);
+    append_on_masters(editor, update, storage, settings, training);
     make_conditional(editor, start, &clean);
     if let (LossScale::Dynamic(dynamic), Some(loss_scale)) = (&settings.loss_scale, &loss_scale) {
         training.scale_counters = scaler::move_scale(editor, loss_scale, &found, dynamic);
@@ -82,31 +84,49 @@ pub(super) fn assemble(
     training.gradients = gradients.into_iter().map(|gradient| gradient.name).zip(originals).collect();
 }
 
-fn append_on_masters(editor: &mut Editor, mut update: Vec<Op>, storage: &Storage) {
+fn append_on_masters(
+    editor: &mut Editor,
+    update: Vec<Op>,
+    storage: &Storage,
+    settings: &Settings,
+    training: &mut Training,
+) {
     editor.role = Role::Optimize;
-    let mut syncs = Vec::new();
-    for (param, master) in &storage.masters {
-        let ty = editor.ty(param);
-        if !storage.masters_last {
-            editor.program.main.declare(Var::new(master, VarKind::Temp, ty.with_dtype(DType::Fp32)));
-            editor.copy(param, master);
+    let masters = storage.masters.iter().map(|pair| (pair, storage.masters_last, settings.weight_rounding));
+    // To the nearest, a second moment would never decay: a thousandth is less than half of bf16's last bit.
+    let moments = storage.moments.iter().map(|pair| (pair, false, Rounding::Stochastic));
+    let (mut storer, mut syncs) = (Storer { editor, streams: 0, compensations: Vec::new() }, Vec::new());
+    for ((half, wide), lasts, rounding) in masters.chain(moments) {
+        if !lasts {
+            let ty = storer.editor.ty(half).with_dtype(DType::Fp32);
+            storer.editor.program.main.declare(Var::new(wide, VarKind::Temp, ty));
+            storer.editor.copy(half, wide);
         }
-        syncs.push((master.as_str(), cast(master, DType::Fp32, param, ty.dtype).with_role(Role::Optimize)));
+        syncs.push((wide.as_str(), storer.ops(wide, half, rounding)));
     }
-    append_syncs(&mut update, &syncs);
-    editor.program.main.ops.extend(update);
+    training.compensations = storer.compensations;
+    let main = &mut editor.program.main;
+    let temporaries = HashSet::from_iter(syncs.iter().flat_map(|(_, sync)| sync.vars()).map(|var| &var.name));
+    main.retain_vars(|var| !temporaries.contains(&var.name));
+    let start = main.ops.len();
+    main.ops.extend(update);
+    append_syncs(main, start, &syncs);
 }
 
-/// Ends each list of ops with the sync casts of the masters that it writes, so that an update which is not due costs none.
-fn append_syncs(ops: &mut Vec<Op>, syncs: &[(&str, Op)]) {
+/// Ends each block with the syncs of the masters that it writes from `start` on, so that an update which is not due
+/// costs none.
+fn append_syncs(block: &mut Block, start: usize, syncs: &[(&str, Block)]) {
     let mut written = HashSet::default();
-    for op in ops.iter_mut() {
+    for op in &mut block.ops[start..] {
         if let ("conditional_block", [body]) = (op.kind.as_str(), &mut op.blocks[..]) {
-            append_syncs(&mut body.ops, syncs);
+            append_syncs(body, 0, syncs);
             op.list_outer_variables();
         } else {
             written.extend(op.nested().flat_map(|op| op.outputs.names()).map(str::to_owned));
         }
     }
-    ops.extend(syncs.iter().filter(|(master, _)| written.contains(*master)).map(|(_, sync)| sync.clone()));
+    for (_, sync) in syncs.iter().filter(|(master, _)| written.contains(*master)) {
+        sync.vars().for_each(|var| block.declare(var.clone()));
+        block.ops.extend(sync.ops.iter().cloned());
+    }
 }

@@ -8,6 +8,7 @@ use indexmap::IndexSet;
 use super::scalars::{is_scalar_update, join_scalars};
 use super::splice::{as_epilogue, joined};
 use super::{MOST_NODES, MOST_OPERANDS};
+use crate::ir::Role;
 use crate::kernel::{Affine, BufferId, Kernel, Loop, Matmul, Node};
 use crate::plan::graph::{Direction, Graph, Pair};
 use crate::plan::prune::tidy;
@@ -95,12 +96,20 @@ impl Merger<'_> {
         let (one, other) = (self.graph.get(a)?, self.graph.get(b)?);
         let alike = (one.guard, one.in_update) == (other.guard, other.in_update);
         let left_for_later = is_scalar_update(one) && is_scalar_update(other);
-        if !alike || left_for_later || (one.in_update && (self.would_wait(a, b)? || self.would_wait(b, a)?)) {
+        // `stash` has chosen what is quantised ahead of the backward pass.
+        let is_late = |task: &Task| task.role == Role::Backward && task.body().is_some_and(Loop::is_narrow);
+        let comes_early = one.role != other.role && (is_late(one) || is_late(other));
+        if !alike
+            || left_for_later
+            || comes_early
+            || (one.in_update && (self.would_wait(a, b)? || self.would_wait(b, a)?))
+        {
             return None;
         }
         let pair = self.graph.pair(a, b)?;
         let (first, second) = (self.body(pair.first)?, self.body(pair.second)?);
-        let mut body = joined(first, second)?;
+        // Codes are stored so that they can wait, which values that are decoded at once would undo.
+        let mut body = joined(first, second).filter(|_| !(first.encodes() && second.decodes()))?;
         let read_outside =
             |buffer: BufferId| self.graph.readers[buffer.0].iter().any(|reader| ![a, b].contains(reader));
         body.stores.retain(|store| self.results[store.to.buffer.0] || read_outside(store.to.buffer));

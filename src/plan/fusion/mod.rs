@@ -15,6 +15,7 @@ mod splice;
 
 use super::graph::Graph;
 use super::prune::{prune, tidy};
+use super::stash::stash;
 use super::work::Work;
 use crate::ir::Role;
 use crate::kernel::{BufferId, Kernel, Tuning};
@@ -33,6 +34,7 @@ pub(super) fn fuse(work: &mut Work, tuning: Tuning) -> Graph {
     }
     repeats::share_repeats(work);
     prune(work);
+    stash(work);
     softmax::fuse_chains(work, tuning);
     recompute::recompute(work, tuning.most_repeated_operations);
     prune(work);

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use crate::ir::Role;
 use crate::kernel::{BufferId, Loop};
 use crate::plan::work::Work;
 
@@ -10,22 +11,34 @@ use crate::plan::work::Work;
 pub(super) fn share_repeats(work: &mut Work) {
     let writers = work.store_counts();
     let mut shared: Vec<BufferId> = (0..work.buffers.len()).map(BufferId).collect();
-    let mut seen: HashMap<Loop, BufferId> = HashMap::new();
+    let mut seen: HashMap<(Loop, Option<Role>), Vec<BufferId>> = HashMap::new();
     for task in &mut work.tasks {
         // What a kernel writes is not yet in `shared`.
         task.kernel.rename(|buffer| shared[buffer.0]);
-        let Some(body) = task.body().filter(|_| task.guard.is_none()) else { continue };
-        let [store] = &body.stores[..] else { continue };
-        let output = store.to.buffer;
         // A loop that loads nothing is better recomputed than kept alive.
-        if writers[output.0] > 1 || body.loads().next().is_none() || !work.storage[output.0].is_scratch() {
+        let Some(body) = task.body().filter(|body| task.guard.is_none() && body.loads().next().is_some())
+        else {
+            continue;
+        };
+        let outputs = Vec::from_iter(task.kernel.writes());
+        let is_own = |output: &BufferId| {
+            work.storage[output.0].is_scratch()
+                && writers[output.0] == outputs.iter().filter(|it| *it == output).count()
+        };
+        if !outputs.iter().all(is_own) || outputs.len() > 1 && !body.is_narrow() {
             continue;
         }
         let mut unnamed = body.clone();
-        unnamed.stores[0].to.buffer = BufferId(0);
-        match seen.entry(unnamed) {
-            Entry::Occupied(first) => shared[output.0] = *first.get(),
-            Entry::Vacant(place) => _ = place.insert(output),
+        for store in &mut unnamed.stores {
+            store.to.buffer =
+                BufferId(outputs.iter().position(|it| *it == store.to.buffer).unwrap_or_default());
+        }
+        // A quantised copy would have to wait for the backward pass beside what it was made from.
+        match seen.entry((unnamed, body.is_narrow().then_some(task.role))) {
+            Entry::Occupied(first) => {
+                outputs.iter().zip(first.get()).for_each(|(own, first)| shared[own.0] = *first)
+            }
+            Entry::Vacant(place) => _ = place.insert(outputs),
         }
     }
 }

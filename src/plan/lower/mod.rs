@@ -18,7 +18,7 @@ use super::work::{Storage, Task, Work};
 use super::{Needed, Obstacles};
 use crate::error::{Error, Result, suggest};
 use crate::ir::{Attr, Block, DType, Op, Role, TensorType, VarKind};
-use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, Scalar, View};
+use crate::kernel::{BufferId, Emitter, Expr, RangeCheck, Scalar, Tuning, View};
 use crate::ops::{self, Call, Holds, Lower, OpResult, RandomStream};
 
 /// Lowers `block` for the given data, keeping the variables in `fetch` for the host.
@@ -27,12 +27,14 @@ pub(crate) fn lower(
     block: &Block,
     feed: &BTreeMap<String, TensorType>,
     fetch: &[String],
+    tuning: Tuning,
 ) -> Result<Work> {
     let needed = Needed::of(block, fetch.iter().chain(state.vars.keys()).map(String::as_str));
     let mut obstacles = Obstacles::default();
     obstacles.add("", block, &needed);
     obstacles.refuse()?;
     let mut lowering = Lowering::new(state, block, needed);
+    lowering.emit.multiplies_fp8 = tuning.multiplies_fp8;
     for (name, ty) in feed {
         lowering.feed(name, ty)?;
     }
@@ -70,6 +72,8 @@ struct Lowering<'a> {
     emit: Emitter,
     work: Work,
     key: View,
+    /// The key that all ranks have.
+    shared_key: View,
     random_ops: u32,
     /// For each state variable, its value before the step.
     old: Vec<View>,
@@ -96,14 +100,15 @@ impl<'a> Lowering<'a> {
         let old: Vec<View> = state.vars.values().map(|var| emit.alloc(var.dtype, &var.shape)).collect();
         let names = state.vars.keys().map(String::as_str);
         let values = names.zip(old.iter().cloned().map(Value::Plain)).collect();
-        let key = emit.alloc(DType::Int64, &[]);
+        let [key, shared_key] = [(); 2].map(|()| emit.alloc(DType::Int64, &[]));
         let storage = (0..old.len()).map(Storage::Old).collect();
         Self {
             state,
             block,
             emit,
-            work: Work { storage, key: Some(key.buffer), ..Work::default() },
+            work: Work { storage, keys: vec![key.buffer, shared_key.buffer], ..Work::default() },
             key,
+            shared_key,
             random_ops: 0,
             old,
             read_state: IndexSet::new(),
@@ -178,7 +183,8 @@ impl<'a> Lowering<'a> {
         }
         let sized = self.with_sizes(call, &inputs)?;
         let call = Call { op: sized.as_ref().unwrap_or(op), ..call };
-        let random = RandomStream { key: self.key.clone(), index: self.random_ops };
+        let key = if call.def.is_same_on_all_ranks { &self.shared_key } else { &self.key };
+        let random = RandomStream { key: key.clone(), index: self.random_ops };
         self.random_ops += u32::from(call.def.random);
         let views = |name: &str| inputs.get(name).cloned();
         let outputs = Lower::run(call, &mut self.emit, &views, random)?;

@@ -77,7 +77,11 @@ fn plan(program: &Program, batch: i64, fetch: &[&str]) -> Plan {
     let mut feed = BTreeMap::from_iter(program.data().map(|var| (var.name.clone(), var.ty.clone().unwrap())));
     feed.values_mut().flat_map(|ty| &mut ty.shape).filter(|size| **size < 0).for_each(|size| *size = batch);
     let fetch = Vec::from_iter(program.loss.iter().cloned().chain(fetch.iter().map(|&name| name.to_owned())));
-    Plan::new(lower(&State::of(program).unwrap(), &program.main, &feed, &fetch).unwrap(), Options::default())
+    Plan::new(
+        lower(&State::of(program).unwrap(), &program.main, &feed, &fetch, crate::kernel::Tuning::CPU)
+            .unwrap(),
+        Options::default(),
+    )
 }
 
 /// A program with its data and the variables to fetch. Its `weights` are the initial state.

@@ -91,7 +91,7 @@ fn logits_get_wider_rows_and_no_copy() {
     let case = in_bf16(net, BTreeMap::from(["ids", "labels"].map(|name| (name.to_owned(), zeros()))), &[]);
     let tuning = Some(Tuning { pads_from: Some(1 << 28), fewest_block_bytes: 1 << 30, ..Tuning::PLAIN });
     let state = crate::plan::State::of(&case.program).unwrap();
-    let work = crate::plan::lower(&state, &case.program.main, &case.feed_types(), &[]).unwrap();
+    let work = crate::plan::lower(&state, &case.program.main, &case.feed_types(), &[], Tuning::CPU).unwrap();
     let plan = Plan::new(work, Options { tuning, ..options(true, false) });
     assert_eq!(unaligned(&plan), 0, "{plan}");
     assert!(plan.memory.arena_bytes < rows * classes * 2 * 11 / 10, "{plan}");

@@ -199,7 +199,14 @@ fn sizes_beyond_32_bits_are_planned_in_full() {
     let ty = TensorType::new(DType::Fp32, [LEN as i64]);
     case.program.main.declare(Var::new("w", VarKind::Param, ty.clone()));
     let state = State::of(&case.program).unwrap();
-    let work = lower(&state, &case.program.main, &BTreeMap::from([("x".to_owned(), ty)]), &[]).unwrap();
+    let work = lower(
+        &state,
+        &case.program.main,
+        &BTreeMap::from([("x".to_owned(), ty)]),
+        &[],
+        crate::kernel::Tuning::CPU,
+    )
+    .unwrap();
     let plan = Plan::new(work, Options::default());
     let lens =
         Vec::from_iter(plan.work.tasks.iter().flat_map(|task| task.kernel.loops()).map(|body| body.len()));

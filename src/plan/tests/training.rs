@@ -6,7 +6,7 @@ use std::path::Path;
 use super::{ALL_OPTIONS, Case, binary, cpu, plan, reference, tensor, unary};
 use crate::formats::read_tensors;
 use crate::ir::{DType, Op, Program, Tensor, Var, VarKind};
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, Tuning};
 use crate::passes::{Amp, Level, Minimize, Optimizer, OptimizerKind, Pass, Schedule, UpdateRule};
 use crate::plan::{Options, Plan, State, lower};
 
@@ -157,8 +157,10 @@ fn half_precision_saves_the_memory_that_it_should() {
     let bytes = |name: &str, dtype: Option<DType>, batch: i64| {
         let program = load(name, dtype);
         let state = State::of(&program).unwrap();
-        let startup =
-            Plan::new(lower(&state, &program.startup, &BTreeMap::new(), &[]).unwrap(), Options::default());
+        let startup = Plan::new(
+            lower(&state, &program.startup, &BTreeMap::new(), &[], Tuning::CPU).unwrap(),
+            Options::default(),
+        );
         assert!(startup.memory.arena_bytes < 1024, "{startup}");
         (state.bytes + plan(&program, batch, &[]).memory.arena_bytes) as f64
     };

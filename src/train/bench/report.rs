@@ -183,10 +183,12 @@ impl Row {
         if let Some(fp32_ms) = fp32.map(Row::median_ms).filter(|fp32_ms| ms > *fp32_ms) {
             let (casts, bytes) =
                 (text::count(self.measured.casts.count, "cast"), text::bytes(self.measured.casts.bytes));
-            remarks.push(format!(
-                "{mode} is slower than fp32 here: {ms:.3} ms against {fp32_ms:.3} ms. \
-                 Its step has {casts}, of {bytes} before fusion"
-            ));
+            let why = match mode.contains('+') {
+                true => "Where the device has no such matmul, a recipe is emulated".to_owned(),
+                false => format!("Its step has {casts}, of {bytes} before fusion"),
+            };
+            remarks
+                .push(format!("{mode} is slower than fp32 here: {ms:.3} ms against {fp32_ms:.3} ms. {why}"));
         }
         if let Some(time) = measured.reducing() {
             remarks

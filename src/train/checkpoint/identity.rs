@@ -14,7 +14,7 @@ use crate::train::Session;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Identity {
-    /// The shape of each persistable other than the masters and the scaler's.
+    /// The shape of each persistable other than the masters, the compensations and the scaler's.
     shapes: BTreeMap<String, Vec<i64>>,
     /// The forward ops, each with the attributes that differ from their defaults.
     forward: Vec<String>,
@@ -25,8 +25,13 @@ pub(super) struct Identity {
     optimizers: BTreeSet<String>,
     /// The half dtype that the program computes in, or `fp32`.
     pub precision: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
     /// Each parameter that has a master, with that master.
     pub masters: BTreeMap<String, String>,
+    /// The state of Kahan's summation.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub compensations: BTreeSet<String>,
     /// The loss scale and its counters.
     pub scaler: BTreeSet<String>,
     /// The state that the rate's schedule writes. The first release's checkpoints do not say.
@@ -70,7 +75,8 @@ impl Identity {
         let masters: BTreeMap<String, String> = training.masters.iter().cloned().collect();
         let scaler: BTreeSet<String> =
             training.scale_counters.iter().chain(&training.loss_scale).cloned().collect();
-        let added: BTreeSet<&String> = masters.values().chain(&scaler).collect();
+        let compensations: BTreeSet<String> = training.compensations.iter().map(|it| it.1.clone()).collect();
+        let added: BTreeSet<&String> = masters.values().chain(&scaler).chain(&compensations).collect();
         let own = session.persistables().filter(|var| !added.contains(&var.name));
         let added_ops = forward_ops(program).filter(|op| op.node.is_none()).map(signature);
         let nodes =
@@ -84,8 +90,10 @@ impl Identity {
             forward: forward_ops(program).map(signature).collect(),
             nodes: Some(nodes.unwrap_or_default()),
             optimizers: optimizers.map(|op| op.kind.clone()).collect(),
-            precision: precision(program).name().to_owned(),
+            precision: precision(session).name().to_owned(),
             masters,
+            recipe: program.main.nested_ops().find_map(Op::recipe).map(|recipe| recipe.to_string()),
+            compensations,
             translation: Translation::of(session),
             scaler,
             schedule: session.schedule_state().map(str::to_owned).collect(),
@@ -174,8 +182,11 @@ fn forward_ops(program: &Program) -> impl Iterator<Item = &Op> {
         .filter(|op| op.role == Role::Forward && !matches!(op.kind.as_str(), "cast" | "assign"))
 }
 
-fn precision(program: &Program) -> DType {
-    program.main.vars().filter_map(|var| var.dtype()).find(|dtype| dtype.is_half()).unwrap_or(DType::Fp32)
+/// Moments may be bf16 whatever the program computes in.
+fn precision(session: &Session) -> DType {
+    let own = || session.program.main.vars().filter_map(|var| var.dtype()).find(|dtype| dtype.is_half());
+    let rewritten = session.training.rewritten.map(|it| it.dtype).filter(|dtype| dtype.is_half());
+    own().map_or(DType::Fp32, |own| rewritten.unwrap_or(own))
 }
 
 pub(super) fn signature(op: &Op) -> String {

@@ -252,6 +252,16 @@ impl Checkpoint {
             };
             notes.push(format!("{change}, so the weights were rebuilt from its most precise copies"));
         }
+        if then.recipe != now.recipe {
+            let [then, now] = [&then.recipe, &now.recipe].map(|it| it.as_deref().unwrap_or("no recipe"));
+            notes.push(format!("the checkpoint was trained with {then}, and this run goes on with {now}"));
+        }
+        let dropped = Vec::from_iter(then.compensations.difference(&now.compensations));
+        dropped.iter().for_each(|name| drop(tensors.remove(*name)));
+        notes.extend(
+            (!dropped.is_empty())
+                .then(|| "what Kahan's summation still owed the weights is dropped".to_owned()),
+        );
         if then.scaler != now.scaler {
             tensors.retain(|name, _| !then.scaler.contains(name));
             notes.extend((!now.scaler.is_empty()).then(|| "the loss scale starts afresh".to_owned()));

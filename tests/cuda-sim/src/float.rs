@@ -2,6 +2,9 @@
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
+    /// These two are only read, by cuBLASLt.
+    E4M3,
+    E5M2,
     F16,
     Bf16,
     F32,
@@ -85,9 +88,21 @@ fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
+#[inline(always)]
+fn half_value(bits: u64) -> f64 {
+    let magnitude = match bits & 0x7fff {
+        0x7c00 => f64::INFINITY,
+        0x7c01.. => f64::NAN,
+        small @ ..0x400 => f64::from(small as i32) * power_of_two(-24),
+        normal => f64::from_bits((normal << 42) + ((1023 - 15) << 52)),
+    };
+    f64::from_bits(magnitude.to_bits() | (bits & 0x8000) << 48)
+}
+
 impl Format {
     pub fn bytes(self) -> usize {
         match self {
+            Self::E4M3 | Self::E5M2 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 => 4,
             Self::F64 => 8,
@@ -98,6 +113,8 @@ impl Format {
     #[inline(always)]
     fn shape(self) -> (i32, i32) {
         match self {
+            Self::E4M3 => (3, -6),
+            Self::E5M2 => (2, -14),
             Self::F16 => (10, -14),
             Self::Bf16 => (7, -126),
             Self::F32 => (23, -126),
@@ -120,15 +137,11 @@ impl Format {
     #[inline(always)]
     pub fn decode(self, bits: u64) -> f64 {
         match self {
-            Self::F16 => {
-                let magnitude = match bits & 0x7fff {
-                    0x7c00 => f64::INFINITY,
-                    0x7c01.. => f64::NAN,
-                    small @ ..0x400 => f64::from(small as i32) * power_of_two(-24),
-                    normal => f64::from_bits((normal << 42) + ((1023 - 15) << 52)),
-                };
-                f64::from_bits(magnitude.to_bits() | (bits & 0x8000) << 48)
-            }
+            Self::F16 => half_value(bits),
+            Self::E4M3 if bits & 0x7f == 0x7f => f64::NAN,
+            // Each has the top bits of an fp16; E4M3 with one bit less of exponent, and a bias that is 8 less.
+            Self::E4M3 => half_value((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0,
+            Self::E5M2 => half_value(bits << 8),
             Self::Bf16 => f32::from_bits((bits as u32) << 16).into(),
             Self::F32 => f32::from_bits(bits as u32).into(),
             Self::F64 => f64::from_bits(bits),
@@ -139,6 +152,7 @@ impl Format {
     #[inline(always)]
     pub fn encode(self, value: f64) -> u64 {
         match self {
+            Self::E4M3 | Self::E5M2 => unreachable!("no result is fp8"),
             Self::F64 => value.to_bits(),
             Self::F32 if value.is_nan() => 0x7fff_ffff,
             _ if value.is_nan() => 0x7fff,

@@ -16,6 +16,8 @@ pub struct Gemm {
     pub c: Matrix,
     pub alpha: Scalar,
     pub beta: Scalar,
+    /// The addresses of further factors beside alpha.
+    pub scales: Vec<u64>,
     /// The type of the sums, and of alpha and beta.
     pub compute: Format,
     /// Whether fp32 inputs keep only ten fraction bits.
@@ -59,9 +61,10 @@ impl Real for f64 {
 #[inline(always)]
 pub fn decode(format: Format, bytes: &[u8]) -> f64 {
     format.decode(match *bytes {
+        [a] => a.into(),
         [a, b] => u16::from_le_bytes([a, b]).into(),
         [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
-        _ => u64::from_le_bytes(bytes.try_into().expect("a float has 2, 4 or 8 bytes")),
+        _ => u64::from_le_bytes(bytes.try_into().expect("a float has 1, 2, 4 or 8 bytes")),
     })
 }
 
@@ -120,7 +123,10 @@ impl Matrix {
 
 impl Gemm {
     pub fn run(&self) -> Result<(), Fault> {
-        let (alpha, beta) = (self.scalar(self.alpha)?, self.scalar(self.beta)?);
+        let (mut alpha, beta) = (self.scalar(self.alpha)?, self.scalar(self.beta)?);
+        for &scale in &self.scales {
+            alpha *= self.scalar(Scalar::Device(scale))?;
+        }
         self.check_bounds()?;
         self.check_overlap()?;
         (0..self.batches).try_for_each(|batch| match self.compute {
@@ -229,6 +235,7 @@ fn store<T: Real>(format: Format, values: &[T], bytes: &mut [u8]) {
     match format {
         Format::F64 => fill(values, bytes, f64::to_le_bytes),
         Format::F32 => fill(values, bytes, |value| (Format::F32.encode(value) as u32).to_le_bytes()),
+        Format::E4M3 | Format::E5M2 => unreachable!("no result is fp8"),
         Format::F16 | Format::Bf16 => {
             fill(values, bytes, |value| (format.nearest_bits(value) as u16).to_le_bytes())
         }

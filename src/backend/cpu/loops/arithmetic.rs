@@ -2,10 +2,10 @@
 
 use super::super::Isa;
 use super::super::memory::Pointer;
-use super::super::simd::{SIGN, Vector, WIDEST, math, unroll};
+use super::super::simd::{SIGN, Vector, WIDEST, math, narrow, unroll};
 use super::functions;
 use super::instruction::{Detail, Frame, INPUTS, Instruction, Lanes, Primitive, SCALAR_LANES, primitive};
-use crate::ir::DType;
+use crate::ir::{DType, NarrowFormat};
 use crate::kernel::scalar::{derive_key, random};
 use crate::kernel::{Binary, Node, Scalar, Ty, Unary};
 
@@ -67,6 +67,18 @@ macro_rules! numbers {
 }
 
 pub(super) use vectors;
+
+/// A primitive from a function of a narrow format and a vector.
+macro_rules! in_format {
+    ($isa:expr, $format:expr, $function:path) => {
+        in_format!($isa, $format, $function, E4M3, E5M2, E2M1, E8M0)
+    };
+    ($isa:expr, $format:expr, $function:path, $($name:ident),*) => {
+        match $format {
+            $(NarrowFormat::$name => vectors!($isa, unrolled: false, |x| $function(NarrowFormat::$name, x)),)*
+        }
+    };
+}
 
 const BLOCK: usize = 8;
 
@@ -135,6 +147,9 @@ fn unary(isa: Isa, op: Unary) -> Primitive {
         Unary::Erf => vectors!(isa, unrolled: false, |x| math::erf(x)),
         Unary::Sin => functions::sin(isa),
         Unary::Cos => functions::cos(isa),
+        Unary::Narrow(format) => in_format!(isa, format, narrow::round),
+        Unary::Encode(format) => in_format!(isa, format, narrow::encode),
+        Unary::Decode(format) => in_format!(isa, format, narrow::decode),
     }
 }
 

@@ -173,7 +173,7 @@ impl Compiler<'_> {
         totals
     }
 
-    /// Finds the formulas, then the pairs among what is left.
+    /// Finds the bytes that can stay in 32-bit lanes, then the formulas, then the pairs among what is left.
     fn absorb(&mut self, lists: &[List]) {
         let nodes = &self.body.nodes;
         let mut uses = vec![0; nodes.len()];
@@ -182,6 +182,23 @@ impl Compiler<'_> {
         let joins = |outer: NodeId, inner: NodeId| {
             uses[inner] == 1 && lists[inner] == lists[outer] && self.variations[inner].in_tile
         };
+        let is_row_of_bytes = |at: &kernel::Access, least: usize| {
+            at.dtype == DType::Uint8
+                && (least..=1).contains(&self.space.place(self.body, &at.at.strides).columns.stride)
+        };
+        for (id, node) in nodes.iter().enumerate() {
+            if let Node::Convert(Ty::F32, load) = *node
+                && matches!(&nodes[load], Node::Load(from) if is_row_of_bytes(from, 0))
+            {
+                self.absorbed[load] = joins(id, load);
+            }
+        }
+        for kernel::Store { to, value } in &self.body.stores {
+            if let Node::Convert(Ty::Int, float) = nodes[*value] {
+                self.absorbed[*value] =
+                    uses[*value] == 1 && self.types[float] == Ty::F32 && is_row_of_bytes(to, 1);
+            }
+        }
         let few_streams = self.streamed_bytes() <= MOST_STREAMED_BY_FORMULAS;
         for id in (0..nodes.len()).rev().filter(|&id| self.types[id] == Ty::F32 && few_streams) {
             if !self.absorbed[id]
@@ -404,6 +421,12 @@ impl Compiler<'_> {
                 .push(list, Op { cost, lanewise: true, fetches: true, ..Op::new(run, Some(ty), inputs) });
         }
         if let Some((position, inner)) = node.operands().enumerate().find(|&(_, at)| self.absorbed[at]) {
+            if let Node::Load(from) = &self.body.nodes[inner] {
+                let (source, load) =
+                    (self.sources[inner], Op::new(transfer::load_bytes(isa), Some(ty), vec![]));
+                let detail = Detail::Access(self.access(source, from));
+                return self.ops.push(list, Op { cost: 2, detail, source, fetches: true, ..load });
+            }
             let operands = self.body.nodes[inner].operands().chain(node.operands().filter(|&at| at != inner));
             let mut inputs: Vec<OpId> = operands.map(|at| self.operand(at)).collect();
             if let Node::Position(at) = &self.body.nodes[inner] {
@@ -501,8 +524,15 @@ impl Compiler<'_> {
             let kernel::Store { to, value } = &self.body.stores[index];
             let scalar = !self.variations[self.body.nodes.len() + index].in_tile;
             let access = self.access(self.targets[index], to);
-            let fast = transfer::store(self.isa, to.dtype).filter(|_| access.place.columns.stride == 1);
-            let mut value = if scalar { self.value(*value) } else { self.full(*value, list) };
+            let (fast, value) = match self.body.nodes[*value] {
+                Node::Convert(_, float) if self.absorbed[*value] => {
+                    (Some(transfer::store_bytes(self.isa)), float)
+                }
+                _ => {
+                    (transfer::store(self.isa, to.dtype).filter(|_| access.place.columns.stride == 1), *value)
+                }
+            };
+            let mut value = if scalar { self.value(value) } else { self.full(value, list) };
             if let (Some(run), None) = (transfer::encode(self.isa, to.dtype), fast) {
                 value = self.ops.push(list, Op { scalar, ..Op::new(run, Some(Ty::F32), vec![value]) });
             }
@@ -518,6 +548,7 @@ impl Compiler<'_> {
 fn cost(node: &Node) -> usize {
     match node {
         Node::Unary(Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor, _) => 1,
+        Node::Unary(Unary::Narrow(_) | Unary::Encode(_) | Unary::Decode(_), _) => 3,
         Node::Unary(Unary::Sin | Unary::Cos, _) | Node::Binary(kernel::Binary::Pow, ..) => 6 * FUNCTION_COST,
         Node::Unary(..) | Node::Binary(kernel::Binary::Div, ..) => FUNCTION_COST,
         _ => 1,

@@ -27,7 +27,10 @@ fn usual_step() -> Plan {
     Minimize::new(Optimizer::new(OptimizerKind::Adam, 0.1)).run(&mut program).unwrap();
     Amp::new(DType::Bf16).apply(&mut program).unwrap();
     let feed = BTreeMap::from_iter(program.data().map(|var| (var.name.clone(), var.ty.clone().unwrap())));
-    Plan::new(lower(&State::of(&program).unwrap(), &program.main, &feed, &[]).unwrap(), Options::default())
+    Plan::new(
+        lower(&State::of(&program).unwrap(), &program.main, &feed, &[], crate::kernel::Tuning::CPU).unwrap(),
+        Options::default(),
+    )
 }
 
 #[test]

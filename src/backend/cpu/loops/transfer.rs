@@ -1,7 +1,7 @@
 //! Primitives that move a tile between a tensor and a register.
 
 use super::super::Isa;
-use super::super::simd::{self, Bf16, Bool, Format, Fp16, Fp32, Vector, unroll};
+use super::super::simd::{self, Bf16, Bool, Byte, Format, Fp16, Fp32, Vector, unroll};
 use super::arithmetic::{inputs, vectors};
 use super::instruction::{Frame, Instruction, Primitive, primitive};
 use super::space::{Place, Tile};
@@ -131,30 +131,40 @@ pub(super) fn look_up_rows(isa: Isa, dtype: DType) -> Option<Primitive> {
 
 /// Stores elements that lie side by side along a row.
 pub(super) fn store(isa: Isa, dtype: DType) -> Option<Primitive> {
-    #[inline(always)]
-    unsafe fn run<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
-        let place = &instruction.access().place;
-        let Some(tile) = distinct(place, frame.tile) else { return };
-        // SAFETY: the conditions of a primitive.
-        unsafe {
-            let (start, value) =
-                (instruction.access().first(frame), instruction.input::<u32>(0, frame).at(0));
-            if let Some(offset) = place.whole(tile) {
-                let to = start.at::<F::Word>(offset);
-                if size_of::<F::Word>() != 4 || !std::ptr::addr_eq(value, to) {
-                    simd::recode::<V, Fp32, F>(value, to, tile.height * tile.width, frame.ahead());
-                }
-                return;
+    for_format!(dtype, primitive!(isa, |instruction, frame| store_rows::<V, F>(instruction, frame)))
+}
+
+/// As [`load`], for bytes that become fp32 without passing through 64-bit lanes.
+pub(super) fn load_bytes(isa: Isa) -> Primitive {
+    primitive!(isa, |instruction, frame| load_rows::<V, Byte>(instruction, frame))
+}
+
+/// As [`store`], for fp32 that becomes bytes.
+pub(super) fn store_bytes(isa: Isa) -> Primitive {
+    primitive!(isa, |instruction, frame| store_rows::<V, Byte>(instruction, frame))
+}
+
+#[inline(always)]
+unsafe fn store_rows<V: Vector, F: Format>(instruction: &Instruction, frame: &Frame) {
+    let place = &instruction.access().place;
+    let Some(tile) = distinct(place, frame.tile) else { return };
+    // SAFETY: the conditions of a primitive.
+    unsafe {
+        let (start, value) = (instruction.access().first(frame), instruction.input::<u32>(0, frame).at(0));
+        if let Some(offset) = place.whole(tile) {
+            let to = start.at::<F::Word>(offset);
+            if size_of::<F::Word>() != 4 || !std::ptr::addr_eq(value, to) {
+                simd::recode::<V, Fp32, F>(value, to, tile.height * tile.width, frame.ahead());
             }
-            place.segments(
-                tile,
-                true,
-                #[inline(always)]
-                |lane, offset, count| simd::encode::<V, F>(value.add(lane), start.at(offset), count),
-            );
+            return;
         }
+        place.segments(
+            tile,
+            true,
+            #[inline(always)]
+            |lane, offset, count| simd::encode::<V, F>(value.add(lane), start.at(offset), count),
+        );
     }
-    for_format!(dtype, primitive!(isa, |instruction, frame| run::<V, F>(instruction, frame)))
 }
 
 /// What is left of a tile to store once plain repeats are left to the first row and column.

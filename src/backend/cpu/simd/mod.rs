@@ -2,6 +2,7 @@
 
 pub(super) mod math;
 mod memory;
+pub(super) mod narrow;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -269,6 +270,8 @@ formats! {
     Bf16(u16): |word| word.shl(16), |value| value.nearest_bf16().shr(16);
     Fp16(u16): |word| word.widen_fp16(), |value| value.narrow_fp16();
     Bool(u8): |word| V::bits(0).int_lt(word), |value| value.shr(31);
+    // A uint8 that is converted from or to fp32.
+    Byte(u8): |word| word.int_to_float(), |value| narrow::low_byte(value);
 }
 
 /// Repeats `$body` with a constant `$index` below `$count`, which is at most 16.

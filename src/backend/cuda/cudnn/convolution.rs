@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::super::trial::Trial;
+use super::super::trial::{Element, Trial};
 use crate::ir::DType;
 use crate::kernel::{Conv, ConvTarget};
 
@@ -74,8 +74,9 @@ impl Convolution {
             self.axes.map(|it| [it.inputs, it.outputs, it.taps, it.stride, it.padding[0], it.dilation]);
         let [ins, outs] = self.channels;
         Trial {
-            tensors: self.shapes().map(|shape| (self.dtype, shape.to_vec())),
+            tensors: self.shapes().map(|shape| (Element::Float(self.dtype), shape.to_vec())),
             written: self.written(),
+            scalars: Vec::new(),
             file: include_str!("../kernels/conv.cu"),
             reference: "ConvReference",
             numbers: [axes.as_flattened(), &[self.images, self.groups, ins, outs, self.written()]].concat(),

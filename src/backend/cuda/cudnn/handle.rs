@@ -71,8 +71,8 @@ impl Library for Dnn {
         convolution.trial()
     }
 
-    fn enqueue(&self, plan: &Plan, pointers: [u64; 4]) -> Result<()> {
-        let pack = variant_pack(self.library, pointers)?;
+    fn enqueue(&self, plan: &Plan, pointers: &[u64]) -> Result<()> {
+        let pack = variant_pack(self.library, std::array::from_fn(|index| pointers[index]))?;
         // SAFETY: the handle and both descriptors are alive, and the addresses are used only on the GPU.
         let status = unsafe { (self.library.execute)(self.handle, plan.execution.raw, pack.raw) };
         self.library.check(status, "run a convolution")

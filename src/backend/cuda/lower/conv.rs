@@ -73,7 +73,8 @@ impl<'a> Windows<'a> {
 
 impl Lowering {
     pub(super) fn conv(&mut self, conv: &Conv) -> Result<()> {
-        let planned = Convolution::of(conv, self.target.sm).and_then(|it| self.by_cudnn.get_key_value(&it));
+        let planned = Convolution::of(conv, self.target.sm)
+            .and_then(|it| self.by_libraries.convolutions.get_key_value(&it));
         if let Some((&convolution, &workspace_bytes)) = planned {
             return self.conv_by_cudnn(conv, convolution, workspace_bytes);
         }

@@ -1,9 +1,10 @@
 //! Describes matrix products in cuBLAS's terms.
 
+use super::super::cublaslt::Problem;
 use super::{Argument, Launch, Lowering, int};
 use crate::error::Result;
 use crate::ir::DType;
-use crate::kernel::View;
+use crate::kernel::{Expr, Fp8Matmul, Unary, View};
 
 /// A grid has at most this many layers, and some of cuBLAS's kernels give one to each matrix of a batch.
 const MAX_BATCHES: usize = 65_535;
@@ -53,6 +54,25 @@ impl Lowering {
         };
         self.launches.push(Launch::Gemm(gemm));
         Ok(())
+    }
+
+    /// What cuBLASLt may not do goes to cuBLAS, since bf16 holds every fp8 number.
+    pub(super) fn multiply_fp8(&mut self, matmul: &Fp8Matmul) -> Result<()> {
+        let (Fp8Matmul { codes, formats, scales, out }, problem) = (matmul, Problem::of(matmul));
+        if let Some(&bytes) = self.by_libraries.fp8_matmuls.get(&problem) {
+            let workspace = self.scratch(DType::Uint8, &[bytes]);
+            let views = [&codes[0], &codes[1], out, &workspace, &scales[0], &scales[1]];
+            self.launches
+                .push(Launch::Fp8Matmul(problem, views.map(|view| Argument::Pointer(self.start(view)))));
+            return Ok(());
+        }
+        let values = codes.each_ref().map(|codes| self.scratch(DType::Bf16, &codes.shape));
+        for side in 0..2 {
+            self.map(&values[side], Expr::load(&codes[side]).unary(Unary::Decode(formats[side])))?;
+        }
+        let sums = self.scratch(DType::Fp32, &out.shape);
+        self.multiply(&values[0], &values[1].permuted(&[0, 2, 1]), &sums, false)?;
+        self.map(out, Expr::load(&sums) * &scales[0] * &scales[1])
     }
 
     /// cuBLAS has no bf16 before sm_80. Widening is exact, so the matmul is the same in fp32.

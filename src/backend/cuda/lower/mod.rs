@@ -22,7 +22,8 @@ pub(super) use matmul::{Gemm, Operand};
 pub(super) use syntax::element;
 
 use self::cost::Cost;
-use super::cudnn::{Convolution, Workspaces};
+use super::cudnn::Convolution;
+use super::{cublaslt, cudnn};
 use crate::backend::{Address, RegionId};
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -54,6 +55,13 @@ pub(super) struct Target {
     pub patch_bytes: usize,
 }
 
+/// What has passed its trial in a library.
+#[derive(Default)]
+pub(super) struct ByLibraries {
+    pub convolutions: cudnn::Workspaces,
+    pub fp8_matmuls: cublaslt::Workspaces,
+}
+
 pub(super) struct Lowered {
     pub source: String,
     /// Those in `source`.
@@ -81,6 +89,8 @@ pub(super) enum Launch<A = Argument> {
         arguments: Vec<A>,
     },
     Gemm(Gemm<A>),
+    /// By cuBLASLt, with both factors, the result, the workspace and both scales.
+    Fp8Matmul(cublaslt::Problem, [A; 6]),
     /// By cuDNN, with the input, the filter, the output and the workspace.
     Convolution(Convolution, [A; 4]),
 }
@@ -93,15 +103,24 @@ impl Launch {
                 let arguments = arguments.into_iter().map(value).collect::<Result<_>>()?;
                 Launch::Kernel { kernel, blocks, threads, arguments }
             }
-            Self::Gemm(Gemm { m, n, k, batches, operands, pointers: [a, b, c], accumulate }) => {
-                let pointers = [value(a)?, value(b)?, value(c)?];
+            Self::Gemm(Gemm { m, n, k, batches, operands, pointers, accumulate }) => {
+                let pointers = values(pointers, value)?;
                 Launch::Gemm(Gemm { m, n, k, batches, operands, pointers, accumulate })
             }
-            Self::Convolution(convolution, [x, filter, y, workspace]) => {
-                Launch::Convolution(convolution, [value(x)?, value(filter)?, value(y)?, value(workspace)?])
+            Self::Fp8Matmul(problem, pointers) => Launch::Fp8Matmul(problem, values(pointers, value)?),
+            Self::Convolution(convolution, pointers) => {
+                Launch::Convolution(convolution, values(pointers, value)?)
             }
         })
     }
+}
+
+fn values<const N: usize>(
+    arguments: [Argument; N],
+    value: impl Fn(Argument) -> Result<u64>,
+) -> Result<[u64; N]> {
+    let values = arguments.into_iter().map(value).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|index| values[index]))
 }
 
 /// Each takes 64 bits.
@@ -115,13 +134,17 @@ pub(super) fn lower(
     dispatches: &[Dispatch],
     buffers: &[Address],
     target: Target,
-    by_cudnn: Workspaces,
+    by_libraries: ByLibraries,
 ) -> Result<Lowered> {
     let mut lowering = Lowering {
         target,
-        by_cudnn,
+        by_libraries,
         buffers: buffers.to_vec(),
-        files: IndexSet::from([include_str!("../kernels/prelude.cu"), include_str!("../kernels/loops.cu")]),
+        files: IndexSet::from([
+            include_str!("../kernels/prelude.cu"),
+            include_str!("../kernels/loops.cu"),
+            include_str!("../kernels/narrow.cu"),
+        ]),
         bodies: IndexSet::new(),
         kernels: IndexSet::new(),
         launches: Vec::new(),
@@ -141,7 +164,7 @@ pub(super) fn lower(
 
 struct Lowering {
     target: Target,
-    by_cudnn: Workspaces,
+    by_libraries: ByLibraries,
     /// The executable's buffers, then those made in scratch memory.
     buffers: Vec<Address>,
     /// Source is kept in sets, so that what differs only in its arguments is compiled once.
@@ -197,6 +220,7 @@ impl Lowering {
             Kernel::Loop(_) | Kernel::Group(_) | Kernel::Collective(_) => {}
             Kernel::Matmul(matmul) => self.multiply(&matmul.a, &matmul.b, &matmul.out, false)?,
             Kernel::Attention(attention) => self.attention(attention)?,
+            Kernel::Fp8Matmul(matmul) => self.multiply_fp8(matmul)?,
             Kernel::Conv(conv) => self.conv(conv)?,
             Kernel::Pool(pool) => self.pool(pool)?,
             Kernel::ScatterAdd(scatter) => self.scatter_add(scatter)?,

@@ -73,6 +73,9 @@ fn unary(op: Unary, a: &str) -> String {
         Unary::Erf => "erf",
         Unary::Sin => "sin",
         Unary::Cos => "cos",
+        Unary::Narrow(format) => return format!("{format}::round({a})"),
+        Unary::Encode(format) => return format!("{format}::encode({a})"),
+        Unary::Decode(format) => return format!("{format}::decode({a})"),
     };
     format!("{function}({a})")
 }

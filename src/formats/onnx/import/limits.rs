@@ -10,6 +10,10 @@ use crate::ir::{DType, GraphLimits, NodeLimits, Program};
 use crate::ops::UNTRANSLATED;
 
 pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: HashSet<String>) -> GraphLimits {
+    let is_product = |node: &&NodeProto| {
+        node.is_one_of("MatMul Gemm") || node.is_one_of("Einsum") && node.input.len() == 2
+    };
+    let products = HashSet::from_iter(model.graph.node.iter().filter(is_product).map(NodeProto::name));
     let limits = |node: &NodeProto| {
         let signature =
             Signature::of(node, model.opset).filter(|&it| it.may_change && dtypes.agree(node, it))?;
@@ -17,7 +21,11 @@ pub(super) fn of(model: &Model, dtypes: &Dtypes, program: &Program, counts: Hash
             return None;
         }
         let takes_bf16 = signature.allows(DType::Bf16, model.opset);
-        Some(NodeLimits { takes_bf16, ties_inputs: signature.ties_all_inputs() })
+        Some(NodeLimits {
+            takes_bf16,
+            takes_fp8: products.contains(node.name()),
+            ties_inputs: signature.ties_all_inputs(),
+        })
     };
     let fed = HashSet::from_iter(model.fed_inputs().map(|input| input.name()));
     GraphLimits {

@@ -11,9 +11,6 @@ use crate::formats::onnx::tensor::code_of;
 use crate::formats::onnx::wire::{AttributeProto, GraphProto, NodeProto, damaged};
 use crate::ir::{DType, Names};
 
-/// ONNX's number for an integer attribute.
-const INT: i32 = 2;
-
 impl Model {
     /// Edits the graph to the rewrite's decisions, and returns the value that each new cast converts.
     pub fn retype(&mut self, decided: &Precisions) -> Result<Vec<String>> {
@@ -171,17 +168,10 @@ impl<'a> Editor<'a> {
     }
 }
 
-fn cast(input: &str, output: &str, dtype: DType) -> NodeProto {
-    NodeProto {
-        op_type: Some("Cast".to_owned()),
-        input: vec![input.to_owned()],
-        output: vec![output.to_owned()],
-        attribute: vec![cast_target(dtype)],
-        ..NodeProto::default()
-    }
+pub(super) fn cast(input: &str, output: &str, dtype: DType) -> NodeProto {
+    NodeProto { attribute: vec![cast_target(dtype)], ..NodeProto::new("Cast", &[input], output) }
 }
 
 fn cast_target(dtype: DType) -> AttributeProto {
-    let (name, to) = (Some("to".to_owned()), Some(code_of(dtype).into()));
-    AttributeProto { name, kind: Some(INT), i: to, ..AttributeProto::default() }
+    AttributeProto::int("to", code_of(dtype).into())
 }

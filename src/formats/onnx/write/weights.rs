@@ -51,7 +51,10 @@ impl Model {
 
     /// The size of the initializers.
     pub fn weight_bytes(&self) -> u64 {
-        let size = |proto: &TensorProto| stored(proto.data_type())?.bytes_in(&proto.shape().ok()?).ok();
+        let size = |proto: &TensorProto| match stored(proto.data_type()) {
+            Some(stored) => stored.bytes_in(&proto.shape().ok()?).ok(),
+            None => proto.raw_data.as_ref().map(|bytes| bytes.len()),
+        };
         self.initializers().filter_map(size).fold(0, |sum, size| sum.saturating_add(size as u64))
     }
 
@@ -74,6 +77,12 @@ impl Model {
 }
 
 impl TensorProto {
+    pub(super) fn of(name: &str, tensor: &Tensor) -> Self {
+        let mut proto = Self { name: Some(name.to_owned()), ..Self::default() };
+        proto.hold(tensor);
+        proto
+    }
+
     /// Replaces the type and the elements, and keeps the name and the notes.
     pub(super) fn hold(&mut self, tensor: &Tensor) {
         let Self { name, doc_string, metadata_props, .. } = std::mem::take(self);

@@ -25,27 +25,27 @@ struct State {
 }
 
 #[derive(Clone, Copy)]
-enum Error {
+pub(super) enum Error {
     NotInitialized = 1,
     InvalidValue = 7,
     ExecutionFailed = 13,
     NotSupported = 15,
 }
 
-type Result<T = ()> = std::result::Result<T, Error>;
+pub(super) type Result<T = ()> = std::result::Result<T, Error>;
 
-fn require(condition: bool, error: Error, rule: &str) -> Result {
+pub(super) fn require(condition: bool, error: Error, rule: &str) -> Result {
     if !condition {
         eprintln!("cuda-sim: cuBLAS: {rule}");
     }
     condition.then_some(()).ok_or(error)
 }
 
-fn give<T>(out: Out<T>, value: T) -> Result {
+pub(super) fn give<T>(out: Out<T>, value: T) -> Result {
     put(out, value).map_err(|_| Error::InvalidValue)
 }
 
-fn code(result: Result) -> u32 {
+pub(super) fn code(result: Result) -> u32 {
     result.map_or_else(|error| error as u32, |()| 0)
 }
 
@@ -235,7 +235,7 @@ unsafe extern "C" fn cublasGemmStridedBatchedEx(
         }
         // SAFETY: the caller gives scalars of the compute type.
         let (alpha, beta) = unsafe { (scalar(state, alpha, compute)?, scalar(state, beta, compute)?) };
-        let gemm = Gemm { m, n, k, batches, a, b, c, alpha, beta, compute, tf32 };
+        let gemm = Gemm { m, n, k, batches, a, b, c, alpha, beta, scales: Vec::new(), compute, tf32 };
         Stream::get(state.stream)
             .and_then(|stream| stream.submit(Work::Gemm(gemm)))
             .map_err(|_| Error::ExecutionFailed)

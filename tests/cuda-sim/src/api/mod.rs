@@ -1,6 +1,7 @@
 //! The exported C functions. Each `unsafe` one has the contract of its namesake in the real library.
 
 mod cublas;
+mod cublaslt;
 mod cudnn;
 mod device;
 mod kernel;
