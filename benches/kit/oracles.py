@@ -1,4 +1,4 @@
-"""Trains the programs of Paddle and PyTorch on the GPU, and holds the losses against theirs."""
+"""Trains the programs of Paddle, PyTorch and torchao on the GPU, and holds the losses against theirs."""
 
 import json
 from collections.abc import Iterator
@@ -14,6 +14,14 @@ MODES = {
     "bf16": (["--dtype", "bf16"], 6e-2),
     "fp16": (["--dtype", "fp16", "--init-scale", "128"], 3e-2),
 }
+# Likewise for a case that has losses for each recipe, by their names there.
+ALL_NARROW = ["--keep-narrow", "*", "--grad-rounding", "nearest", "--recipe"]
+RECIPES = {
+    "fp8_tensor": ([*ALL_NARROW, "fp8"], 2e-2),
+    "fp8_row": ([*ALL_NARROW, "fp8-row"], 2e-2),
+    "mxfp8": ([*ALL_NARROW, "mxfp8"], 2e-2),
+    "nvfp4": ([*ALL_NARROW, "nvfp4"], 5e-2),
+}
 # Its ops on sparse gradients can run only once a rewrite has replaced them.
 UNRUNNABLE = {("ordinary/sparse", "fp32")}
 # One for each format and mode.
@@ -26,6 +34,9 @@ def program_flags(folder: Path) -> list[Any] | None:
     if "losses" not in expected:
         return None
     flags = ["--data", folder / "feed.safetensors", "--batch-size", expected["batch"]]
+    if (folder / "program.json").exists():
+        flags += ["--weights", folder / "weights.safetensors", "--steps", expected["steps"]]
+        return [folder / "program.json", *flags, "--optimizer", "sgd", "--lr", expected["lr"]]
     flags += ["--steps", len(expected["losses"])]
     for suffix in ("pdmodel", "json"):
         if (folder / f"main.{suffix}").exists():
@@ -60,11 +71,13 @@ def judge(expected: list[float], tolerance: float, result: Result) -> None:
 
 
 def stages(halfpass: Path, data: Path, quick: bool) -> Iterator[Stage]:
-    for mode, (mode_flags, tolerance) in MODES.items():
+    for mode, (mode_flags, tolerance) in (MODES | RECIPES).items():
         for folder, flags in cases(data).items():
-            name, expected = folder.relative_to(data), json.loads((folder / "expected.json").read_text())
-            if (str(name), mode) in QUICK if quick else (str(name), mode) not in UNRUNNABLE:
+            name, losses = (
+                folder.relative_to(data),
+                json.loads((folder / "expected.json").read_text())["losses"],
+            )
+            losses = (losses if isinstance(losses, dict) else dict.fromkeys(MODES, losses)).get(mode)
+            if losses and ((str(name), mode) in QUICK if quick else (str(name), mode) not in UNRUNNABLE):
                 command = [halfpass, "run", *flags, *mode_flags, "--device", "cuda", "--json"]
-                yield Stage(
-                    f"oracle/{name}.{mode}", command, 60, judge=partial(judge, expected["losses"], tolerance)
-                )
+                yield Stage(f"oracle/{name}.{mode}", command, 60, judge=partial(judge, losses, tolerance))

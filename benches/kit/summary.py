@@ -9,7 +9,7 @@ from timings import PEERS
 
 KERNELS_SHOWN = 15
 # Notes that every run gets, on the oracle cases' files and on the self-test that is under way.
-ROUTINE = re.compile(r"init\.safetensors|in eval mode|--self-test")
+ROUTINE = re.compile(r"(init|weights)\.safetensors|in eval mode|--self-test")
 
 
 def gpu_of(doctor: Result) -> str | None:
@@ -58,7 +58,7 @@ def speed(results: list[Result]) -> Iterator[str]:
         return PEERS.get(side) or re.sub("^off-(.*)", r"halfpass, \1 off", side)
 
     if timed:
-        yield "## Median ms of a bf16 step"
+        yield "## Median ms of a step, in bf16 or fp8"
         yield "Every step uploads a batch and reads the loss. In brackets: the time over halfpass's."
         yield table(
             ["", *workloads], ([title(side), *(cell(it, side) for it in workloads)] for side in sides)

@@ -1,4 +1,4 @@
-"""Times a bf16 training step in halfpass and in PyTorch."""
+"""Times a bf16 training step in halfpass and in PyTorch, and an fp8 one in halfpass."""
 
 import json
 import math
@@ -24,6 +24,7 @@ class Workload:
     gigabytes: float
     warmup: int = 5
     steps: int = 20
+    is_fp8: bool = False
 
     def program_flags(self, programs: Path) -> list[Any]:
         """The optimizers and their rates are those of train_step.py."""
@@ -40,6 +41,8 @@ class Workload:
         return [programs / f"{self.name}.json", *flags]
 
     def takes(self, path: str) -> bool:
+        if self.is_fp8 or path == "fp8":
+            return self.is_fp8 and path in ("fp8", "all")
         return path not in ONLY_FOR or self.name in ONLY_FOR[path]
 
     def ours(self, halfpass: Path, programs: Path, off: str = "", loss: float | None = None) -> Stage:
@@ -52,16 +55,17 @@ class Workload:
             if loss is not None and not math.isclose(figures["loss"], loss, rel_tol=LOSS_TOLERANCE):
                 raise Wrong(f"the loss is {figures['loss']:.4g}, but {loss:.4g} with every fast path on")
 
+        recipe = "+fp8" if self.is_fp8 else ""
         command = [
             halfpass,
             "bench",
             *self.program_flags(programs),
             "--modes",
-            "bf16-o2",
+            f"bf16-o2{recipe}",
             "--profile",
             "--json",
         ]
-        name = f"time/{self.name}." + (f"off-{off}" if off else "halfpass")
+        name = f"time/{self.name}{recipe}." + (f"off-{off}" if off else "halfpass")
         return Stage(name, command + self.flags(), 90, {"HALFPASS_CUDA_OFF": off}, judge, self.gigabytes)
 
     def peer(self, python: str, script: Path, peer: str) -> Stage:
@@ -77,6 +81,8 @@ class Workload:
 
 FULL = [Workload("gpt2-full", 16), Workload("resnet50-full", 8), Workload("lm-full", 4)]
 TINY = [Workload(name, 1, warmup=1, steps=1) for name in ("gpt2-tiny", "resnet50-tiny")]
+FULL.append(replace(FULL[0], is_fp8=True))
+TINY.append(replace(TINY[0], is_fp8=True))
 
 
 def read(result: Result, loss_key: str) -> dict[str, Any]:

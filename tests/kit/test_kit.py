@@ -21,7 +21,7 @@ FAKE = r"""#!/bin/bash
 set -o pipefail
 off=${HALFPASS_CUDA_OFF:-}
 case "$off $*" in
-    "? doctor"*) echo "error: choose from attention, cudnn, graphs, or all" >&2; exit 1 ;;
+    "? doctor"*) echo "error: choose from attention, cudnn, fp8, graphs, or all" >&2; exit 1 ;;
     " doctor"*--self-test) $SELF_TEST ;;
     *doctor*) echo "GPU 0        Pretended, sm_90, 81559 MiB" ;;
     *bench*lm-full*) kill -SEGV $$ ;;
@@ -77,14 +77,14 @@ def test_a_quick_run_passes_on_the_stand_in_and_says_that_it_was_no_gpu(kit, tmp
     status, results, summary = run(kit, tmp_path, "--quick")
     assert status == 0, summary
     kinds = [name.split("/")[0] for name, it in results.items() if it["status"] == "passed"]
-    assert [kinds.count(kind) for kind in ("self-test", "oracle", "time")] == [1, 3, 4]
+    assert [kinds.count(kind) for kind in ("self-test", "oracle", "time")] == [1, 3, 6]
     assert "Passed on cuda-sim" in summary and "the stand-in driver and not a GPU" in summary
     assert "The slowest kernels of gpt2-tiny" in summary
 
 
 def test_the_binary_tells_the_kit_its_fast_paths(kit, tmp_path):
     paths = runpy.run_path(kit / "run")["fast_paths"](Runner(tmp_path, 100, 1, lambda _: None))
-    assert {"graphs", *timings.ONLY_FOR} < set(paths) and "all" not in paths
+    assert {"graphs", "fp8", *timings.ONLY_FOR} < set(paths) and "all" not in paths
 
 
 def test_with_no_gpu_it_fails(kit, tmp_path):
@@ -108,9 +108,11 @@ def test_a_full_run_goes_on_after_failures_and_lists_them_all(faulty_kit, tmp_pa
     for name, phrase in expected.items():
         assert phrase in failures[name] and f"## Failed: {name}" in summary
     assert sum(name.startswith("oracle/") for name in results) >= 3 * 20
+    assert results["oracle/narrow/mlp.nvfp4"]["status"] == "passed"
     assert results["self-test.off-all"]["status"] == "passed"
     assert results["time/gpt2-full.torch-compile"]["detail"].startswith("no PyTorch for CUDA")
-    assert "| halfpass, cudnn off |  | 15.00 (1.50x) |  |" in summary
+    assert "| halfpass, cudnn off |  | 15.00 (1.50x) |  |  |" in summary
+    assert "| halfpass, fp8 off |  |  |  | 15.00 (1.50x) |" in summary
     assert "## Notes\n\n```\nnote: cuDNN was given up on\n```" in summary
 
 
