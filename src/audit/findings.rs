@@ -157,16 +157,13 @@ fn word(case: &Case, origin: Origin, scales: Option<(f64, f64)>, batch: &Batch, 
     let is_of_finfo =
         matches!(origin, Origin::Constant { constant, .. } if !(1e-37..1e38).contains(&constant.abs()));
     Finding {
-        cause,
-        first_bad_op,
         is_of_finfo,
         op: Some(op),
         kind,
         value,
-        detail,
         remedy,
         scales,
-        cheapest: None,
+        ..Finding::new(cause, first_bad_op, detail)
     }
 }
 

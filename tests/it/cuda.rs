@@ -35,14 +35,14 @@ fn chain() -> Sandbox {
 }
 
 /// Runs `halfpass` with these settings of the stand-in, and a kernel cache in the sandbox.
-fn run_with(sandbox: &Sandbox, settings: &[(&str, &str)], arguments: &str) -> Outcome {
+pub fn run_with(sandbox: &Sandbox, settings: &[(&str, &str)], arguments: &str) -> Outcome {
     let mut command = sandbox.command(arguments);
     command.envs(settings.iter().copied()).env("XDG_CACHE_HOME", sandbox.path("cache"));
     Outcome::new(arguments, command.output().unwrap())
 }
 
 /// Takes the stand-in's log, `events.jsonl`.
-fn events(sandbox: &Sandbox) -> Vec<Value> {
+pub fn events(sandbox: &Sandbox) -> Vec<Value> {
     let log = String::from_utf8(sandbox.read("events.jsonl")).unwrap();
     std::fs::remove_file(sandbox.path("events.jsonl")).unwrap();
     log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

@@ -40,8 +40,10 @@ pub(crate) struct Cure {
     pub policy: Policy,
     /// The patterns that the search added to `fp32`.
     pub added: Vec<String>,
-    /// Those that it added to `half`: first for weights, then for layers and products that leave a recipe.
-    added_half: [Vec<String>; 2],
+    /// Those that it added to `half` and that name weights.
+    added_weights: Vec<String>,
+    /// The others there, which take layers and products out of a recipe.
+    added_layers: Vec<String>,
     /// How many ops `added` keeps in fp32.
     kept: usize,
     /// With the policy, for each mode, on all batches.
@@ -55,7 +57,7 @@ pub(crate) struct Cure {
 
 impl Cure {
     pub fn is_empty(&self) -> bool {
-        self.added.is_empty() && self.added_half[1].is_empty()
+        self.added.is_empty() && self.added_layers.is_empty()
     }
 
     /// Takes the policy that a search on another part of the data has made of this one.
@@ -152,12 +154,13 @@ impl Trials<'_, '_> {
             let kept = rewrites[0].report.decisions.iter().filter(is_kept).count();
             let policy = with(&amps[0], &amps[0].keep).policy;
             let Policy { fp32: added, half, .. } = added;
-            let added_half =
-                <(Vec<_>, Vec<_>)>::into(half.into_iter().partition(|it| it.starts_with(Policy::WEIGHT)));
+            let (added_weights, added_layers) =
+                half.into_iter().partition(|it| it.starts_with(Policy::WEIGHT));
             return Ok(Search::Found(Box::new(Cure {
                 policy,
                 added,
-                added_half,
+                added_weights,
+                added_layers,
                 kept,
                 measurements,
                 half_weights,
@@ -201,7 +204,9 @@ impl Trials<'_, '_> {
     fn choose(&mut self, plain: &[Amp], steps: &[u64]) -> Result<Result<Policy, String>> {
         let (mut added, mut exams) = (Policy::default(), Vec::new());
         self.auditor.steps = steps.to_vec();
-        let has_layers = |amp: &Amp| Ok(self.auditor.subject.rewrite(amp)?.report.layers().next().is_some());
+        let has_layers = |amp: &Amp| {
+            Ok(amp.recipe.is_some() && self.auditor.subject.rewrite(amp)?.report.layers().next().is_some())
+        };
         let has_layers = plain.iter().map(has_layers).collect::<Result<Vec<bool>>>()?;
         let narrow = Vec::from_iter(plain.iter().zip(&has_layers).filter(|it| *it.1).map(|it| it.0));
         // What half precision needs comes first, whatever the recipe adds.

@@ -20,7 +20,7 @@ impl Cure {
                 Some(format!("keeps {ops} in fp32 by {}: {names}", text::count(count as u64, "pattern")))
             }
         };
-        let wide = &self.added_half[1];
+        let wide = &self.added_layers;
         let products = wide.iter().filter(|it| Policy::of_product(it).is_some()).count();
         let counts = [(wide.len() - products, "layer"), (products, "single product")];
         let counts =
@@ -71,8 +71,8 @@ impl Cure {
         };
         fields.push(("use".to_owned(), settings.join(" ")));
         if index + 1 == self.measurements.len() {
-            if !self.added_half[0].is_empty() {
-                let names = text::names(&self.added_half[0]);
+            if !self.added_weights.is_empty() {
+                let names = text::names(&self.added_weights);
                 fields
                     .push(("weights".to_owned(), format!("ops in fp32 still read half weights, by {names}")));
             }
@@ -97,7 +97,7 @@ impl Cure {
         };
         json!({
             "added": self.added,
-            "added_half": self.added_half.concat(),
+            "added_half": Vec::from_iter(self.added_weights.iter().chain(&self.added_layers)),
             "half_weights": self.half_weights.iter().copied().reduce(f64::min),
             "held_out_batches": batches,
             "held_out_error": error,

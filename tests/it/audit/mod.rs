@@ -26,7 +26,7 @@ fn example(path: &str) -> String {
 }
 
 /// The verdict on each mode.
-fn verdicts(outcome: &Outcome) -> Vec<Value> {
+pub fn verdicts(outcome: &Outcome) -> Vec<Value> {
     outcome.lines().into_iter().filter_map(|mut line| line.get_mut("verdict").map(Value::take)).collect()
 }
 

@@ -4,12 +4,9 @@ use halfpass::{Builder, DType, Tensor};
 use serde_json::{Value, json};
 
 use super::{MLP, RECIPES, stack};
+use crate::audit::verdicts;
 use crate::random_programs::Rng;
-use crate::support::{Outcome, Sandbox, assert_close, floats, number, relative_error};
-
-fn verdicts(outcome: &Outcome) -> Vec<Value> {
-    outcome.lines().into_iter().filter_map(|mut line| line.get_mut("verdict").map(Value::take)).collect()
-}
+use crate::support::{Sandbox, assert_close, floats, number, relative_error};
 
 #[test]
 fn modes_stand_side_by_side_with_the_errors_that_the_oracles_have() {

@@ -3,20 +3,16 @@
 use serde_json::Value;
 
 use super::stack;
+use crate::cuda::{events, run_with};
 use crate::support::{Outcome, Sandbox, assert_close};
 
 /// The outcome, and the fp8 products in its graph.
 fn run(sandbox: &Sandbox, setting: (&str, &str), flags: &str) -> (Outcome, usize) {
     let run =
         format!("run net.json --optimizer sgd --lr 0.1 --synthetic --steps 2 --device cuda --json {flags}");
-    sandbox.write("events.jsonl", "");
-    let mut command = sandbox.command(&run);
-    command.envs([setting, ("CUDA_SIM_STATS", "events.jsonl")]).env("XDG_CACHE_HOME", sandbox.path("cache"));
-    let outcome = Outcome::new(&run, command.output().unwrap()).ok();
-    let log = String::from_utf8(sandbox.read("events.jsonl")).unwrap();
-    let events = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let outcome = run_with(sandbox, &[setting, ("CUDA_SIM_STATS", "events.jsonl")], &run).ok();
     let is_fp8 = |event: &Value| event["input"].as_str().is_some_and(|format| format.starts_with('E'));
-    (outcome, events.filter(|event| is_fp8(event) && event["in_graph"] == true).count())
+    (outcome, events(sandbox).iter().filter(|event| is_fp8(event) && event["in_graph"] == true).count())
 }
 
 fn notes(outcome: &Outcome) -> Vec<&str> {
